@@ -1,0 +1,5 @@
+//! One broker: its start-up, its control plane, its shards, and the operations that every protocol shares.
+
+pub mod link;
+
+pub mod metadata;

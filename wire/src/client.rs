@@ -1,0 +1,290 @@
+//! The messages of `schemas/client.fbs`, which documents their fields.
+
+use crate::generated::client_generated as fb;
+use crate::{
+    BrokerId, ClusterId, Endpoint, ErrorCode, Incarnation, LeaderEpoch, NewTopic, Offset, PartitionId, ProducerEpoch,
+    ProducerId, Refusal, Revision, TopicId, TopicState,
+};
+
+/// `OffsetQuery::timestamp` for the first offset.
+pub const EARLIEST: i64 = -2;
+/// `OffsetQuery::timestamp` for the high watermark.
+pub const LATEST: i64 = -1;
+
+tables! {
+    pub struct ErrorResponse: ErrorResponseArgs {
+        code: ErrorCode,
+        message: String,
+    }
+
+    pub struct MetadataRequest: MetadataRequestArgs {
+        topics: Vec<String>,
+        all_topics: bool,
+        create_missing: bool,
+        known_revision: Revision,
+        max_wait_ms: u32,
+    }
+
+    pub struct BrokerInfo: BrokerInfoArgs {
+        id: BrokerId,
+        endpoint: Endpoint,
+        rack: Option<String>,
+        shards: u16,
+    }
+
+    pub struct TopicError: TopicErrorArgs {
+        name: String,
+        code: ErrorCode,
+        message: String,
+    }
+
+    pub struct MetadataResponse: MetadataResponseArgs {
+        cluster_id: ClusterId,
+        revision: Revision,
+        controller: BrokerId,
+        brokers: Vec<BrokerInfo>,
+        topics: Vec<TopicState>,
+        missing: Vec<TopicError>,
+    }
+
+    #[derive(Copy)]
+    pub struct ProducePartition: ProducePartitionArgs {
+        partition: PartitionId,
+        length: u32,
+    }
+
+    pub struct ProduceRequest: ProduceRequestArgs {
+        acks: i16,
+        timeout_ms: u32,
+        partitions: Vec<ProducePartition>,
+    }
+
+    pub struct ProduceResult: ProduceResultArgs {
+        partition: PartitionId,
+        code: ErrorCode,
+        message: String,
+        base_offset: Offset,
+        maybe_written: bool,
+    }
+
+    pub struct ProduceResponse: ProduceResponseArgs {
+        partitions: Vec<ProduceResult>,
+    }
+
+    #[derive(Copy)]
+    pub struct FetchPartition: FetchPartitionArgs {
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        offset: Offset,
+        max_bytes: u32,
+    }
+
+    pub struct FetchRequest: FetchRequestArgs {
+        max_wait_ms: u32,
+        min_bytes: u32,
+        max_bytes: u32,
+        partitions: Vec<FetchPartition>,
+    }
+
+    #[derive(Copy)]
+    pub struct FetchResult: FetchResultArgs {
+        partition: PartitionId,
+        code: ErrorCode,
+        start_offset: Offset,
+        high_watermark: Offset,
+        length: u32,
+    }
+
+    pub struct FetchResponse: FetchResponseArgs {
+        partitions: Vec<FetchResult>,
+    }
+
+    #[derive(Copy)]
+    pub struct OffsetQuery: OffsetQueryArgs {
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        timestamp: i64,
+    }
+
+    pub struct ListOffsetsRequest: ListOffsetsRequestArgs {
+        partitions: Vec<OffsetQuery>,
+    }
+
+    #[derive(Copy)]
+    pub struct OffsetResult: OffsetResultArgs {
+        partition: PartitionId,
+        code: ErrorCode,
+        offset: Offset,
+        timestamp: i64,
+    }
+
+    pub struct ListOffsetsResponse: ListOffsetsResponseArgs {
+        partitions: Vec<OffsetResult>,
+    }
+
+    pub struct InitProducerRequest: InitProducerRequestArgs {
+        timeout_ms: u32,
+    }
+
+    pub struct InitProducerResponse: InitProducerResponseArgs {
+        producer_id: ProducerId,
+        producer_epoch: ProducerEpoch,
+    }
+
+    pub struct CreateTopicRequest: CreateTopicRequestArgs {
+        topic: NewTopic,
+        timeout_ms: u32,
+    }
+
+    pub struct CreateTopicResponse: CreateTopicResponseArgs {
+        id: TopicId,
+    }
+
+    pub struct DeleteTopicRequest: DeleteTopicRequestArgs {
+        name: String,
+        timeout_ms: u32,
+    }
+
+    pub struct DeleteTopicResponse: DeleteTopicResponseArgs {
+        id: TopicId,
+    }
+
+    pub struct QuorumReadRequest: QuorumReadRequestArgs {
+        path: String,
+        timeout_ms: u32,
+    }
+
+    pub struct QuorumReadResponse: QuorumReadResponseArgs {
+        revision: Revision,
+        value: Option<String>,
+        version: u64,
+        ephemeral: bool,
+        children: Vec<String>,
+    }
+
+    pub struct QuorumWatchRequest: QuorumWatchRequestArgs {
+        path: String,
+        after_revision: Revision,
+        max_wait_ms: u32,
+    }
+
+    pub struct NodeChange: NodeChangeArgs {
+        revision: Revision,
+        path: String,
+        value: Option<String>,
+    }
+
+    pub struct QuorumWatchResponse: QuorumWatchResponseArgs {
+        revision: Revision,
+        snapshot: bool,
+        changes: Vec<NodeChange>,
+    }
+
+    pub struct QuorumStatusRequest: QuorumStatusRequestArgs {
+        timeout_ms: u32,
+    }
+
+    #[derive(Copy)]
+    pub struct QuorumMemberInfo: QuorumMemberInfoArgs {
+        broker: BrokerId,
+        raft_id: u64,
+        learner: bool,
+    }
+
+    pub struct QuorumStatusResponse: QuorumStatusResponseArgs {
+        broker: BrokerId,
+        leader: BrokerId,
+        term: u64,
+        revision: Revision,
+        members: Vec<QuorumMemberInfo>,
+    }
+
+    pub struct BrokerStatusRequest: BrokerStatusRequestArgs {
+        with_replicas: bool,
+    }
+
+    pub struct Counter: CounterArgs {
+        name: String,
+        value: u64,
+    }
+
+    #[derive(Copy)]
+    pub struct ReplicaStatus: ReplicaStatusArgs {
+        partition: PartitionId,
+        shard: u16,
+        leading: bool,
+        start_offset: Offset,
+        high_watermark: Offset,
+        end_offset: Offset,
+    }
+
+    pub struct BrokerStatusResponse: BrokerStatusResponseArgs {
+        broker: BrokerId,
+        incarnation: Incarnation,
+        counters: Vec<Counter>,
+        replicas: Vec<ReplicaStatus>,
+    }
+}
+
+messages! {
+    pub enum Request: ClientKind {
+        Metadata(MetadataRequest),
+        Produce(ProduceRequest),
+        Fetch(FetchRequest),
+        ListOffsets(ListOffsetsRequest),
+        InitProducer(InitProducerRequest),
+        CreateTopic(CreateTopicRequest),
+        DeleteTopic(DeleteTopicRequest),
+        QuorumRead(QuorumReadRequest),
+        QuorumWatch(QuorumWatchRequest),
+        QuorumStatus(QuorumStatusRequest),
+        BrokerStatus(BrokerStatusRequest),
+    }
+}
+
+messages! {
+    pub enum Response: ClientKind {
+        Error(ErrorResponse),
+        Metadata(MetadataResponse),
+        Produce(ProduceResponse),
+        Fetch(FetchResponse),
+        ListOffsets(ListOffsetsResponse),
+        InitProducer(InitProducerResponse),
+        CreateTopic(CreateTopicResponse),
+        DeleteTopic(DeleteTopicResponse),
+        QuorumRead(QuorumReadResponse),
+        QuorumWatch(QuorumWatchResponse),
+        QuorumStatus(QuorumStatusResponse),
+        BrokerStatus(BrokerStatusResponse),
+    }
+}
+
+impl From<Refusal> for Response {
+    fn from(Refusal { code, message }: Refusal) -> Self {
+        Self::Error(ErrorResponse { code, message })
+    }
+}
+
+/// What must have happened to a batch before the broker answers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(i16)]
+pub enum Acks {
+    /// Nothing: there is no answer.
+    None = 0,
+    /// The leader has stored it.
+    Leader = 1,
+    /// Every in-sync replica has stored it.
+    #[default]
+    All = -1,
+}
+
+impl TryFrom<i16> for Acks {
+    type Error = Refusal;
+
+    fn try_from(acks: i16) -> Result<Self, Refusal> {
+        [Self::None, Self::Leader, Self::All]
+            .into_iter()
+            .find(|known| *known as i16 == acks)
+            .ok_or_else(|| ErrorCode::INVALID_REQUIRED_ACKS.because(format!("acks is {acks}, not 0, 1 or -1")))
+    }
+}

@@ -1,0 +1,105 @@
+//! Kafka's error codes, which both protocols use.
+
+use std::fmt;
+
+/// Open-ended, so that a code from a newer broker still reaches the caller.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct ErrorCode(pub i16);
+
+newtype_field!(ErrorCode(i16));
+
+macro_rules! codes {
+    ($($name:ident = $code:literal, $retriable:literal;)*) => {
+        impl ErrorCode {
+            $(pub const $name: Self = Self($code);)*
+
+            pub fn name(self) -> Option<&'static str> {
+                match self.0 {
+                    $($code => Some(stringify!($name)),)*
+                    _ => None,
+                }
+            }
+
+            /// Whether the same request may succeed later, perhaps on another broker.
+            pub fn is_retriable(self) -> bool {
+                match self.0 {
+                    $($code => $retriable,)*
+                    _ => false,
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    UNKNOWN_SERVER_ERROR = -1, false;
+    NONE = 0, false;
+    OFFSET_OUT_OF_RANGE = 1, false;
+    CORRUPT_MESSAGE = 2, true;
+    UNKNOWN_TOPIC_OR_PARTITION = 3, true;
+    LEADER_NOT_AVAILABLE = 5, true;
+    NOT_LEADER_OR_FOLLOWER = 6, true;
+    REQUEST_TIMED_OUT = 7, true;
+    MESSAGE_TOO_LARGE = 10, false;
+    STALE_CONTROLLER_EPOCH = 11, false;
+    INVALID_TOPIC_EXCEPTION = 17, false;
+    NOT_ENOUGH_REPLICAS = 19, true;
+    NOT_ENOUGH_REPLICAS_AFTER_APPEND = 20, true;
+    INVALID_REQUIRED_ACKS = 21, false;
+    UNSUPPORTED_VERSION = 35, false;
+    TOPIC_ALREADY_EXISTS = 36, false;
+    INVALID_PARTITIONS = 37, false;
+    INVALID_REPLICATION_FACTOR = 38, false;
+    INVALID_CONFIG = 40, false;
+    NOT_CONTROLLER = 41, true;
+    INVALID_REQUEST = 42, false;
+    UNSUPPORTED_FOR_MESSAGE_FORMAT = 43, false;
+    OUT_OF_ORDER_SEQUENCE_NUMBER = 45, false;
+    INVALID_PRODUCER_EPOCH = 47, false;
+    KAFKA_STORAGE_ERROR = 56, true;
+    TOPIC_DELETION_DISABLED = 73, false;
+    FENCED_LEADER_EPOCH = 74, true;
+    UNKNOWN_LEADER_EPOCH = 75, true;
+    UNSUPPORTED_COMPRESSION_TYPE = 76, false;
+    STALE_BROKER_EPOCH = 77, false;
+    OFFSET_NOT_AVAILABLE = 78, true;
+    INVALID_RECORD = 87, false;
+    THROTTLING_QUOTA_EXCEEDED = 89, true;
+    RESOURCE_NOT_FOUND = 91, false;
+    INVALID_UPDATE_VERSION = 95, false;
+    UNKNOWN_TOPIC_ID = 100, true;
+    INELIGIBLE_REPLICA = 107, false;
+}
+
+impl ErrorCode {
+    pub fn is_ok(self) -> bool {
+        self == Self::NONE
+    }
+
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { code: self, message: message.into() }
+    }
+}
+
+impl fmt::Display for ErrorCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.name() {
+            Some(name) => f.write_str(name),
+            None => write!(f, "error {}", self.0),
+        }
+    }
+}
+
+impl fmt::Debug for ErrorCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A code for programs and its cause for people.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message} ({code})")]
+pub struct Refusal {
+    pub code: ErrorCode,
+    pub message: String,
+}

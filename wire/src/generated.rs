@@ -1,0 +1,6 @@
+//! flatc's output for `schemas/`. Run `schemas/generate` after changing a schema.
+#![allow(unsafe_code, warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+
+pub(crate) mod client_generated;
+pub(crate) mod common_generated;
+pub(crate) mod peer_generated;

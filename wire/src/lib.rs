@@ -1,0 +1,18 @@
+//! Everything that crosses a Millrace socket: framing, messages, record batches, ids and error codes. No I/O.
+
+#[macro_use]
+mod codec;
+
+pub mod client;
+pub mod common;
+mod error_code;
+pub mod frame;
+#[rustfmt::skip]
+mod generated;
+mod ids;
+pub mod peer;
+
+pub use codec::{DecodeError, Message};
+pub use common::{Endpoint, NewTopic, PartitionId, PartitionState, Placement, Setting, TopicState};
+pub use error_code::{ErrorCode, Refusal};
+pub use ids::*;

@@ -1,0 +1,105 @@
+//! The messages of `schemas/peer.fbs`, which documents their fields.
+
+use crate::generated::peer_generated as fb;
+use crate::{
+    BrokerEpoch, BrokerId, ClusterId, Endpoint, Incarnation, LeaderEpoch, Offset, PartitionEpoch, PartitionId,
+};
+
+tables! {
+    pub struct PeerHello: PeerHelloArgs {
+        cluster_id: ClusterId,
+        broker: BrokerId,
+        incarnation: Incarnation,
+        endpoint: Endpoint,
+    }
+
+    #[derive(Copy)]
+    pub struct FollowPartition: FollowPartitionArgs {
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        last_epoch: LeaderEpoch,
+        end_offset: Offset,
+        durable_offset: Offset,
+    }
+
+    pub struct Follow: FollowArgs {
+        broker_epoch: BrokerEpoch,
+        partitions: Vec<FollowPartition>,
+    }
+
+    #[derive(Copy)]
+    pub struct PartitionProgress: PartitionProgressArgs {
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        durable_offset: Offset,
+    }
+
+    pub struct Progress: ProgressArgs {
+        credit_bytes: u32,
+        partitions: Vec<PartitionProgress>,
+    }
+
+    #[derive(Copy)]
+    pub struct ReplicatePartition: ReplicatePartitionArgs {
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        high_watermark: Offset,
+        length: u32,
+    }
+
+    pub struct Replicate: ReplicateArgs {
+        partitions: Vec<ReplicatePartition>,
+    }
+
+    #[derive(Copy)]
+    pub struct RefusedPartition: RefusedPartitionArgs {
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        last_epoch: LeaderEpoch,
+        end_offset: Offset,
+    }
+
+    pub struct Refuse: RefuseArgs {
+        partitions: Vec<RefusedPartition>,
+    }
+
+    #[derive(Copy)]
+    pub struct IsrMember: IsrMemberArgs {
+        broker: BrokerId,
+        broker_epoch: BrokerEpoch,
+    }
+
+    pub struct IsrProposal: IsrProposalArgs {
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        partition_epoch: PartitionEpoch,
+        isr: Vec<IsrMember>,
+    }
+
+    #[derive(Copy)]
+    pub struct LogEnd: LogEndArgs {
+        partition: PartitionId,
+        last_epoch: LeaderEpoch,
+        end_offset: Offset,
+    }
+}
+
+messages! {
+    pub enum Handshake: PeerKind {
+        Hello(PeerHello),
+    }
+}
+
+messages! {
+    pub enum ToLeader: PeerKind {
+        Follow(Follow),
+        Progress(Progress),
+    }
+}
+
+messages! {
+    pub enum ToFollower: PeerKind {
+        Replicate(Replicate),
+        Refuse(Refuse),
+    }
+}
