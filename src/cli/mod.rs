@@ -1,1 +1,42 @@
-//! The `cli` layer.
+//! The command line, one file per command. Data goes to standard output, and everything else to standard error.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+/// A replicated log broker with Kafka's model.
+#[derive(Parser)]
+#[command(name = "millrace", version)]
+struct Cli {
+    /// The least severe messages to log: error, warn, info, debug, trace or off
+    #[arg(long, global = true, env = "MILLRACE_LOG", default_value = "info", value_name = "LEVEL")]
+    log_level: LevelFilter,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+impl Command {
+    fn run(self) -> anyhow::Result<()> {
+        match self {}
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Cli { log_level, command } = Cli::parse();
+    let logger = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(log_level).with_target(false);
+    // Reporting a failed write would panic when standard error is closed.
+    logger.log_internal_errors(false).init();
+    match command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,1 +1,13 @@
-//! The `runtime` layer.
+//! The operating system and the executor. No other module in the broker names glommio, io_uring, libc or `unsafe`.
+
+mod budget;
+mod chunk;
+mod executor;
+mod notify;
+mod time;
+
+pub use budget::{Budget, Permit};
+pub use chunk::{Chunk, FileRange};
+pub use executor::{Executor, Task, block_on, spawn, spawn_executor, unblock, yield_if_needed, yield_now};
+pub use notify::Notify;
+pub use time::{Elapsed, sleep, sleep_until, timeout, timeout_at};
