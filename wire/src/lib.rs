@@ -3,6 +3,7 @@
 #[macro_use]
 mod codec;
 
+pub mod batch;
 pub mod client;
 pub mod common;
 mod error_code;

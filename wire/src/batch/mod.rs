@@ -1,0 +1,91 @@
+//! Kafka's v2 record batches, which are stored, replicated and fetched byte for byte. Integers are big-endian.
+
+mod builder;
+mod compression;
+mod header;
+mod record;
+#[cfg(test)]
+mod tests;
+
+pub use builder::BatchBuilder;
+use bytes::Bytes;
+pub use compression::{Compression, MAX_INFLATED_BYTES};
+pub use header::{BatchHeader, HEADER_BYTES, Origin, seal, sequence_after, stamp, verify};
+pub use record::{Headers, Record, Records};
+
+use crate::{ErrorCode, ProducerId, Refusal};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BatchError {
+    #[error("a record batch is cut short: {present} of {needed} bytes")]
+    Truncated { needed: usize, present: usize },
+    #[error("a record batch has format version {0}, and only 2 is supported")]
+    BadMagic(u8),
+    #[error("a record batch gives the impossible length {0}")]
+    BadLength(i32),
+    #[error("a record batch failed its checksum")]
+    BadChecksum,
+    #[error("a record batch uses compression codec {0}, which is not supported: use none or zstd")]
+    UnsupportedCompression(u8),
+    #[error("a record batch does not decompress to at most {MAX_INFLATED_BYTES} bytes")]
+    BadCompression,
+    #[error("a record batch is invalid: {0}")]
+    Invalid(&'static str),
+}
+
+impl From<BatchError> for Refusal {
+    fn from(error: BatchError) -> Self {
+        let code = match error {
+            BatchError::Truncated { .. } | BatchError::BadLength(_) | BatchError::BadChecksum => {
+                ErrorCode::CORRUPT_MESSAGE
+            }
+            BatchError::BadMagic(_) => ErrorCode::UNSUPPORTED_FOR_MESSAGE_FORMAT,
+            BatchError::UnsupportedCompression(_) => ErrorCode::UNSUPPORTED_COMPRESSION_TYPE,
+            BatchError::BadCompression | BatchError::Invalid(_) => ErrorCode::INVALID_RECORD,
+        };
+        code.because(error.to_string())
+    }
+}
+
+/// Everything a leader checks of exactly one batch from a client. Allocates only to decompress or to refuse.
+pub fn validate(batch: &[u8]) -> Result<BatchHeader, Refusal> {
+    let header = verify(batch)?;
+    let require = |holds: bool, fault| if holds { Ok(()) } else { Err(BatchError::Invalid(fault)) };
+    require(header.size == batch.len(), "bytes follow its end, and a partition takes one batch per request")?;
+    require(!header.is_control(), "clients cannot write control batches")?;
+    require(!header.is_transactional(), "transactions are not supported")?;
+    require(!header.has_broker_attributes(), "it sets attributes that only a broker may set")?;
+    require(header.record_count > 0, "it has no records")?;
+    require(header.last_offset_delta == header.record_count - 1, "its last offset disagrees with its record count")?;
+    require(
+        header.producer_id == ProducerId::NONE
+            || (header.producer_id.0 >= 0 && header.producer_epoch.0 >= 0 && header.base_sequence >= 0),
+        "its producer id, epoch or sequence is negative",
+    )?;
+
+    let inflated = header.compression()?.inflate(&batch[HEADER_BYTES..])?;
+    let mut rest = inflated.as_deref().unwrap_or(&batch[HEADER_BYTES..]);
+    let mut max_timestamp = i64::MIN;
+    for position in 0..header.record_count {
+        let record = record::RawRecord::read(&mut rest).ok_or(record::MALFORMED)?;
+        require(record.offset_delta == i64::from(position), "its records' offsets are not consecutive")?;
+        max_timestamp = max_timestamp.max(header.base_timestamp.wrapping_add(record.timestamp_delta));
+    }
+    require(rest.is_empty(), "it holds more than its record count")?;
+    require(max_timestamp == header.max_timestamp, "its max timestamp disagrees with its records")?;
+    Ok(header)
+}
+
+/// Splits a run of batches without copying. It checks headers but not checksums, and ends after the first error.
+pub fn split(mut run: Bytes) -> impl Iterator<Item = Result<(BatchHeader, Bytes), BatchError>> {
+    std::iter::from_fn(move || {
+        if run.is_empty() {
+            return None;
+        }
+        let batch = BatchHeader::parse_whole(&run).map(|header| (header, run.split_to(header.size)));
+        if batch.is_err() {
+            run.clear();
+        }
+        Some(batch)
+    })
+}
