@@ -11,3 +11,5 @@ pub use chunk::{Chunk, FileRange};
 pub use executor::{Executor, Task, block_on, spawn, spawn_executor, unblock, yield_if_needed, yield_now};
 pub use notify::Notify;
 pub use time::{Elapsed, sleep, sleep_until, timeout, timeout_at};
+
+pub mod disk;
