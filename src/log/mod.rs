@@ -1,1 +1,7 @@
-//! The `log` layer.
+//! The storage engine.
+
+mod epochs;
+mod producers;
+
+pub use epochs::Epochs;
+pub use producers::{ProducedBatch, ProducerEntry, Producers};
