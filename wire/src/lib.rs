@@ -6,6 +6,7 @@ mod codec;
 pub mod batch;
 pub mod client;
 pub mod common;
+pub mod controller;
 mod error_code;
 pub mod frame;
 #[rustfmt::skip]
