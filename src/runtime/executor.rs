@@ -1,6 +1,8 @@
 //! Single-threaded executors and their tasks.
 
+use std::cell::RefCell;
 use std::pin::Pin;
+use std::rc::{Rc, Weak};
 use std::sync::mpsc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -83,6 +85,28 @@ impl<T> Future for Task<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
         Pin::new(&mut self.0).poll(context)
+    }
+}
+
+/// Finds the current executor's one `T`, which a task of that executor keeps alive. Meant for `thread_local!`.
+pub(super) struct PerExecutor<T>(RefCell<(usize, Weak<T>)>);
+
+impl<T> PerExecutor<T> {
+    pub(super) const fn new() -> Self {
+        Self(RefCell::new((0, Weak::new())))
+    }
+
+    pub(super) fn get(&self) -> Option<Rc<T>> {
+        // A thread may run one executor after another.
+        let (executor, value) = &*self.0.borrow();
+        value.upgrade().filter(|_| *executor == glommio::executor().id())
+    }
+
+    pub(super) fn start<F: Future<Output = ()> + 'static>(&self, value: T, task: impl FnOnce(Rc<T>) -> F) -> Rc<T> {
+        let value = Rc::new(value);
+        self.0.replace((glommio::executor().id(), Rc::downgrade(&value)));
+        spawn(task(value.clone()));
+        value
     }
 }
 

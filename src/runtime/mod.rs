@@ -3,7 +3,12 @@
 mod budget;
 mod chunk;
 mod executor;
+pub mod framed;
+pub mod net;
 mod notify;
+pub mod process;
+mod readiness;
+mod splice;
 mod time;
 
 pub use budget::{Budget, Permit};

@@ -1,13 +1,63 @@
 //! Timers on the current executor.
+//!
+//! glommio looks at all its timers in every turn of its loop, and registers one anew each time it is polled. So ours
+//! wait in an ordered map, and glommio is given only the earliest.
 
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::io;
-use std::pin::Pin;
-use std::task::Poll;
+use std::rc::Rc;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
-use glommio::timer::Timer;
+
+use super::Notify;
+use super::executor::PerExecutor;
+
+thread_local!(static TIMERS: PerExecutor<Timers> = const { PerExecutor::new() });
+
+#[derive(Default)]
+struct Timers {
+    waiting: RefCell<BTreeMap<(Instant, u64), Waker>>,
+    next_id: Cell<u64>,
+    /// When `drive` will next look, if ever.
+    alarm: Cell<Option<Instant>>,
+    alarm_too_late: Notify,
+}
+
+impl Timers {
+    async fn drive(self: Rc<Self>) {
+        loop {
+            let now = Instant::now();
+            while let Some(waker) = self.pop_due(now) {
+                waker.wake();
+            }
+            self.alarm.set(self.waiting.borrow().keys().next().map(|&(deadline, _)| deadline));
+            match self.alarm.get() {
+                Some(alarm) => or(self.alarm_too_late.notified(), glommio::timer::sleep(alarm - now)).await,
+                None => self.alarm_too_late.notified().await,
+            }
+        }
+    }
+
+    fn pop_due(&self, now: Instant) -> Option<Waker> {
+        self.waiting.borrow_mut().first_entry().filter(|first| first.key().0 <= now).map(|first| first.remove())
+    }
+}
+
+/// A place in the map, given up on drop.
+struct Timer {
+    timers: Rc<Timers>,
+    key: (Instant, u64),
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        self.timers.waiting.borrow_mut().remove(&self.key);
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("timed out")]
@@ -24,12 +74,17 @@ pub async fn sleep(duration: Duration) {
 }
 
 pub async fn sleep_until(deadline: Instant) {
-    let mut timer = Timer::new(Duration::ZERO);
+    let timers = TIMERS.with(|timers| timers.get().unwrap_or_else(|| timers.start(Timers::default(), Timers::drive)));
+    let timer = Timer { key: (deadline, timers.next_id.replace(timers.next_id.get() + 1)), timers };
     poll_fn(|context| {
-        let Some(left) = deadline.checked_duration_since(Instant::now()) else { return Poll::Ready(()) };
-        // glommio registers a timer anew at each poll and forgets the last registration. A reset removes it.
-        timer.reset(left);
-        Pin::new(&mut timer).poll(context).map(drop)
+        if deadline <= Instant::now() {
+            return Poll::Ready(());
+        }
+        timer.timers.waiting.borrow_mut().insert(timer.key, context.waker().clone());
+        if timer.timers.alarm.get().is_none_or(|alarm| deadline < alarm) {
+            timer.timers.alarm_too_late.notify();
+        }
+        Poll::Pending
     })
     .await;
 }
@@ -62,7 +117,7 @@ mod tests {
                     assert!(Instant::now() >= deadline);
                 })
             };
-            for task in (0..600).map(|step| sleeper(step * 517)).collect::<Vec<_>>() {
+            for task in (0..600).rev().map(|step| sleeper(step * 517)).collect::<Vec<_>>() {
                 task.await;
             }
             assert_eq!(timeout(Duration::ZERO, async { 1 }).await, Ok(1));

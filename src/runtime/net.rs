@@ -1,0 +1,272 @@
+//! TCP listeners and streams. Both are `Send`, and work on whichever executor awaits them.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use millrace_wire::Endpoint;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType, sockopt};
+
+use super::process::retry_while_held;
+use super::readiness::{readable, writable};
+use super::{sleep, unblock, yield_if_needed};
+
+const BACKLOG: i32 = 4096;
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+/// A look-up keeps its thread even when its dial is abandoned, so a dead name server must not be asked without end.
+const MOST_LOOKUPS: usize = 64;
+
+pub struct Listener(TcpListener);
+
+impl Listener {
+    /// Blocks, so it is for start-up. An empty host is every interface. SO_REUSEPORT stays off, so that a port in use
+    /// is an error.
+    pub fn bind(endpoint: &Endpoint) -> io::Result<Self> {
+        Self::bind_first_address(endpoint).map_err(|error| {
+            let advice = match error.kind() {
+                ErrorKind::AddrInUse => "; stop the process that holds the port, or choose another",
+                ErrorKind::AddrNotAvailable => "; choose an address of this machine",
+                ErrorKind::PermissionDenied => "; choose a port above 1023",
+                _ => "",
+            };
+            io::Error::new(error.kind(), format!("cannot listen on {endpoint}: {error}{advice}"))
+        })
+    }
+
+    fn bind_first_address(endpoint: &Endpoint) -> io::Result<Self> {
+        let bind = |ip: IpAddr| retry_while_held(ErrorKind::AddrInUse, || TcpListener::bind((ip, endpoint.port)));
+        let listener = if endpoint.host.is_empty() {
+            match bind(Ipv6Addr::UNSPECIFIED.into()) {
+                Err(error) if error.kind() != ErrorKind::AddrInUse => bind(Ipv4Addr::UNSPECIFIED.into()),
+                result => result,
+            }
+        } else {
+            // Falling back to a name's other addresses would hide a port in use.
+            bind(look_up(endpoint)?[0].ip())
+        }?;
+        rustix::net::listen(&listener, BACKLOG)?;
+        listener.set_nonblocking(true)?;
+        Ok(Self(listener))
+    }
+
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.0.local_addr()
+    }
+
+    /// Waits out errors, such as a lack of descriptors. Cancel-safe.
+    pub async fn accept(&self) -> Stream {
+        let mut warned = false;
+        loop {
+            yield_if_needed().await;
+            let result = match self.0.accept().and_then(|(socket, peer)| Stream::new(socket, peer)) {
+                Ok(stream) => return stream,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => readable(&self.0).await,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => Ok(()),
+                Err(error) => Err(error),
+            };
+            if let Err(error) = result {
+                if !std::mem::replace(&mut warned, true) {
+                    tracing::warn!("cannot accept a connection, and will keep trying: {error}");
+                }
+                sleep(ACCEPT_RETRY).await;
+            }
+        }
+    }
+}
+
+/// Resolves the host afresh and tries its addresses in turn. It has no deadline of its own: use `timeout`.
+///
+/// `ErrorKind::ConnectionRefused` means that the host answered and that nothing listens there.
+pub async fn connect(endpoint: &Endpoint) -> io::Result<Stream> {
+    let mut failure = io::Error::from(ErrorKind::HostUnreachable);
+    for address in resolve(endpoint).await? {
+        match dial(address).await {
+            Ok(stream) => return Ok(stream),
+            Err(error) if failure.kind() != ErrorKind::ConnectionRefused => failure = error,
+            Err(_) => {}
+        }
+    }
+    Err(failure)
+}
+
+async fn dial(address: SocketAddr) -> io::Result<Stream> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket =
+        rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)?;
+    match rustix::net::connect(&socket, &address) {
+        Err(Errno::INPROGRESS) => {
+            writable(&socket).await?;
+            sockopt::socket_error(&socket)??;
+        }
+        result => result?,
+    }
+    let socket = TcpStream::from(socket);
+    // Dialling a closed local port often enough connects a socket to itself.
+    if socket.local_addr()? == address {
+        return Err(ErrorKind::ConnectionRefused.into());
+    }
+    Stream::new(socket, address)
+}
+
+async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
+    static LOOKUPS: AtomicUsize = AtomicUsize::new(0);
+    struct Lookup(Endpoint);
+    impl Drop for Lookup {
+        fn drop(&mut self) {
+            LOOKUPS.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+
+    if let Ok(ip) = endpoint.host.parse() {
+        return Ok(vec![SocketAddr::new(ip, endpoint.port)]);
+    }
+    let (running, lookup) = (LOOKUPS.fetch_add(1, Ordering::Relaxed), Lookup(endpoint.clone()));
+    if running >= MOST_LOOKUPS {
+        return Err(io::Error::other("too many host name look-ups are unanswered"));
+    }
+    unblock(move || look_up(&lookup.0)).await?
+}
+
+/// Never empty, and IPv4 comes first.
+fn look_up(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
+    let mut addresses: Vec<_> = (endpoint.host.as_str(), endpoint.port).to_socket_addrs()?.collect();
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    if addresses.is_empty() { Err(io::Error::other("the host name has no address")) } else { Ok(addresses) }
+}
+
+/// An unbuffered connection. Clones share the socket, so that one task can read while another writes.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    socket: Arc<TcpStream>,
+    peer: SocketAddr,
+}
+
+impl Stream {
+    fn new(socket: TcpStream, peer: SocketAddr) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        socket.set_nodelay(true)?;
+        sockopt::set_socket_keepalive(&socket, true)?;
+        Ok(Self { socket: Arc::new(socket), peer })
+    }
+
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// Ends the connection for every clone: reads find its end, and writes fail.
+    pub fn shutdown(&self) {
+        // It fails only if the connection has already ended.
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+
+    /// Takes exactly `N` bytes from the socket, and no more.
+    pub async fn read_array<const N: usize>(&self) -> io::Result<[u8; N]> {
+        let mut bytes = Vec::with_capacity(N);
+        while bytes.len() < N {
+            let missing = N - bytes.len();
+            if self.receive(&mut bytes, missing).await? == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(std::array::from_fn(|index| bytes[index]))
+    }
+
+    pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            bytes = &bytes[self.send(&[IoSlice::new(bytes)]).await?..];
+        }
+        Ok(())
+    }
+
+    /// Appends up to `most` bytes, for which `buffer` must have room. Gives 0 at the end of the stream. Cancel-safe.
+    #[expect(unsafe_code)]
+    pub(super) async fn receive(&self, buffer: &mut Vec<u8>, most: usize) -> io::Result<usize> {
+        yield_if_needed().await;
+        loop {
+            match rustix::net::recv(self, &mut buffer.spare_capacity_mut()[..most], RecvFlags::empty()) {
+                Ok(((filled, _), _)) => {
+                    let received = filled.len();
+                    // SAFETY: `recv` has initialised that many bytes at the start of the spare capacity.
+                    unsafe { buffer.set_len(buffer.len() + received) };
+                    return Ok(received);
+                }
+                Err(Errno::AGAIN) => readable(&*self.socket).await?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Sends some of `slices`. Cancel-safe.
+    pub(super) async fn send(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let flags = SendFlags::NOSIGNAL;
+        self.write_with(|socket| rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags)).await
+    }
+
+    /// Calls `write` until the socket has room.
+    pub(super) async fn write_with(&self, write: impl Fn(&Self) -> Result<usize, Errno>) -> io::Result<usize> {
+        yield_if_needed().await;
+        loop {
+            match write(self) {
+                Ok(0) => return Err(ErrorKind::WriteZero.into()),
+                Err(Errno::AGAIN) => writable(&*self.socket).await?,
+                result => return Ok(result?),
+            }
+        }
+    }
+}
+
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::runtime::block_on;
+
+    fn listen(host: &str) -> (Listener, Endpoint) {
+        let listener = Listener::bind(&Endpoint { host: host.to_owned(), port: 0 }).unwrap();
+        let port = listener.local_addr().unwrap().port();
+        (listener, Endpoint { host: host.to_owned(), port })
+    }
+
+    pub async fn connected_pair() -> (Stream, Stream) {
+        let (listener, endpoint) = listen("127.0.0.1");
+        (connect(&endpoint).await.unwrap(), listener.accept().await)
+    }
+
+    #[test]
+    fn a_port_in_use_is_an_error_that_names_it() {
+        let (_listener, endpoint) = listen("localhost");
+        let error = Listener::bind(&endpoint).err().unwrap();
+        assert_eq!(error.kind(), ErrorKind::AddrInUse);
+        assert!(error.to_string().contains(&endpoint.to_string()), "{error}");
+    }
+
+    #[test]
+    fn a_dial_by_name_connects_and_a_closed_port_refuses() {
+        block_on(async {
+            let (listener, endpoint) = listen("localhost");
+            let (dialled, accepted) = (connect(&endpoint).await.unwrap(), listener.accept().await);
+            assert!(dialled.socket.nodelay().unwrap() && accepted.socket.nodelay().unwrap());
+            dialled.write_all(b"abc").await.unwrap();
+            assert_eq!(accepted.read_array().await.unwrap(), *b"ab");
+            dialled.shutdown();
+            assert_eq!(accepted.read_array::<2>().await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
+
+            // Bound, so that no other test takes the port, but not listening.
+            let closed = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+            rustix::net::bind(&closed, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
+            let port = TcpListener::from(closed.try_clone().unwrap()).local_addr().unwrap().port();
+            let error = connect(&Endpoint { host: "127.0.0.1".to_owned(), port }).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
+        })
+        .unwrap();
+    }
+}
