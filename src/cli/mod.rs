@@ -1,5 +1,7 @@
 //! The command line, one file per command. Data goes to standard output, and everything else to standard error.
 
+mod cluster;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -19,11 +21,16 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Run several brokers on this machine
+    Cluster(cluster::Args),
+}
 
 impl Command {
     fn run(self) -> anyhow::Result<()> {
-        match self {}
+        match self {
+            Self::Cluster(args) => cluster::run(args),
+        }
     }
 }
 
