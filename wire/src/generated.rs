@@ -5,3 +5,4 @@ pub(crate) mod client_generated;
 pub(crate) mod common_generated;
 pub(crate) mod controller_generated;
 pub(crate) mod peer_generated;
+pub(crate) mod quorum_generated;

@@ -13,6 +13,7 @@ pub mod frame;
 mod generated;
 mod ids;
 pub mod peer;
+pub mod quorum;
 
 pub use codec::{DecodeError, Message};
 pub use common::{Endpoint, NewTopic, PartitionId, PartitionState, Placement, Setting, TopicState};
