@@ -1,13 +1,26 @@
 //! A broker's settings, and those that a topic can override.
 
+mod properties;
+mod table;
+#[cfg(test)]
+mod tests;
 mod topic;
+mod value;
+mod values;
 
-use std::path::PathBuf;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use millrace_wire::{BrokerId, Endpoint};
 
 pub use topic::{Durability, TopicSettings};
+use values::{Scope, Values};
+
+/// Names the setting, where it was given, and what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
 
 /// One broker's settings, checked and with every default filled in. `docs/configuration.md` describes them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +30,7 @@ pub struct Config {
     pub listener: Endpoint,
     /// The address that clients are told.
     pub advertised: Endpoint,
-    /// Where other brokers are accepted.
+    /// Where other brokers are accepted. The port is 0, for any, in a cluster of one that nobody can join.
     pub peer_listener: Endpoint,
     /// Sorted by id, and never empty.
     pub voters: Vec<(BrokerId, Endpoint)>,
@@ -57,29 +70,98 @@ pub enum Cpus {
 /// A cluster of one.
 impl Default for Config {
     fn default() -> Self {
-        let loopback = |port| Endpoint { host: "127.0.0.1".to_owned(), port };
-        Self {
-            broker_id: BrokerId(0),
-            listener: loopback(9092),
-            advertised: loopback(9092),
-            peer_listener: loopback(9093),
-            voters: vec![(BrokerId(0), loopback(9093))],
-            rack: None,
-            log_dir: "data".into(),
-            metadata_log_dir: "data".into(),
-            shards: None,
-            cpus: Cpus::Auto,
-            session_timeout: Duration::from_millis(1500),
-            replica_lag_max: Duration::from_millis(5000),
-            num_partitions: 1,
-            default_replication_factor: 1,
-            auto_create_topics: true,
-            delete_topic_enable: false,
-            request_max_bytes: 100 << 20,
-            client_memory_bytes: 64 << 20,
-            peer_memory_bytes: 64 << 20,
-            cache_bytes: 128 << 20,
-            topic_defaults: TopicSettings::default(),
+        Self::load(None, &[]).expect("the table's defaults are valid")
+    }
+}
+
+impl Config {
+    /// Reads a properties file, then `key=value` overrides. The last value of a setting wins.
+    pub fn load(file: Option<&Path>, overrides: &[String]) -> Result<Self, ConfigError> {
+        let mut entries = file.map(properties::read).transpose()?.unwrap_or_default();
+        for text in overrides {
+            entries.push(properties::parse_override(text)?);
+        }
+        Self::resolve(&Values::new(Scope::Broker, entries)?)
+    }
+
+    /// The address that other brokers dial.
+    pub fn peer_advertised(&self) -> Endpoint {
+        match self.voters.iter().find(|(id, _)| *id == self.broker_id) {
+            Some((_, endpoint)) => endpoint.clone(),
+            None => reachable(&self.peer_listener, || self.advertised.host.clone()),
         }
     }
+
+    fn resolve(values: &Values) -> Result<Self, ConfigError> {
+        let broker_id = values.get(&table::BROKER_ID)?;
+        let listener = values.get(&table::LISTENERS)?;
+        let advertised = values.given(&table::ADVERTISED)?.unwrap_or_else(|| reachable(&listener, host_name));
+        let (voters, peer_listener) = resolve_peers(values, broker_id, &advertised)?;
+        let share_a_host = listener.host == peer_listener.host || is_wildcard(&listener) || is_wildcard(&peer_listener);
+        if listener.port == peer_listener.port && share_a_host {
+            return Err(ConfigError(format!(
+                "listeners and this broker's peer address both use port {}: give controller.quorum.voters or \
+                 peer.listener a port of its own",
+                listener.port
+            )));
+        }
+        let log_dir = values.get(&table::LOG_DIRS)?;
+        Ok(Self {
+            broker_id,
+            listener,
+            advertised,
+            peer_listener,
+            rack: values.given(&table::RACK)?,
+            metadata_log_dir: values.given(&table::METADATA_LOG_DIR)?.unwrap_or_else(|| log_dir.clone()),
+            log_dir,
+            shards: values.given(&table::SHARDS)?,
+            cpus: values.get(&table::CPUS)?,
+            session_timeout: values.get(&table::SESSION_TIMEOUT)?,
+            replica_lag_max: values.get(&table::REPLICA_LAG_MAX)?,
+            num_partitions: values.get(&table::NUM_PARTITIONS)?,
+            default_replication_factor: values.given(&table::REPLICATION_FACTOR)?.unwrap_or(voters.len().min(3) as i16),
+            voters,
+            auto_create_topics: values.get(&table::AUTO_CREATE_TOPICS)?,
+            delete_topic_enable: values.get(&table::DELETE_TOPIC_ENABLE)?,
+            request_max_bytes: values.get(&table::REQUEST_MAX_BYTES)?,
+            client_memory_bytes: values.get(&table::CLIENT_MEMORY_BYTES)?,
+            peer_memory_bytes: values.get(&table::PEER_MEMORY_BYTES)?,
+            cache_bytes: values.get(&table::CACHE_BYTES)?,
+            topic_defaults: TopicSettings::resolve(values, None)?,
+        })
+    }
+}
+
+/// The voters, and where this broker listens for peers.
+fn resolve_peers(
+    values: &Values,
+    broker_id: BrokerId,
+    advertised: &Endpoint,
+) -> Result<(Vec<(BrokerId, Endpoint)>, Endpoint), ConfigError> {
+    let given = values.given(&table::PEER_LISTENER)?;
+    let Some(voters) = values.given(&table::VOTERS)? else {
+        let listener = given.unwrap_or(Endpoint { host: "127.0.0.1".to_owned(), port: 0 });
+        return Ok((vec![(broker_id, reachable(&listener, || advertised.host.clone()))], listener));
+    };
+    let own_entry = voters.iter().find(|(id, _)| *id == broker_id).map(|(_, endpoint)| endpoint.clone());
+    match given.or(own_entry) {
+        Some(listener) => Ok((voters, listener)),
+        None => Err(ConfigError(format!(
+            "broker.id={broker_id} is not in controller.quorum.voters: use a voter's id, or set \
+             peer.listener=HOST:PORT to run a broker that does not vote"
+        ))),
+    }
+}
+
+fn is_wildcard(endpoint: &Endpoint) -> bool {
+    endpoint.host.is_empty() || endpoint.host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
+}
+
+/// An address at which `listener` can be dialled.
+fn reachable(listener: &Endpoint, host: impl FnOnce() -> String) -> Endpoint {
+    if is_wildcard(listener) { Endpoint { host: host(), port: listener.port } } else { listener.clone() }
+}
+
+fn host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").as_deref().unwrap_or("localhost").trim().to_owned()
 }

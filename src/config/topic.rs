@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use millrace_wire::{ErrorCode, Refusal, Setting};
 
+use super::values::{Entry, Scope, Values};
+use super::{Config, ConfigError, table};
+
 /// When a replica counts a record as stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
@@ -26,14 +29,7 @@ pub struct TopicSettings {
 
 impl Default for TopicSettings {
     fn default() -> Self {
-        Self {
-            segment_bytes: 1 << 30,
-            segment_age: Duration::from_secs(7 * 24 * 3600),
-            index_interval_bytes: 4096,
-            max_message_bytes: 1_048_588,
-            durability: Durability::Fsync,
-            min_insync_replicas: None,
-        }
+        Config::default().topic_defaults
     }
 }
 
@@ -45,16 +41,22 @@ impl TopicSettings {
 
     /// These settings with a topic's own on top.
     pub fn with(&self, settings: &[Setting]) -> Result<Self, Refusal> {
-        let mut result = *self;
-        for Setting { name, value } in settings {
-            let bad = || ErrorCode::INVALID_CONFIG.because(format!("{name}={value} is not a valid topic setting"));
-            match (name.as_str(), value.as_str()) {
-                ("durability", "fsync") => result.durability = Durability::Fsync,
-                ("durability", "written") => result.durability = Durability::Written,
-                ("min.insync.replicas", _) => result.min_insync_replicas = Some(value.parse().map_err(|_| bad())?),
-                _ => return Err(bad()),
-            }
-        }
-        Ok(result)
+        let entry = |Setting { name, value }: &Setting| Entry { name: name.clone(), value: value.clone(), place: None };
+        Values::new(Scope::Topic, settings.iter().map(entry).collect())
+            .and_then(|values| Self::resolve(&values, Some(self)))
+            .map_err(|error| ErrorCode::INVALID_CONFIG.because(error.to_string()))
+    }
+
+    /// What is not in `values` comes from `base`, or else from the table.
+    pub(super) fn resolve(values: &Values, base: Option<&Self>) -> Result<Self, ConfigError> {
+        let roll_hours = values.get_or(&table::ROLL_HOURS, base.map(|base| base.segment_age))?;
+        Ok(Self {
+            segment_bytes: values.get_or(&table::SEGMENT_BYTES, base.map(|base| base.segment_bytes))?,
+            segment_age: values.get_or(&table::ROLL_MS, Some(roll_hours))?,
+            index_interval_bytes: values.get_or(&table::INDEX_INTERVAL, base.map(|base| base.index_interval_bytes))?,
+            max_message_bytes: values.get_or(&table::MESSAGE_MAX_BYTES, base.map(|base| base.max_message_bytes))?,
+            durability: values.get_or(&table::DURABILITY, base.map(|base| base.durability))?,
+            min_insync_replicas: values.given(&table::MIN_ISR)?.or(base.and_then(|base| base.min_insync_replicas)),
+        })
     }
 }

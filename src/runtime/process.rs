@@ -1,4 +1,4 @@
-//! What belongs to the whole process: signals, limits, cores, and identifiers from the kernel.
+//! What belongs to the whole process: signals, limits, cores, and randomness.
 
 use std::time::{Duration, Instant};
 use std::{io, panic, ptr, thread};
@@ -82,7 +82,7 @@ pub fn retry_while_held<T>(held: io::ErrorKind, mut attempt: impl FnMut() -> io:
 }
 
 /// The CPUs in this thread's affinity mask.
-pub fn allowed_cpus() -> io::Result<Vec<usize>> {
+fn allowed_cpus() -> io::Result<Vec<usize>> {
     let mask = rustix::thread::sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect())
 }
@@ -121,16 +121,6 @@ pub fn random_seed() -> u64 {
     random_u128() as u64
 }
 
-/// Changes each time the machine starts. None where /proc is hidden.
-pub fn boot_id() -> Option<u128> {
-    let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    u128::from_str_radix(&text.trim().replace('-', ""), 16).ok()
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -149,8 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn the_boot_id_stays_and_random_ids_do_not() {
-        assert_eq!(boot_id().unwrap(), boot_id().unwrap());
+    fn random_ids_differ() {
         assert_ne!(random_u128(), random_u128());
     }
 }

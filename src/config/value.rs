@@ -1,0 +1,118 @@
+//! The kinds of value that a setting can have.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use millrace_wire::{BrokerId, Endpoint};
+
+use super::{Cpus, Durability, is_wildcard};
+
+/// The error says what to write instead.
+pub(super) type Parsed<T> = Result<T, String>;
+
+fn in_range(text: &str, range: RangeInclusive<u64>, what: &str) -> Parsed<u64> {
+    let number = text.trim().parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| format!("give {what} from {} to {}, in digits alone", range.start(), range.end()))
+}
+
+pub(super) fn number<T: TryFrom<u64>>(text: &str, range: RangeInclusive<u64>) -> Parsed<T> {
+    T::try_from(in_range(text, range, "a whole number")?).map_err(|_| "give a smaller number".to_owned())
+}
+
+pub(super) fn milliseconds(text: &str, range: RangeInclusive<u64>) -> Parsed<Duration> {
+    in_range(text, range, "a number of milliseconds").map(Duration::from_millis)
+}
+
+pub(super) fn hours(text: &str, range: RangeInclusive<u64>) -> Parsed<Duration> {
+    in_range(text, range, "a number of hours").map(Duration::from_hours)
+}
+
+pub(super) fn broker_id(text: &str) -> Parsed<BrokerId> {
+    number(text, 0..=i32::MAX as u64).map(BrokerId)
+}
+
+pub(super) fn boolean(text: &str) -> Parsed<bool> {
+    text.to_ascii_lowercase().parse().map_err(|_| "give true or false".to_owned())
+}
+
+pub(super) fn durability(text: &str) -> Parsed<Durability> {
+    match text.to_ascii_lowercase().as_str() {
+        "fsync" => Ok(Durability::Fsync),
+        "written" => Ok(Durability::Written),
+        _ => Err("give fsync or written".to_owned()),
+    }
+}
+
+fn list(text: &str) -> Vec<&str> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
+}
+
+/// Refuses what a shell would have read differently, rather than make a directory with a surprising name.
+pub(super) fn directory(text: &str) -> Parsed<PathBuf> {
+    match list(text)[..] {
+        [path] if path.starts_with(['"', '\'', '“', '‘']) => Err("leave out the quotes".to_owned()),
+        [path] if path.starts_with(['~', '$']) => Err("write the path out, since nothing in it is expanded".to_owned()),
+        [path] if path.contains(" # ") => Err("put the comment on a line of its own".to_owned()),
+        [path] => Ok(path.into()),
+        _ => Err("give one directory; to use several disks, join them with RAID 0".to_owned()),
+    }
+}
+
+fn endpoint(text: &str) -> Option<Endpoint> {
+    let is_host = |host: &str| host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:%".contains(&byte));
+    text.parse().ok().filter(|endpoint: &Endpoint| endpoint.port != 0 && is_host(&endpoint.host))
+}
+
+pub(super) fn listener(text: &str) -> Parsed<Endpoint> {
+    let [listener] = list(text)[..] else {
+        return Err("give one address; a voter takes its peer port from controller.quorum.voters".to_owned());
+    };
+    match listener.split_once("://").unwrap_or(("PLAINTEXT", listener)) {
+        (protocol, address) if protocol.eq_ignore_ascii_case("PLAINTEXT") => endpoint(address),
+        _ => None,
+    }
+    .ok_or_else(|| "give PLAINTEXT://HOST:PORT, with a port from 1 to 65535".to_owned())
+}
+
+pub(super) fn advertised(text: &str) -> Parsed<Endpoint> {
+    let endpoint = listener(text)?;
+    if is_wildcard(&endpoint) { Err("give a host that clients can dial".to_owned()) } else { Ok(endpoint) }
+}
+
+pub(super) fn voters(text: &str) -> Parsed<Vec<(BrokerId, Endpoint)>> {
+    let mut voters: Vec<(BrokerId, Endpoint)> = Vec::new();
+    for item in list(text) {
+        let voter = item.split_once('@').and_then(|(id, address)| broker_id(id).ok().zip(endpoint(address)));
+        let Some((id, address)) = voter.filter(|(_, address)| !is_wildcard(address)) else {
+            return Err(format!("write {item:?} as ID@HOST:PORT, with a host that the other brokers can dial"));
+        };
+        if voters.iter().any(|earlier| earlier.0 == id || earlier.1 == address) {
+            return Err(format!("give {item:?} an id and an address of its own"));
+        }
+        voters.push((id, address));
+    }
+    voters.sort();
+    match voters.len() {
+        1 | 3 | 5 => Ok(voters),
+        count => Err(format!("list 1, 3 or 5 voters, not {count}; other brokers join by setting peer.listener")),
+    }
+}
+
+pub(super) fn cpus(text: &str) -> Parsed<Cpus> {
+    let span = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let first = number(first, 0..=1023).ok()?;
+        Some(first..=number(last, first as u64..=1023).ok()?)
+    };
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => return Ok(Cpus::Auto),
+        "none" => return Ok(Cpus::Unpinned),
+        _ => {}
+    }
+    let spans: Option<Vec<RangeInclusive<usize>>> = list(text).into_iter().map(span).collect();
+    let mut cpus: Vec<_> = spans.into_iter().flatten().flatten().collect();
+    cpus.sort_unstable();
+    cpus.dedup();
+    if cpus.is_empty() { Err("give auto, none, or CPU numbers such as 0-3,8".to_owned()) } else { Ok(Cpus::List(cpus)) }
+}
