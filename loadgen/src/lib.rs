@@ -2,12 +2,31 @@
 
 pub mod cluster;
 mod interrupt;
+pub mod payload;
+pub mod report;
+pub mod units;
+pub mod workload;
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
 
 pub use interrupt::Interrupt;
 
-fn split_setting(text: &str) -> anyhow::Result<(&str, &str)> {
+fn split_setting(text: &str) -> Result<(&str, &str)> {
     match text.split_once('=') {
         Some((key, value)) if !key.trim().is_empty() => Ok((key.trim(), value.trim())),
-        _ => anyhow::bail!("the setting {text:?} is not key=value"),
+        _ => bail!("the setting {text:?} is not key=value"),
     }
+}
+
+/// A text file without its byte-order mark.
+fn read_text(path: &Path) -> Result<String> {
+    const LIMIT: u64 = 64 << 20;
+    let mut text = String::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(LIMIT).read_to_string(&mut text));
+    let length = read.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!((length as u64) < LIMIT, "{} is too large, at 64 MiB or more", path.display());
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -1,0 +1,320 @@
+//! The result of a run, which is also the JSON file, and the ways to show it.
+//!
+//! Times named `_s` count from the end of the warm-up. MB is 1,000,000 bytes. Fields are only ever added: a change of
+//! meaning raises `SCHEMA_VERSION`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::workload::{FaultKind, Workload};
+
+pub const SCHEMA_VERSION: u32 = 1;
+
+/// Declares plain records that read back from JSON even when a later version has added fields.
+macro_rules! sections {
+    ($($section:item)*) => {$(
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default)]
+        $section
+    )*};
+}
+
+sections! {
+    pub struct Report {
+        pub schema_version: u32,
+        pub millrace_version: String,
+        /// When the load began, in milliseconds since 1970.
+        pub started_unix_ms: u64,
+        pub outcome: Outcome,
+        /// Why the outcome is not `passed`.
+        pub problems: Vec<String>,
+        pub warnings: Vec<String>,
+        pub workload: Workload,
+        pub cluster: ClusterInfo,
+        /// The generator's machine, which is also the brokers' in a local run.
+        pub host: Host,
+        /// From the end of the warm-up to the last acknowledgement.
+        pub measured_s: f64,
+        /// Why the load ended before its time.
+        pub stopped_early: Option<String>,
+        pub records: Records,
+        pub throughput: Throughput,
+        pub latency_ms: Latencies,
+        /// From p0 to the maximum, with more points towards the tail.
+        pub percentile_curve: Vec<CurvePoint>,
+        pub consumer_lag: ConsumerLag,
+        pub audit: Audit,
+        pub faults: Vec<FaultReport>,
+        pub brokers: BrokerFigures,
+        pub generator: GeneratorFigures,
+        /// Topics and directories that the run made and did not remove.
+        pub left_behind: Vec<String>,
+        /// The rates that a sweep tried, in order. The rest of the report is the best of them.
+        pub sweep: Vec<SweepStep>,
+        /// 100, doubled as often as it takes to keep a long run's timeline within 12,000 points.
+        pub timeline_step_ms: u64,
+        pub timeline: Vec<Point>,
+    }
+
+    pub struct ClusterInfo {
+        /// Whether the generator started it.
+        pub local: bool,
+        pub brokers: Vec<BrokerInfo>,
+        /// The `-X` settings of a local cluster.
+        pub settings: Vec<String>,
+        pub topics: Vec<String>,
+    }
+
+    pub struct BrokerInfo {
+        pub id: i32,
+        pub address: String,
+        pub shards: u16,
+    }
+
+    pub struct Host {
+        pub cpu: String,
+        pub cores: usize,
+        pub memory_bytes: u64,
+        pub kernel: String,
+        /// Where a local cluster kept its data.
+        pub filesystem: Option<Filesystem>,
+    }
+
+    pub struct Filesystem {
+        pub path: String,
+        /// Such as ext4.
+        pub kind: String,
+        pub device: String,
+        pub options: String,
+        pub free_bytes: u64,
+    }
+
+    /// These include the warm-up. `scheduled` = `acked` + `failed` + `unsent`.
+    pub struct Records {
+        pub scheduled: u64,
+        pub acked: u64,
+        /// The producer gave up on them.
+        pub failed: u64,
+        /// They were due, but the producer had no room for them before the end.
+        pub unsent: u64,
+        /// By all subscriptions together.
+        pub consumed: u64,
+        /// This and the next two are the worse of the audit's two views.
+        pub lost: u64,
+        pub duplicated: u64,
+        pub reordered: u64,
+    }
+
+    pub struct Throughput {
+        /// Acknowledged.
+        pub records_per_s: f64,
+        /// Of acknowledged values, before compression.
+        pub mb_per_s: f64,
+        /// What all replicas together appended to their logs, by the brokers' own counters.
+        pub stored_mb_per_s: f64,
+        pub consumed_mb_per_s: f64,
+    }
+
+    /// Both count from the time at which a record was due to be sent.
+    pub struct Latencies {
+        /// Failed and unsent records are in here too, with their age when they were given up.
+        pub ack: Percentiles,
+        pub end_to_end: Percentiles,
+    }
+
+    /// In milliseconds. All are 0 when `count` is.
+    #[derive(Copy)]
+    pub struct Percentiles {
+        pub count: u64,
+        pub p50: f64,
+        pub p90: f64,
+        pub p99: f64,
+        pub p999: f64,
+        pub max: f64,
+    }
+
+    pub struct CurvePoint {
+        /// 0 to 100.
+        pub percentile: f64,
+        pub ack_ms: f64,
+        pub end_to_end_ms: f64,
+    }
+
+    /// What finished during one step of the timeline.
+    pub struct Point {
+        /// The end of the step.
+        pub at_s: f64,
+        pub records_per_s: f64,
+        pub mb_per_s: f64,
+        pub consumed_per_s: f64,
+        pub lag_records: u64,
+        pub latency_ms: Latencies,
+    }
+
+    /// Records acknowledged and not yet read, averaged over the subscriptions.
+    pub struct ConsumerLag {
+        pub max_records: u64,
+        /// When the producers had finished.
+        pub final_records: u64,
+        /// From the consumers' start on a backlog until they had worked it off.
+        pub backlog_drain_s: Option<f64>,
+    }
+
+    pub struct Audit {
+        /// False too if the log could not be read back.
+        pub passed: bool,
+        /// What an acknowledgement promised in this run.
+        pub meaning: String,
+        /// What the live consumers saw. None without any.
+        pub live: Option<Findings>,
+        /// The log, read from its start after the run. None if that failed.
+        pub log: Option<Findings>,
+    }
+
+    pub struct Findings {
+        pub read: u64,
+        /// Acknowledged, and not read.
+        pub lost: u64,
+        pub duplicated: u64,
+        /// Read after a later record of the same producer and partition.
+        pub reordered: u64,
+        /// Not a value that this run sent to that partition.
+        pub corrupt: u64,
+        /// Read, although the producer reported it as not written.
+        pub phantom: u64,
+        /// Pairs of a producer and a partition whose records are not at the offsets that were acknowledged.
+        pub misplaced: u64,
+        /// The first few, described.
+        pub examples: Vec<String>,
+    }
+
+    pub struct Victim {
+        pub broker: i32,
+        pub address: String,
+        /// Of "partition leader", "follower", "controller" and "Raft leader".
+        pub roles: Vec<String>,
+        pub partitions_led: usize,
+        pub partitions_followed: usize,
+    }
+
+    /// When each step was seen from outside, in milliseconds after the injection. None if it did not happen.
+    pub struct Anatomy {
+        /// The victim's registration left the quorum.
+        pub detection_ms: Option<f64>,
+        /// Another broker became the controller.
+        pub controller_ms: Option<f64>,
+        /// The quorum held a new leader or ISR for every partition that had relied on the victim.
+        pub election_ms: Option<f64>,
+        /// The brokers had acted on that: the new leaders were leading, and the metadata showed it.
+        pub leader_and_isr_ms: Option<f64>,
+        /// The last partition acknowledged its first record that was due after the injection.
+        pub first_ack_ms: Option<f64>,
+        /// The victim was restarted or thawed.
+        pub healed_ms: Option<f64>,
+        pub full_isr_ms: Option<f64>,
+    }
+
+    pub struct Phases {
+        /// Up to 5 s before the injection.
+        pub before: Latencies,
+        /// From the injection until every ISR was full again.
+        pub during: Latencies,
+        /// Up to 5 s after that.
+        pub after: Latencies,
+    }
+
+    pub struct BrokerFigures {
+        /// How much each BrokerStatus counter rose under load, summed over brokers and restarts.
+        pub counters: BTreeMap<String, u64>,
+        /// The same, while the audit read the log back.
+        pub read_back_counters: BTreeMap<String, u64>,
+        pub sessions_expired: u64,
+        /// Of all brokers together, while measuring. This and the next two are known only for a local cluster.
+        pub cpu_s: Option<f64>,
+        /// For each GB of acknowledged values.
+        pub cpu_s_per_gb: Option<f64>,
+        /// The most that any one broker had resident.
+        pub peak_memory_bytes: Option<u64>,
+    }
+
+    pub struct GeneratorFigures {
+        pub cpu_s: f64,
+        /// The share of a core that its busiest thread used.
+        pub busiest_thread: f64,
+        pub peak_memory_bytes: u64,
+        /// How late records were handed to a producer that had room for them. It is part of their latency.
+        pub send_delay_ms: Percentiles,
+    }
+
+    pub struct SweepStep {
+        pub rate: u64,
+        pub records_per_s: f64,
+        pub p99_ms: f64,
+        pub within_limit: bool,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FaultReport {
+    pub kind: FaultKind,
+    /// When it was injected.
+    pub at_s: f64,
+    /// None if it hit nothing.
+    pub victim: Option<Victim>,
+    /// The longest that any partition had a record waiting and acknowledged none, around the fault.
+    pub unavailable_ms: f64,
+    pub anatomy: Anatomy,
+    pub latency_ms: Phases,
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    #[default]
+    Passed,
+    ThresholdMissed,
+    /// The run did not do what was asked, so its figures mean little.
+    Broken,
+    AuditFailed,
+}
+
+impl Outcome {
+    /// 2 is taken by usage errors.
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Passed => 0,
+            Self::Broken => 1,
+            Self::AuditFailed => 3,
+            Self::ThresholdMissed => 4,
+        }
+    }
+}
+
+impl Report {
+    pub fn load(path: &Path) -> Result<Self> {
+        let not_ours = || format!("{} is not a result of millrace loadgen", path.display());
+        let json: serde_json::Value = serde_json::from_str(&crate::read_text(path)?).with_context(not_ours)?;
+        let version = json["schema_version"].as_u64().filter(|_| json["records"].is_object()).with_context(not_ours)?;
+        ensure!(
+            version == u64::from(SCHEMA_VERSION),
+            "{} has schema version {version}, and this program reads version {SCHEMA_VERSION}",
+            path.display()
+        );
+        serde_json::from_value(json).with_context(not_ours)
+    }
+
+    pub fn fail(&mut self, outcome: Outcome, problem: String) {
+        self.outcome = self.outcome.max(outcome);
+        self.problems.push(problem);
+    }
+}
+
+impl Findings {
+    pub fn is_clean(&self) -> bool {
+        [self.lost, self.duplicated, self.reordered, self.corrupt, self.phantom, self.misplaced] == [0; 6]
+    }
+}

@@ -1,0 +1,146 @@
+//! The command-line options that describe a workload.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{Acks, Compression, Fault, Keys, Rate, Workload, file};
+use crate::units::{bytes, duration, fraction};
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Workload")]
+pub struct Flags {
+    /// A workload file, which the options below override
+    #[arg(long, short, value_name = "FILE")]
+    workload: Option<PathBuf>,
+
+    /// What the reports call this run
+    #[arg(long)]
+    name: Option<String>,
+
+    /// Records a second, or max for as many as the cluster can take and deliver [default: 20000]
+    #[arg(long, value_name = "N|max")]
+    rate: Option<Rate>,
+
+    /// How long to measure [default: 20s]
+    #[arg(long, value_parser = duration, value_name = "TIME")]
+    duration: Option<Duration>,
+
+    /// Load before that, which is audited but not measured [default: 0]
+    #[arg(long, value_parser = duration, value_name = "TIME")]
+    warmup: Option<Duration>,
+
+    /// kill-leader, kill-follower, kill-controller, freeze-leader, freeze-follower, cut-leader or cut-follower, when to
+    /// inject it, and when to heal it (3s later): kill-leader@8s, freeze-follower@5s+10s. May be repeated
+    #[arg(long = "fault", value_name = "KIND@WHEN[+LENGTH]")]
+    faults: Vec<Fault>,
+
+    /// The size of a record's value [default: 1024]
+    #[arg(long, value_parser = bytes, value_name = "BYTES")]
+    size: Option<u64>,
+
+    /// [default: 1]
+    #[arg(long, value_name = "N")]
+    topics: Option<usize>,
+
+    /// Of each topic [default: 24]
+    #[arg(long, value_name = "N")]
+    partitions: Option<usize>,
+
+    /// Of each partition [default: 3, or every broker if there are fewer]
+    #[arg(long, value_name = "N")]
+    replicas: Option<u16>,
+
+    /// A setting for the topics, such as durability=written. May be repeated
+    #[arg(long = "topic-config", short = 'c', value_name = "KEY=VALUE")]
+    topic_settings: Vec<String>,
+
+    /// Each writes to every partition [default: 1]
+    #[arg(long, value_name = "N")]
+    producers: Option<usize>,
+
+    /// How many times each record is read live; 0 for no consumers [default: 1]
+    #[arg(long, value_name = "N")]
+    subscriptions: Option<usize>,
+
+    /// How many consumers share each subscription [default: 1]
+    #[arg(long, value_name = "N")]
+    consumers: Option<usize>,
+
+    /// [default: none]
+    #[arg(long)]
+    keys: Option<Keys>,
+
+    /// The share of each value that is random; the rest compresses to nothing [default: 1]
+    #[arg(long, value_parser = fraction, value_name = "FRACTION")]
+    random_ratio: Option<f64>,
+
+    /// How many different values to send [default: enough that no batch holds one twice]
+    #[arg(long, value_name = "N")]
+    payload_pool: Option<usize>,
+
+    /// Cut the values from this file
+    #[arg(long, value_name = "FILE")]
+    payload_file: Option<PathBuf>,
+
+    /// Start the consumers once this much is written, and run until they have caught up
+    #[arg(long, value_parser = bytes, value_name = "BYTES")]
+    backlog: Option<u64>,
+
+    /// How much of the backlog they must work off [default: 1]
+    #[arg(long, value_parser = fraction, value_name = "FRACTION")]
+    backlog_drain_ratio: Option<f64>,
+
+    /// [default: all]
+    #[arg(long)]
+    acks: Option<Acks>,
+
+    /// [default: none]
+    #[arg(long)]
+    compression: Option<Compression>,
+
+    /// The size at which a batch is full [default: 256KiB]
+    #[arg(long, value_parser = bytes, value_name = "BYTES")]
+    batch_size: Option<u64>,
+
+    /// How long a batch waits for more records [default: 0]
+    #[arg(long, value_parser = duration, value_name = "TIME")]
+    linger: Option<Duration>,
+
+    /// How long a record is retried before it counts as failed [default: 30s]
+    #[arg(long, value_parser = duration, value_name = "TIME")]
+    delivery_timeout: Option<Duration>,
+}
+
+impl Flags {
+    /// The defaults, under the file, under the options. Also returns warnings about the file.
+    pub fn resolve(&self) -> Result<(Workload, Vec<String>)> {
+        let (mut workload, warnings) = self.workload.as_deref().map(file::load).transpose()?.unwrap_or_default();
+        macro_rules! take {
+            ($($field:ident),*) => {$(
+                if let Some(value) = self.$field.clone() {
+                    workload.$field = value.into();
+                }
+            )*};
+        }
+        take!(name, rate, duration, warmup, topics, partitions, replicas, producers, subscriptions, consumers, keys);
+        take!(random_ratio, payload_pool, backlog_drain_ratio, acks, compression, linger, delivery_timeout);
+        if self.random_ratio.is_some() || self.payload_file.is_some() {
+            workload.payload_file.clone_from(&self.payload_file);
+        }
+        workload.size = self.size.map_or(workload.size, |size| size as usize);
+        workload.batch_bytes = self.batch_size.map_or(workload.batch_bytes, |size| size as usize);
+        workload.backlog_bytes = self.backlog.unwrap_or(workload.backlog_bytes);
+        for setting in &self.topic_settings {
+            let (key, value) = crate::split_setting(setting)?;
+            workload.topic_settings.insert(key.to_owned(), value.to_owned());
+        }
+        if !self.faults.is_empty() {
+            workload.faults.clone_from(&self.faults);
+        }
+        workload.faults.sort_by_key(|fault| fault.at);
+        workload.check()?;
+        Ok((workload, warnings))
+    }
+}

@@ -1,0 +1,121 @@
+use clap::Parser;
+
+use super::*;
+
+#[derive(Parser)]
+struct Line {
+    #[command(flatten)]
+    flags: Flags,
+}
+
+fn resolve(options: &str) -> Result<(Workload, Vec<String>)> {
+    Line::try_parse_from(["loadgen"].into_iter().chain(options.split_whitespace()))?.flags.resolve()
+}
+
+fn resolve_with_file(text: &str, options: &str) -> Result<(Workload, Vec<String>)> {
+    let dir = tempfile::tempdir()?;
+    let path = dir.path().join("mine.yaml");
+    std::fs::write(&path, text)?;
+    std::fs::write(dir.path().join("sample.data"), "sample")?;
+    resolve(&format!("--workload {} {options}", path.display()))
+}
+
+fn complaint(outcome: Result<(Workload, Vec<String>)>) -> String {
+    format!("{:#}", outcome.unwrap_err())
+}
+
+const EVERY_OPTION: &str = "--name all --topics 2 --partitions 5 --replicas 2 -c durability=written --producers 3 \
+    --subscriptions 4 --consumers 6 --size 100 --keys round-robin --random-ratio 50% --payload-pool 7 --rate max \
+    --warmup 30s --duration 2m --backlog 1GiB --backlog-drain-ratio 0.9 --acks 1 --compression zstd --batch-size 16KiB \
+    --linger 5ms --delivery-timeout 9s --fault freeze-follower@20s+1s --fault kill-leader@8s";
+
+#[test]
+fn every_option_reaches_the_workload_and_survives_json() {
+    let workload = resolve(EVERY_OPTION).unwrap().0;
+    let json = serde_json::json!({
+        "name": "all", "topics": 2, "partitions": 5, "replicas": 2, "topic_settings": {"durability": "written"},
+        "producers": 3, "subscriptions": 4, "consumers": 6, "size": 100, "keys": "round-robin", "random_ratio": 0.5,
+        "payload_pool": 7, "payload_file": null, "rate": "max", "warmup_s": 30.0, "duration_s": 120.0,
+        "backlog_bytes": 1 << 30, "backlog_drain_ratio": 0.9, "acks": "1", "compression": "zstd", "batch_bytes": 16384,
+        "linger_s": 0.005, "delivery_timeout_s": 9.0,
+        "faults": [
+            {"kind": "kill-leader", "at_s": 8.0, "length_s": 3.0},
+            {"kind": "freeze-follower", "at_s": 20.0, "length_s": 1.0},
+        ],
+    });
+    assert_eq!(serde_json::to_value(&workload).unwrap(), json);
+    assert_eq!(serde_json::from_value::<Workload>(json).unwrap(), workload);
+    assert_eq!(serde_json::from_str::<Rate>("500").unwrap(), Rate::new(500));
+}
+
+#[test]
+fn a_file_with_a_bom_and_crlf_says_the_same_as_the_options() {
+    let text = "\u{feff}# A comment\n---\nname: 'all' # another\ntopics: 2\npartitionsPerTopic: 5\nreplicationFactor: 2\n\
+        topicConfig: [durability=written]\nproducersPerTopic: 3\nsubscriptionsPerTopic: 4\nconsumerPerSubscription: 6\n\
+        messageSize: 100\nkeyDistributor: \"KEY_ROUND_ROBIN\"\nuseRandomizedPayloads: true\nrandomBytesRatio: 0.5\n\
+        randomizedPayloadPoolSize: 7\npayloadFile: unused\nproducerRate: 0\nwarmupDurationMinutes: 0.5\n\
+        testDurationMinutes: 2\nconsumerBacklogSizeGB: 1\nbacklogDrainRatio: 0.9\nacks: 1\ncompression: zstd\n\
+        batchSize: 16KiB\nlinger: 5ms\ndeliveryTimeout: 9s\nfaults:\n  - kill-leader@8s\n  - freeze-follower@20s+1s";
+    assert_eq!(resolve_with_file(&text.replace('\n', "\r\n"), "").unwrap(), resolve(EVERY_OPTION).unwrap());
+}
+
+#[test]
+fn options_override_the_file() {
+    let text = "name: \"run #1\"\nproducerRate: 5\nduration: 9s\nwarmup: 1s\nfaults: [kill-leader@1s]";
+    let workload = resolve_with_file(text, "--rate 7 --fault kill-follower@2s").unwrap().0;
+    assert_eq!((workload.name.as_str(), workload.rate, workload.duration.as_secs()), ("run #1", Rate::new(7), 9));
+    assert_eq!(workload.faults, ["kill-follower@2s".parse().unwrap()]);
+}
+
+#[test]
+fn a_payload_file_is_found_beside_the_workload_or_missed_aloud() {
+    let (workload, warnings) = resolve_with_file("payloadFile: sample.data", "").unwrap();
+    assert!(workload.payload_file.unwrap().ends_with("sample.data") && warnings.is_empty());
+    let (workload, warnings) = resolve_with_file("payloadFile: payload/none.data", "").unwrap();
+    assert!(workload.payload_file.is_none() && warnings[0].contains("payload/none.data"));
+    assert_eq!(resolve("--payload-file x").unwrap().0.payload_file, Some("x".into()));
+}
+
+#[test]
+fn an_unknown_field_gets_its_line_and_the_right_name() {
+    for (wrong, right) in [
+        ("partitions", "partitionsPerTopic"),
+        ("mesageSize", "messageSize"),
+        ("rate", "producerRate"),
+        ("consumersPerSubscription", "consumerPerSubscription"),
+    ] {
+        let message = complaint(resolve_with_file(&format!("topics: 1\n{wrong}: 3"), ""));
+        assert!(message.contains("mine.yaml: line 2") && message.ends_with(&format!("mean {right}?")), "{message}");
+    }
+}
+
+#[test]
+fn impossible_workloads_are_refused_by_name() {
+    for (options, expected) in [
+        ("--size 8", "--size must be 16"),
+        ("--partitions 0", "--partitions must be at least 1"),
+        ("--rate 0", "neither max nor"),
+        ("--duration 0", "--duration"),
+        ("--duration 5s --fault kill-leader@8s", "would hit nothing"),
+        ("--fault kill-leader", "KIND@WHEN"),
+        ("--fault maim@1s", "kill-controller"),
+        ("--random-ratio 2", "0 to 1"),
+        ("--backlog 1MB --subscriptions 0", "needs a subscription"),
+        ("--topics 99999999999 --partitions 99999999999", "over 1000000"),
+        ("--workload /no/such.yaml", "cannot read /no/such.yaml"),
+    ] {
+        let message = complaint(resolve(options));
+        assert!(message.contains(expected), "{options}: {message}");
+    }
+    for (text, expected) in [("topics: many", "topics: \"many\""), ("- x", "must follow"), ("topics", "field: value")] {
+        let message = complaint(resolve_with_file(text, ""));
+        assert!(message.contains(expected), "{text}: {message}");
+    }
+}
+
+#[test]
+fn the_shipped_workloads_load() {
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../bench/workloads")).unwrap();
+    let loaded = files.map(|file| file::load(&file.unwrap().path()).unwrap().0.check().unwrap()).count();
+    assert!(loaded >= 5);
+}
