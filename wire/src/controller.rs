@@ -1,10 +1,13 @@
 //! The messages of `schemas/controller.fbs`, which documents their fields.
 
+use flatbuffers::FlatBufferBuilder;
+
 use crate::generated::controller_generated as fb;
 use crate::peer::{IsrProposal, LogEnd};
+use crate::quorum::QuorumMessage;
 use crate::{
-    BrokerEpoch, BrokerId, ControllerEpoch, Endpoint, ErrorCode, NewTopic, PartitionId, Placement, Revision, TopicId,
-    TopicState,
+    BrokerEpoch, BrokerId, ControllerEpoch, DecodeError, Endpoint, ErrorCode, Message, NewTopic, PartitionId,
+    Placement, Revision, TopicId, TopicState,
 };
 
 tables! {
@@ -101,5 +104,42 @@ messages! {
         Commands(Commands),
         IsrRefused(IsrRefused),
         TopicAnswer(TopicAnswer),
+    }
+}
+
+/// Everything that travels on a control link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ControlMessage {
+    Quorum(QuorumMessage),
+    ToController(ToController),
+    FromController(FromController),
+}
+
+impl Message for ControlMessage {
+    fn kind(&self) -> u16 {
+        match self {
+            Self::Quorum(message) => message.kind(),
+            Self::ToController(message) => message.kind(),
+            Self::FromController(message) => message.kind(),
+        }
+    }
+
+    fn build(&self, builder: &mut FlatBufferBuilder<'_>) {
+        match self {
+            Self::Quorum(message) => message.build(builder),
+            Self::ToController(message) => message.build(builder),
+            Self::FromController(message) => message.build(builder),
+        }
+    }
+
+    fn decode(kind: u16, body: &[u8]) -> Result<Self, DecodeError> {
+        let mut result = QuorumMessage::decode(kind, body).map(Self::Quorum);
+        if let Err(DecodeError::UnknownKind(_)) = result {
+            result = ToController::decode(kind, body).map(Self::ToController);
+        }
+        if let Err(DecodeError::UnknownKind(_)) = result {
+            result = FromController::decode(kind, body).map(Self::FromController);
+        }
+        result
     }
 }

@@ -1,0 +1,126 @@
+//! This broker's registration, and its part in the race for `/controller`.
+//!
+//! Both are read off the mirror: a node is this broker's only if its current session owns it.
+
+use std::time::Instant;
+
+use millrace_wire::BrokerEpoch;
+
+use super::context::Context;
+use super::types::{Identity, Output};
+use crate::broker::link::ToShards;
+use crate::config::Config;
+use crate::controller::Reign;
+use crate::controller::nodes::{self, BadNode, BrokerNode, ControllerNode, EpochNode};
+use crate::quorum::{Node, RequestId, SessionId};
+
+pub struct Membership {
+    path: String,
+    node: BrokerNode,
+    epoch: Option<BrokerEpoch>,
+    lease: Option<Instant>,
+    /// A session that was given up. Its nodes may linger, and are no longer this broker's.
+    abandoned: Option<SessionId>,
+    writing: Option<RequestId>,
+    losses_noted: bool,
+}
+
+impl Membership {
+    pub fn new(config: &Config, identity: &Identity) -> Self {
+        let mut node = BrokerNode {
+            endpoint: config.advertised.clone(),
+            peer: config.peer_advertised(),
+            rack: config.rack.clone(),
+            shards: identity.shards,
+            directory: identity.directory,
+            ..BrokerNode::default()
+        };
+        node.set_lossy(&identity.lossy);
+        let path = nodes::child(nodes::BROKER_IDS, config.broker_id);
+        Self { path, node, epoch: None, lease: None, abandoned: None, writing: None, losses_noted: false }
+    }
+
+    pub fn epoch(&self) -> Option<BrokerEpoch> {
+        self.epoch
+    }
+
+    pub fn abandon_session(&mut self, context: &Context) {
+        self.abandoned = context.quorum.session();
+    }
+
+    /// Returns whether the session had been given up.
+    pub fn handle_session_ended(&mut self) -> bool {
+        self.abandoned.take().is_some()
+    }
+
+    pub fn handle_written(&mut self, request: RequestId) {
+        self.writing.take_if(|writing| *writing == request);
+    }
+
+    /// The controller sends commands only to a broker that it has admitted.
+    pub fn handle_admitted(&mut self, context: &mut Context) {
+        if !std::mem::replace(&mut self.losses_noted, true) {
+            self.node.lossy.clear();
+            context.outputs.push_back(Output::LossesNoted);
+        }
+    }
+
+    /// Tells the shards what has become of the registration and its lease.
+    pub fn observe(&mut self, context: &mut Context) {
+        let epoch = self.owned(&self.path, context).map(|node| BrokerEpoch(node.created.0));
+        if epoch != self.epoch {
+            if self.epoch.is_some() {
+                context.tell_shards(ToShards::Resign);
+            }
+            if let Some(epoch) = epoch {
+                context.tell_shards(ToShards::Registered(epoch));
+            }
+            (self.epoch, self.lease) = (epoch, None);
+        }
+        if let (Some(_), Some(until)) = (epoch, context.quorum.lease_until())
+            && self.lease.replace(until) != Some(until)
+        {
+            context.tell_shards(ToShards::Lease(until));
+        }
+    }
+
+    /// Some if this broker is the controller.
+    pub fn reign(&self, context: &Context) -> Result<Option<Reign>, BadNode> {
+        let tree = context.quorum.tree();
+        let (Some(_), Some(stored)) = (self.owned(nodes::CONTROLLER, context), tree.get(nodes::CONTROLLER_EPOCH))
+        else {
+            return Ok(None);
+        };
+        Ok(Some(Reign { epoch: nodes::controller_epoch(tree)?, version: stored.version }))
+    }
+
+    /// Creates whichever node is missing.
+    pub fn claim(&mut self, context: &mut Context) -> Result<(), BadNode> {
+        if self.writing.is_some() || !context.can_write() || self.session(context).is_none() {
+            return Ok(());
+        }
+        let tree = context.quorum.tree();
+        let ops = if tree.get(&self.path).is_none() {
+            vec![nodes::create_ephemeral(self.path.clone(), &self.node)]
+        } else if self.epoch.is_some() && tree.get(nodes::CONTROLLER).is_none() {
+            let raised = EpochNode { controller_epoch: nodes::controller_epoch(tree)?.next() };
+            vec![
+                nodes::create_ephemeral(nodes::CONTROLLER.to_owned(), &ControllerNode { brokerid: context.broker }),
+                nodes::replace(tree, nodes::CONTROLLER_EPOCH, &raised),
+            ]
+        } else {
+            return Ok(());
+        };
+        self.writing = Some(context.quorum.write(ops));
+        Ok(())
+    }
+
+    fn session(&self, context: &Context) -> Option<SessionId> {
+        context.quorum.session().filter(|session| Some(*session) != self.abandoned)
+    }
+
+    fn owned<'a>(&self, path: &str, context: &'a Context) -> Option<&'a Node> {
+        let session = self.session(context)?;
+        context.quorum.tree().get(path).filter(|node| node.owner == Some(session))
+    }
+}

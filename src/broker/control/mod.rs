@@ -1,0 +1,321 @@
+//! A broker's control plane: its part in the quorum, its registration, the controller while it holds that role, and
+//! the receiving end of the controller's commands. [`ControlPlane`] does no I/O, so the simulator runs it as it is.
+
+mod browse;
+mod context;
+mod inbox;
+mod membership;
+mod producer_ids;
+mod proposals;
+mod requests;
+mod rival;
+mod types;
+mod view;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use millrace_wire::controller::{FromController, ReplicasDeleted};
+use millrace_wire::{BrokerId, Revision};
+
+use super::link::{ControlRequest, FromShard};
+use crate::config::Config;
+use crate::controller::nodes::BadNode;
+use crate::controller::{self, Controller};
+use crate::quorum::{self, LinkEvent, Quorum, RequestId, StoreId, WriteError};
+use context::Context;
+use inbox::{Inbox, Receipt};
+use membership::Membership;
+use proposals::Proposals;
+use requests::Requests;
+use rival::RivalWatch;
+pub use types::{Identity, Message, Output};
+
+const PAUSE_WHEN_OVERLOADED: Duration = Duration::from_millis(50);
+
+/// After any call, drain [`poll_output`](Self::poll_output) and look at [`next_deadline`](Self::next_deadline).
+pub struct ControlPlane {
+    context: Context,
+    settings: controller::Settings,
+    membership: Membership,
+    rival: RivalWatch,
+    controller: Option<Controller>,
+    controller_write: Option<RequestId>,
+    inbox: Inbox,
+    proposals: Proposals,
+    requests: Requests,
+    joined: bool,
+    withdrawn: bool,
+    sessions_expired: u64,
+    /// It has said `Fatal`, and does nothing more.
+    failed: bool,
+}
+
+impl ControlPlane {
+    /// `seed` must be random in production: topic ids come from it.
+    pub fn new(config: &Config, identity: &Identity, quorum: Quorum, seed: u64, now: Instant) -> Self {
+        let mut plane = Self {
+            settings: config.into(),
+            membership: Membership::new(config, identity),
+            rival: RivalWatch::new(identity.directory, config.session_timeout),
+            context: Context {
+                broker: config.broker_id,
+                quorum,
+                now,
+                random: fastrand::Rng::with_seed(seed),
+                controller: None,
+                writes_paused_until: None,
+                inbound: VecDeque::new(),
+                outputs: VecDeque::new(),
+            },
+            controller: None,
+            controller_write: None,
+            inbox: Inbox::default(),
+            proposals: Proposals::default(),
+            requests: Requests::default(),
+            joined: false,
+            withdrawn: false,
+            sessions_expired: 0,
+            failed: false,
+        };
+        plane.settle(now);
+        plane
+    }
+
+    pub fn handle_message(&mut self, from: BrokerId, message: Message, now: Instant) {
+        self.context.inbound.push_back((from, message));
+        self.settle(now);
+    }
+
+    pub fn handle_link(&mut self, peer: BrokerId, event: LinkEvent, now: Instant) {
+        if matches!(event, LinkEvent::Up { .. }) {
+            if let Some(controller) = &mut self.controller {
+                controller.handle_link_up(peer, now);
+            }
+            if self.context.controller == Some(peer) {
+                self.resend_to_controller(now);
+            }
+        }
+        self.context.quorum.handle_link(peer, event, now);
+        self.settle(now);
+    }
+
+    /// Every `Store` up to and including `id` is durable.
+    pub fn handle_stored(&mut self, id: StoreId, now: Instant) {
+        self.context.quorum.handle_stored(id, now);
+        self.settle(now);
+    }
+
+    /// Due at [`next_deadline`](Self::next_deadline), and harmless at any other time.
+    pub fn handle_tick(&mut self, now: Instant) {
+        self.context.quorum.handle_tick(now);
+        self.settle(now);
+    }
+
+    pub fn handle_shard(&mut self, message: FromShard, now: Instant) {
+        let context = &mut self.context;
+        context.now = now;
+        match message {
+            FromShard::ProposeIsr(proposals) => self.proposals.propose(proposals, context),
+            FromShard::Deleted(partitions) => context.tell_controller(ReplicasDeleted { partitions }),
+            FromShard::LogEnds { token, ends } => self.inbox.handle_log_ends(token, ends, context),
+        }
+        self.handle_tick(now);
+    }
+
+    /// Answered by one `Reply` with this token, at `deadline` if not before.
+    pub fn handle_request(&mut self, token: u64, request: ControlRequest, deadline: Instant, now: Instant) {
+        self.handle_tick(now);
+        self.requests.accept(token, request, deadline, &self.settings.topic_defaults, &mut self.context);
+        self.settle(now);
+    }
+
+    /// Gives up every leadership and ISR place, and the controller's role, until [`restore`](Self::restore).
+    /// The broker stays a voter.
+    pub fn withdraw(&mut self, now: Instant) {
+        self.withdrawn = true;
+        self.membership.abandon_session(&self.context);
+        self.context.quorum.close_session();
+        self.handle_tick(now);
+    }
+
+    /// Registers again, under a new broker epoch.
+    pub fn restore(&mut self, now: Instant) {
+        self.withdrawn = false;
+        self.context.quorum.open_session();
+        self.handle_tick(now);
+    }
+
+    /// Whether the quorum has committed the withdrawal, so that other brokers are taking over.
+    pub fn is_withdrawn(&self) -> bool {
+        self.withdrawn && self.context.quorum.session().is_none()
+    }
+
+    /// How many sessions have ended other than by `withdraw`.
+    pub fn sessions_expired(&self) -> u64 {
+        self.sessions_expired
+    }
+
+    pub fn quorum(&self) -> &Quorum {
+        &self.context.quorum
+    }
+
+    pub fn next_deadline(&self) -> Instant {
+        let own = [
+            self.controller.as_ref().and_then(Controller::next_deadline),
+            self.context.writes_paused_until,
+            self.proposals.next_deadline(),
+            self.requests.next_deadline(),
+            self.rival.next_deadline(),
+        ];
+        own.into_iter().flatten().filter(|_| !self.failed).fold(self.context.quorum.next_deadline(), Instant::min)
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.context.outputs.pop_front()
+    }
+
+    fn settle(&mut self, now: Instant) {
+        self.context.now = now;
+        self.context.writes_paused_until.take_if(|until| *until <= now);
+        if !self.failed
+            && let Err(error) = self.react()
+        {
+            self.failed = true;
+            self.context.outputs.push_back(Output::Fatal(error.to_string()));
+        }
+    }
+
+    /// Lets the parts react to each other until nothing is left to do.
+    fn react(&mut self) -> Result<(), BadNode> {
+        self.drain()?;
+        loop {
+            self.step()?;
+            if !self.drain()? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Returns whether there was anything to pass on.
+    fn drain(&mut self) -> Result<bool, BadNode> {
+        let mut any = false;
+        loop {
+            if let Some(output) = self.context.quorum.poll_output() {
+                self.take_from_quorum(output)?;
+            } else if let Some((from, message)) = self.context.inbound.pop_front() {
+                self.deliver(from, message)?;
+            } else {
+                return Ok(any);
+            }
+            any = true;
+        }
+    }
+
+    fn step(&mut self) -> Result<(), BadNode> {
+        if let Some(cluster_id) = self.context.quorum.cluster_id().filter(|_| !self.joined) {
+            self.joined = true;
+            self.context.outputs.push_back(Output::Joined(cluster_id));
+        }
+        self.membership.observe(&mut self.context);
+        self.run_controller()?;
+        let context = &mut self.context;
+        self.membership.claim(context)?;
+        self.rival.step(context);
+        self.inbox.step(context);
+        self.proposals.step(self.inbox.metadata(), context);
+        self.requests.step(self.inbox.metadata(), context)
+    }
+
+    fn run_controller(&mut self) -> Result<(), BadNode> {
+        let context = &mut self.context;
+        let reign = self.membership.reign(context)?;
+        if let Some(ended) = self.controller.take_if(|controller| Some(controller.reign()) != reign) {
+            tracing::info!("no longer the controller of epoch {}: its session has ended", ended.reign().epoch);
+            self.controller_write = None;
+        }
+        let controller = match (&mut self.controller, reign) {
+            (_, None) => return Ok(()),
+            (Some(controller), _) => controller,
+            (vacant, Some(reign)) => {
+                tracing::info!("elected as the controller, with epoch {}", reign.epoch);
+                vacant.insert(Controller::new(reign, self.settings, context.quorum.tree(), context.random.u64(..))?)
+            }
+        };
+        controller.step(context.quorum.tree(), context.now)?;
+        while let Some(output) = controller.poll_output() {
+            match output {
+                controller::Output::Write(ops) => self.controller_write = Some(context.quorum.write(ops)),
+                controller::Output::Send { to, message } => context.send(to, Message::FromController(message)),
+            }
+        }
+        Ok(())
+    }
+
+    fn take_from_quorum(&mut self, output: quorum::Output) -> Result<(), BadNode> {
+        let context = &mut self.context;
+        match (output, &mut self.controller) {
+            (quorum::Output::Send { to, message }, _) => context.send(to, Message::Quorum(message)),
+            (quorum::Output::Probe(peer), _) => context.outputs.push_back(Output::Probe(peer)),
+            (quorum::Output::Store(store), _) => context.outputs.push_back(Output::Store(store)),
+            (quorum::Output::Changed(changes), Some(controller)) => {
+                controller.handle_changes(context.quorum.tree(), &changes)?;
+            }
+            (quorum::Output::Reloaded, Some(controller)) => controller.load(context.quorum.tree())?,
+            (quorum::Output::Written { request, result }, _) => self.handle_written(request, result),
+            (quorum::Output::Synced { request }, _) => {
+                self.rival.handle_synced(request, context)?;
+                self.requests.handle_synced(request, context)?;
+            }
+            (quorum::Output::SessionExpired, _) => {
+                if !self.membership.handle_session_ended() {
+                    self.sessions_expired += 1;
+                }
+            }
+            (quorum::Output::SessionOpened(_) | quorum::Output::Changed(_) | quorum::Output::Reloaded, _) => {}
+        }
+        Ok(())
+    }
+
+    fn handle_written(&mut self, request: RequestId, result: Result<Revision, WriteError>) {
+        if result == Err(WriteError::Overloaded) {
+            self.context.writes_paused_until = Some(self.context.now + PAUSE_WHEN_OVERLOADED);
+        }
+        self.membership.handle_written(request);
+        self.requests.handle_written(request, result.is_ok());
+        if let Some(controller) = self.controller.as_mut().filter(|_| self.controller_write == Some(request)) {
+            controller.handle_written(result, self.context.now);
+        }
+    }
+
+    fn deliver(&mut self, from: BrokerId, message: Message) -> Result<(), BadNode> {
+        let context = &mut self.context;
+        match message {
+            Message::Quorum(message) => context.quorum.handle_message(from, message, context.now),
+            Message::ToController(message) => {
+                if let Some(controller) = &mut self.controller {
+                    controller.handle_message(from, message);
+                }
+            }
+            Message::FromController(FromController::Commands(commands)) => {
+                let receipt = self.inbox.handle_commands(from, commands, self.membership.epoch(), context)?;
+                if receipt != Receipt::NotTaken {
+                    self.membership.handle_admitted(context);
+                }
+                if receipt == Receipt::NewController {
+                    self.resend_to_controller(self.context.now);
+                }
+            }
+            Message::FromController(FromController::IsrRefused(refused)) => {
+                self.proposals.handle_refused(refused.proposals, context);
+            }
+            Message::FromController(FromController::TopicAnswer(answer)) => self.requests.handle_answer(&answer),
+        }
+        Ok(())
+    }
+
+    fn resend_to_controller(&mut self, now: Instant) {
+        self.proposals.resend_now(now);
+        self.requests.resend_now(now);
+    }
+}

@@ -1,0 +1,159 @@
+//! What one broker has yet to be told.
+//!
+//! A queue holds names, not messages, so it is bounded by the size of the cluster however long its broker is silent.
+//! One message is in flight at a time, and the next is built from the states of that moment.
+
+use std::collections::BTreeSet;
+use std::mem::take;
+use std::time::{Duration, Instant};
+
+use millrace_wire::controller::{Commands, DeletedTopic, PlacedPartition, UpdateMetadata};
+use millrace_wire::{BrokerEpoch, BrokerId, ControllerEpoch, PartitionId, Revision, TopicId, TopicState};
+
+use super::cluster::{Cluster, Partition, Topics};
+use super::phases::ReplicaPhase;
+use super::survey::Survey;
+
+const FIRST_RESEND: Duration = Duration::from_millis(100);
+const LAST_RESEND: Duration = Duration::from_secs(1);
+/// With more deletions than this to tell, the broker is told everything afresh.
+const MAX_DELETED: usize = 1024;
+
+/// What commands are built from.
+pub struct View<'a> {
+    pub cluster: &'a Cluster,
+    pub survey: &'a Survey,
+    pub deleting: &'a BTreeSet<TopicId>,
+    pub controller_epoch: ControllerEpoch,
+    pub revision: Revision,
+}
+
+#[derive(Default, PartialEq)]
+struct News {
+    everything: bool,
+    brokers: bool,
+    partitions: BTreeSet<PartitionId>,
+    deleted: BTreeSet<TopicId>,
+}
+
+struct InFlight {
+    commands: Commands,
+    resend_at: Instant,
+    pause: Duration,
+}
+
+pub struct Queue {
+    broker: BrokerId,
+    pub broker_epoch: BrokerEpoch,
+    news: News,
+    /// Ask for the deletions and log ends that the broker owes.
+    ask: bool,
+    in_flight: Option<InFlight>,
+}
+
+impl Queue {
+    pub fn new(broker: BrokerId, broker_epoch: BrokerEpoch) -> Self {
+        Self { broker, broker_epoch, news: News { everything: true, ..News::default() }, ask: true, in_flight: None }
+    }
+
+    pub fn tell_brokers(&mut self) {
+        self.news.brokers = true;
+    }
+
+    pub fn tell_partitions(&mut self, partitions: impl Iterator<Item = PartitionId>) {
+        if !self.news.everything {
+            self.news.partitions.extend(partitions);
+        }
+    }
+
+    pub fn tell_deleted(&mut self, topic: TopicId) {
+        self.news.partitions.retain(|partition| partition.topic != topic);
+        self.news.deleted.insert(topic);
+        if self.news.deleted.len() > MAX_DELETED {
+            self.news = News { everything: true, ..News::default() };
+        }
+    }
+
+    pub fn ask(&mut self) {
+        self.ask = true;
+    }
+
+    pub fn handle_taken(&mut self, sequence: u64) {
+        self.in_flight.take_if(|sent| sent.commands.sequence == sequence);
+    }
+
+    pub fn handle_link_up(&mut self, now: Instant) {
+        if let Some(sent) = &mut self.in_flight {
+            sent.resend_at = now;
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.in_flight.as_ref().map(|sent| sent.resend_at)
+    }
+
+    pub fn poll_resend(&mut self, now: Instant) -> Option<Commands> {
+        let sent = self.in_flight.as_mut().filter(|sent| sent.resend_at <= now)?;
+        sent.pause = (sent.pause * 2).min(LAST_RESEND);
+        sent.resend_at = now + sent.pause;
+        Some(sent.commands.clone())
+    }
+
+    /// The next commands, if the last were taken and there is something to say.
+    pub fn poll_next(&mut self, view: &View, sequence: u64, now: Instant) -> Option<Commands> {
+        if self.in_flight.is_some() {
+            return None;
+        }
+        let (stop_replica, query_log_ends) = if take(&mut self.ask) { self.owed(view) } else { Default::default() };
+        if self.news == News::default() && stop_replica.is_empty() && query_log_ends.is_empty() {
+            return None;
+        }
+        let News { everything, partitions, deleted, .. } = take(&mut self.news);
+        let topics = &view.cluster.topics;
+        let partitions: Vec<_> = if everything { topics.partition_ids().collect() } else { Vec::from_iter(partitions) };
+        let commands = Commands {
+            controller_epoch: view.controller_epoch,
+            broker_epoch: self.broker_epoch,
+            sequence,
+            stop_replica,
+            leader_and_isr: describe(topics, &partitions, |it| it.has_replica(self.broker, ReplicaPhase::Online)),
+            update_metadata: UpdateMetadata {
+                revision: view.revision,
+                full: everything,
+                brokers: view.cluster.brokers.addresses(),
+                topics: describe(topics, &partitions, |_| true),
+                deleted: deleted.into_iter().map(|id| DeletedTopic { id }).collect(),
+            },
+            query_log_ends,
+        };
+        let resend_at = now + FIRST_RESEND;
+        self.in_flight = Some(InFlight { commands: commands.clone(), resend_at, pause: FIRST_RESEND });
+        Some(commands)
+    }
+
+    /// The replicas that the broker must remove, and those whose log ends it must report.
+    fn owed(&self, view: &View) -> (Vec<PlacedPartition>, Vec<PlacedPartition>) {
+        let topics = &view.cluster.topics;
+        let placed = |id, phase| {
+            let (_, partition) = topics.partition(id)?;
+            partition.has_replica(self.broker, phase).then(|| partition.placed(id))
+        };
+        let doomed = view.deleting.iter().filter_map(|id| topics.by_id.get(id)).flat_map(|topic| topic.partition_ids());
+        (
+            doomed.filter_map(|id| placed(id, ReplicaPhase::DeletionStarted)).collect(),
+            view.survey.unanswered_by(self.broker).filter_map(|id| placed(id, ReplicaPhase::Online)).collect(),
+        )
+    }
+}
+
+/// The wanted ones of the sorted `partitions`, by topic.
+fn describe(topics: &Topics, partitions: &[PartitionId], wanted: impl Fn(&Partition) -> bool) -> Vec<TopicState> {
+    let describe_topic = |ids: &[PartitionId]| {
+        let topic = topics.by_id.get(&ids[0].topic).filter(|topic| topic.is_public())?;
+        let state =
+            |id: &PartitionId| topic.partitions.get(id.index as usize).filter(|it| wanted(it))?.describe(id.index);
+        let states: Vec<_> = ids.iter().filter_map(state).collect();
+        (!states.is_empty()).then(|| topic.describe(states))
+    };
+    partitions.chunk_by(|left, right| left.topic == right.topic).filter_map(describe_topic).collect()
+}
