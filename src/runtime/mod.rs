@@ -6,6 +6,7 @@ mod executor;
 pub mod framed;
 pub mod net;
 mod notify;
+pub mod probe;
 pub mod process;
 mod readiness;
 mod splice;
