@@ -1,7 +1,112 @@
-//! The storage engine.
+//! The storage engine. `docs/storage.md` has the formats and the reasoning.
+//!
+//! [`recover`] runs once, before the shards. Each shard then owns a [`Store`], with a [`Log`] for each replica.
+//!
+//! An append is readable at once, and counts as stored when the log's durable offset has passed it. That offset moves
+//! only over bytes that recovery would find, and never again after a write or sync has failed.
 
+mod checkpoint;
+mod descriptors;
 mod epochs;
+mod index;
+mod journal;
+mod layout;
+mod partition;
 mod producers;
+mod read;
+mod recovery;
+mod replica_file;
+mod segment;
+mod shard;
+mod state;
+mod store;
+mod tail;
+mod truncate;
+mod wait;
+mod walker;
+mod writer;
 
+use std::io;
+use std::time::{Duration, SystemTime};
+
+use millrace_wire::{Offset, PartitionId, Placement};
+use serde::{Deserialize, Serialize};
+
+use crate::runtime::{Chunk, process};
 pub use epochs::Epochs;
+pub use partition::Log;
 pub use producers::{ProducedBatch, ProducerEntry, Producers};
+pub use recovery::{Recovered, RecoveredLog, clear_lossy, recover};
+pub use store::Store;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogIdentity {
+    pub partition: PartitionId,
+    pub topic: String,
+    pub placement: Placement,
+}
+
+/// The limits of one shard's store.
+#[derive(Clone, Copy, Debug)]
+pub struct StoreSettings {
+    /// As given to [`recover`].
+    pub shards: u16,
+    pub cache_bytes: usize,
+    pub open_files: usize,
+    /// Of each of the journal's two files.
+    pub journal_file_bytes: u64,
+    /// How much a log grows between summaries, and so the most that recovery scans of it.
+    pub summary_interval_bytes: u64,
+    pub producer_expiry: Duration,
+}
+
+impl StoreSettings {
+    pub fn new(shards: u16, cache_bytes: usize) -> Self {
+        Self {
+            shards,
+            cache_bytes,
+            // The rest is left to sockets and pipes.
+            open_files: (process::descriptor_limit() / 4 / u64::from(shards.max(1))).clamp(8, 4096) as usize,
+            journal_file_bytes: 32 << 20,
+            summary_interval_bytes: 32 << 20,
+            producer_expiry: Duration::from_secs(24 * 3600),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub enum LogEvent {
+    /// The log's durable offset has advanced.
+    Durable(PartitionId),
+    /// A truncation is durable, and the log takes appends again.
+    Truncated(PartitionId),
+    /// A write or sync failed. The store writes nothing more, and the broker must stop.
+    Failed(io::Error),
+}
+
+/// Whole batches, the first of which holds the offset asked for.
+#[derive(Clone, Debug)]
+pub struct Read {
+    pub chunks: Vec<Chunk>,
+    pub bytes: usize,
+    /// Where the next read starts.
+    pub next_offset: Offset,
+}
+
+impl Read {
+    fn empty(from: Offset) -> Self {
+        Self { chunks: Vec::new(), bytes: 0, next_offset: from }
+    }
+}
+
+/// The boundary between two batches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Mark {
+    offset: Offset,
+    /// Counted from the start of the log's first segment.
+    bytes: u64,
+}
+
+fn now_ms() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
+}

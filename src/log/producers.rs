@@ -30,14 +30,15 @@ pub struct ProducerEntry {
 }
 
 /// What takes one batch back out of the state.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Undo {
     next_offset: Offset,
     producer: ProducerId,
     change: Change,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 enum Change {
     Extended { pushed_out: Option<ProducedBatch> },
     Replaced(Option<ProducerEntry>),
@@ -48,7 +49,6 @@ pub struct Producers {
     entries: BTreeMap<ProducerId, ProducerEntry>,
     /// Every batch that ends after this has an undo record.
     floor: Offset,
-    #[serde(skip)]
     undo: VecDeque<Undo>,
 }
 

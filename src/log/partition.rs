@@ -1,0 +1,189 @@
+//! The log of one replica, as its shard sees it.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use millrace_wire::batch::BatchHeader;
+use millrace_wire::{LeaderEpoch, Offset, ProducerId};
+
+use super::shard::Shard;
+use super::state::State;
+use super::wait::Signal;
+use super::writer::Head;
+use super::{LogEvent, LogIdentity, Mark, ProducerEntry, Read, now_ms};
+use crate::runtime::disk::{Access, File};
+
+/// A handle to the log of one replica. Once that is deleted, or its store has closed or failed, it ignores changes.
+#[derive(Clone)]
+pub struct Log(pub(super) Rc<Partition>);
+
+impl Log {
+    pub fn start_offset(&self) -> Offset {
+        self.0.state.borrow().start_offset()
+    }
+
+    pub fn end_offset(&self) -> Offset {
+        self.0.state.borrow().end().offset
+    }
+
+    /// What lies below this is stored as the topic's `durability` demands.
+    pub fn durable_offset(&self) -> Offset {
+        self.0.state.borrow().durable.offset
+    }
+
+    /// After a crash it may be lower than it was.
+    pub fn high_watermark(&self) -> Offset {
+        self.0.state.borrow().high_watermark
+    }
+
+    /// It is kept between the start and the end.
+    pub fn set_high_watermark(&self, offset: Offset) {
+        if offset != self.high_watermark() {
+            self.0.state.borrow_mut().set_high_watermark(offset);
+            self.0.shard.checkpoints.note_change();
+        }
+    }
+
+    pub fn last_epoch(&self) -> LeaderEpoch {
+        self.0.state.borrow().history.epochs.last()
+    }
+
+    /// See [`super::Epochs::end_of`].
+    pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> (LeaderEpoch, Offset) {
+        self.0.state.borrow().history.epochs.end_of(epoch, self.start_offset(), self.end_offset())
+    }
+
+    pub fn producer(&self, producer: ProducerId) -> Option<ProducerEntry> {
+        self.0.state.borrow().history.producers.get(producer).cloned()
+    }
+
+    /// Takes one checked batch that starts at the end offset, in the last epoch or a later one.
+    ///
+    /// The caller bounds the bytes that are not yet durable. A large batch is cached as it is and charged by its
+    /// length, so what else shares its allocation should be batches that are appended too.
+    pub fn append(&self, batch: Bytes) {
+        let log = &self.0;
+        if log.takes_changes() {
+            let header = BatchHeader::parse(&batch).expect("only checked batches are appended");
+            log.change_tail(|state| state.append(&header, batch, now_ms(), log.shard.settings.summary_interval_bytes));
+            log.shard.trim_cache();
+            log.schedule();
+        }
+    }
+
+    /// Starts to remove every batch that reaches past `offset`. Until [`LogEvent::Truncated`], which comes even if
+    /// there is none, the log looks as before and must not be appended to.
+    pub fn truncate(&self, offset: Offset) {
+        let log = &self.0;
+        if !log.takes_changes() {
+            return;
+        }
+        let mut state = log.state.borrow_mut();
+        let (offset, end) = (offset.max(state.start_offset()), state.end());
+        if offset < end.offset {
+            state.truncating = Some(state.truncating.map_or(offset, |earlier| earlier.min(offset)));
+            state.flush(end);
+        } else if state.truncating.is_none() {
+            log.shard.emit(LogEvent::Truncated(log.identity.partition));
+        }
+        drop(state);
+        log.schedule();
+    }
+
+    /// As [`Self::read`], or `None` if that would need the disk.
+    pub fn read_cached(&self, from: Offset, below: Offset, max_bytes: usize, at_least_one: bool) -> Option<Read> {
+        self.0.state.borrow().tail.read(from, below, max_bytes, at_least_one)
+    }
+
+    /// Batches from the one that holds `from`, that end by `below` and fit in `max_bytes`. With `at_least_one` the
+    /// first need not fit. It may stop sooner, at the end of a segment or where the cache takes over.
+    pub async fn read(&self, from: Offset, below: Offset, max_bytes: usize, at_least_one: bool) -> io::Result<Read> {
+        self.0.undisturbed(async || self.0.read(from, below, max_bytes, at_least_one, true).await).await
+    }
+
+    /// The offset and timestamp of the first record below `below` whose timestamp is `timestamp` or later.
+    pub async fn offset_for_time(&self, timestamp: i64, below: Offset) -> io::Result<Option<(Offset, i64)>> {
+        self.0.undisturbed(async || self.0.offset_for_time(timestamp, below).await).await
+    }
+}
+
+pub struct Partition {
+    pub shard: Rc<Shard>,
+    pub identity: LogIdentity,
+    pub state: RefCell<State>,
+    /// Raised after each of the writer's jobs.
+    pub changed: Signal,
+    pub head: Cell<Option<Head>>,
+    pub writing: Cell<bool>,
+    pub deleted: Cell<bool>,
+    pub in_journal_queue: Cell<bool>,
+    /// A `Durable` event waits to be taken.
+    pub announced: Cell<bool>,
+}
+
+impl Partition {
+    pub fn new(shard: &Rc<Shard>, identity: LogIdentity, state: State) -> Rc<Self> {
+        Rc::new(Self {
+            shard: shard.clone(),
+            identity,
+            state: state.into(),
+            changed: Signal::default(),
+            head: Cell::new(None),
+            writing: Cell::new(false),
+            deleted: Cell::new(false),
+            in_journal_queue: Cell::new(false),
+            announced: Cell::new(false),
+        })
+    }
+
+    fn takes_changes(&self) -> bool {
+        !(self.deleted.get() || self.shard.is_halted() || self.state.borrow().closing)
+    }
+
+    /// Hands outstanding work to the journal or the writer. Both start only once the caller gives way, so all the
+    /// appends of one turn go out together.
+    pub fn schedule(self: &Rc<Self>) {
+        let state = self.state.borrow();
+        if state.wants_journal() && !self.in_journal_queue.replace(true) {
+            self.shard.journal.enqueue(self.clone());
+        }
+        if state.has_work() || state.closing {
+            self.start_writer();
+        }
+    }
+
+    pub fn advance_durable(&self, mark: Mark) {
+        let mut state = self.state.borrow_mut();
+        if mark > state.durable && !self.deleted.get() {
+            state.durable = mark;
+            self.shard.checkpoints.note_change();
+            if !self.announced.replace(true) {
+                self.shard.emit(LogEvent::Durable(self.identity.partition));
+            }
+        }
+    }
+
+    /// Every change to the tail goes through here, to keep the cache's account.
+    pub fn change_tail(&self, change: impl FnOnce(&mut State)) {
+        let (mut state, total) = (self.state.borrow_mut(), &self.shard.cached_bytes);
+        let others = total.get() - state.tail.charge();
+        change(&mut state);
+        total.set(others + state.tail.charge());
+    }
+
+    pub fn dir(&self) -> io::Result<Rc<Path>> {
+        self.state.borrow().dir.clone().ok_or_else(|| self.gone())
+    }
+
+    pub fn gone(&self) -> io::Error {
+        let LogIdentity { topic, partition, .. } = &self.identity;
+        io::Error::new(io::ErrorKind::NotFound, format!("that part of {topic}-{} has been removed", partition.index))
+    }
+
+    pub async fn file(&self, segment: Offset, access: Access) -> io::Result<Rc<dyn File>> {
+        self.shard.descriptors.get(&*self.shard.disk, &self.dir()?, (self.identity.partition, segment, access)).await
+    }
+}

@@ -1,0 +1,224 @@
+//! Reads from segments. Only the headers around both ends of a range are looked at, and the rest is spliced.
+
+use std::io;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use millrace_wire::Offset;
+use millrace_wire::batch::{self, BatchHeader, Records};
+
+use super::Read;
+use super::index::Index;
+use super::layout::{INDEX, LOG, TIME_INDEX, segment_file};
+use super::partition::Partition;
+use super::segment::{Segment, load_index, write_index};
+use super::walker::Walker;
+use crate::runtime::Chunk;
+use crate::runtime::disk::{Access, damaged, page_bytes};
+
+/// Below this, a splice costs more than a copy.
+const MIN_SPLICE_BYTES: u64 = 32 << 10;
+const TIME_SEARCH_BYTES: usize = 16 << 10;
+
+impl Partition {
+    /// Runs `read` until no truncation has overlapped it.
+    pub async fn undisturbed<T>(&self, read: impl AsyncFn() -> io::Result<T>) -> io::Result<T> {
+        let settled = || self.state.borrow().truncating.is_none();
+        loop {
+            self.changed.until(|| settled() || self.deleted.get() || self.shard.is_halted()).await;
+            let generation = self.state.borrow().generation;
+            if self.deleted.get() {
+                return Err(self.gone());
+            }
+            self.shard.check()?;
+            let outcome = read().await;
+            if settled() && generation == self.state.borrow().generation && !self.deleted.get() {
+                return outcome;
+            }
+        }
+    }
+
+    pub async fn read(
+        self: &Rc<Self>,
+        from: Offset,
+        below: Offset,
+        max_bytes: usize,
+        at_least_one: bool,
+        may_splice: bool,
+    ) -> io::Result<Read> {
+        let base = {
+            let state = self.state.borrow();
+            if from < state.start_offset() {
+                return Err(self.gone());
+            }
+            match state.tail.read(from, below, max_bytes, at_least_one) {
+                Some(read) => return Ok(read),
+                None if from >= below => return Ok(Read::empty(from)),
+                None => state.segments[state.find_segment(from)].base.offset,
+            }
+        };
+        let mut walker = self.walker_before(base, from).await?;
+        let first = loop {
+            match self.intact_header(&mut walker, base).await? {
+                header if header.next_offset() > from => break header,
+                header => walker.skip(&header),
+            }
+        };
+        if first.next_offset() > below || (first.size > max_bytes && !at_least_one) {
+            return Ok(Read::empty(from));
+        }
+
+        let (start, written) = (walker.position, walker.end);
+        let limit = start.saturating_add(max_bytes.max(first.size) as u64).min(written);
+        let near_end = |segment: &Segment, index: &Index| {
+            let below = segment.relative(below);
+            index.last_where(|point| point.position < limit && point.offset < below).map_or(0, |point| point.position)
+        };
+        walker.position = self.with_index(base, near_end).await?.max(start);
+        let mut next_offset = from;
+        while walker.position < limit {
+            let header = self.intact_header(&mut walker, base).await?;
+            next_offset = header.base_offset;
+            if walker.position + header.size as u64 > limit || header.next_offset() > below {
+                break;
+            }
+            walker.skip(&header);
+            next_offset = header.next_offset();
+        }
+        let end = walker.position;
+
+        // The page that holds the end of the segment may be written again, and must not be cached before then.
+        let splice_end = end.min(written - written % page_bytes());
+        let mut chunks = Vec::new();
+        if may_splice && splice_end >= start + MIN_SPLICE_BYTES {
+            let range = self.file(base, Access::Read).await?.range(start, (splice_end - start) as usize);
+            chunks.extend(range.map(Chunk::File));
+        }
+        let rest = if chunks.is_empty() { start } else { splice_end };
+        if rest < end {
+            let copied = self.file(base, Access::DirectRead).await?.read(rest, (end - rest) as usize).await?;
+            if copied.len() as u64 != end - rest {
+                return Err(self.damage(base, rest));
+            }
+            chunks.push(Chunk::Copied(copied));
+        }
+        Ok(Read { chunks, bytes: (end - start) as usize, next_offset })
+    }
+
+    pub async fn offset_for_time(self: &Rc<Self>, timestamp: i64, below: Offset) -> io::Result<Option<(Offset, i64)>> {
+        let reached = |segment: &&Segment| segment.extent.latest.timestamp >= timestamp;
+        let base = self.state.borrow().segments.iter().find(reached).map(|segment| segment.base.offset);
+        let Some(base) = base else { return Ok(None) };
+        let before = |segment: &Segment, index: &Index| match timestamp {
+            ..0 => 0,
+            _ => index.before_time(timestamp, segment.extent.latest),
+        };
+        let mut from = base + i64::from(self.with_index(base, before).await?);
+        loop {
+            let read = self.read(from, below, TIME_SEARCH_BYTES, true, false).await?;
+            if read.next_offset <= from {
+                return Ok(None);
+            }
+            from = read.next_offset;
+            for chunk in read.chunks {
+                let (Chunk::Memory(run) | Chunk::Copied(run)) = chunk else { unreachable!("nothing was spliced") };
+                let found = first_record_since(run, timestamp);
+                if let Some(found) = found.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))? {
+                    return Ok(Some(found));
+                }
+            }
+        }
+    }
+
+    /// Walks the written part of a segment, from the last index point whose batch ends by `offset`.
+    pub async fn walker_before(self: &Rc<Self>, base: Offset, offset: Offset) -> io::Result<Walker> {
+        let locate = |segment: &Segment, index: &Index| {
+            let point = index.last_where(|point| point.offset < segment.relative(offset));
+            let written = self.state.borrow().written.bytes.saturating_sub(segment.base.bytes);
+            (point.map_or(0, |point| point.position), written.min(segment.extent.length))
+        };
+        let (position, written) = self.with_index(base, locate).await?;
+        Ok(Walker::hopping(self.file(base, Access::DirectRead).await?, position, written))
+    }
+
+    pub async fn intact_header(&self, walker: &mut Walker, base: Offset) -> io::Result<BatchHeader> {
+        walker.header().await?.ok_or_else(|| self.damage(base, walker.position))
+    }
+
+    fn damage(&self, base: Offset, position: u64) -> io::Error {
+        let reason = format!("there is no whole batch at byte {position}");
+        self.dir().map_or_else(|gone| gone, |dir| damaged(&segment_file(&dir, base, LOG), &reason))
+    }
+
+    async fn with_index<T>(self: &Rc<Self>, base: Offset, ask: impl Fn(&Segment, &Index) -> T) -> io::Result<T> {
+        loop {
+            let (summary, empty) = {
+                let state = self.state.borrow();
+                match state.segments.get(state.find_segment(base)).filter(|segment| segment.base.offset == base) {
+                    Some(segment @ Segment { index: Some(index), .. }) => return Ok(ask(segment, index)),
+                    Some(Segment { saved: Some(summary), base, .. }) => {
+                        (*summary, Segment::new(*base, summary.extent.index_interval))
+                    }
+                    _ => return Err(self.gone()),
+                }
+            };
+            let generation = self.state.borrow().generation;
+            let index = match load_index(&*self.shard.disk, &self.dir()?, base, &summary).await? {
+                Some(index) => index,
+                None => self.rebuild_index(empty, summary.extent.length).await?,
+            };
+            self.shard.admit_index(self, base, index.memory_bytes());
+            let mut state = self.state.borrow_mut();
+            if state.generation == generation
+                && let Some(segment) = state.segment_mut(base)
+            {
+                segment.index.get_or_insert(index);
+            }
+        }
+    }
+
+    async fn rebuild_index(&self, mut segment: Segment, length: u64) -> io::Result<Index> {
+        let (base, dir) = (segment.base.offset, self.dir()?);
+        tracing::warn!("rebuilding the damaged indexes of {}", segment_file(&dir, base, LOG).display());
+        let mut walker = Walker::scanning(self.file(base, Access::DirectRead).await?, 0, length);
+        while walker.position < length {
+            let header = self.intact_header(&mut walker, base).await?;
+            walker.skip(&header);
+            segment.add(&header, 0);
+        }
+        segment.seal();
+        let index = segment.index.unwrap_or_default();
+        for (extension, bytes) in [(INDEX, &index.offsets), (TIME_INDEX, &index.times)] {
+            // Asked for each time, because a deleted log's directory may by now be its namesake's.
+            write_index(&*self.shard.disk, &segment_file(&self.dir()?, base, extension), 0, bytes).await?;
+        }
+        Ok(index)
+    }
+
+    /// Only where it can be loaded again, and no truncation is about to need it.
+    pub fn unload_index(&self, base: Offset) {
+        let mut state = self.state.borrow_mut();
+        if state.truncating.is_none()
+            && state.segments.last().is_some_and(|last| last.base.offset != base)
+            && let Some(segment) = state.segment_mut(base)
+            && segment.saved_length() == Some(segment.extent.length)
+        {
+            segment.index = None;
+        }
+    }
+}
+
+fn first_record_since(run: Bytes, timestamp: i64) -> Result<Option<(Offset, i64)>, batch::BatchError> {
+    for batch in batch::split(run) {
+        let (header, batch) = batch?;
+        if header.max_timestamp >= timestamp {
+            for record in Records::new(&batch)? {
+                let record = record?;
+                if record.timestamp >= timestamp {
+                    return Ok(Some((record.offset, record.timestamp)));
+                }
+            }
+        }
+    }
+    Ok(None)
+}

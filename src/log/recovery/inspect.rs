@@ -1,0 +1,115 @@
+//! Finds the intact part of a replica's segments. It changes nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+
+use bytes::Bytes;
+use millrace_wire::Offset;
+use millrace_wire::batch::BatchHeader;
+
+use crate::log::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, parse_segment_name, segment_file};
+use crate::log::segment::{History, Segment, Snapshot, Summary, load_index, load_summary};
+use crate::log::walker::Walker;
+use crate::log::{Mark, now_ms};
+use crate::runtime::disk::{Access, Disk, damaged};
+
+#[derive(Default)]
+pub struct Inspection {
+    pub segments: Vec<Segment>,
+    pub history: History,
+    /// New summaries and indexes for the sealed segments that had to be scanned.
+    pub rebuilt: Vec<Snapshot>,
+    /// Segments that were scanned, and so must be cut to their batches and synced.
+    pub scanned: BTreeSet<Offset>,
+    /// Segments that do not continue the intact part.
+    pub stranded: BTreeSet<Offset>,
+    /// Why batches that were once synced are known to be gone.
+    pub loss: Option<String>,
+}
+
+impl Inspection {
+    pub fn end(&self) -> Mark {
+        self.segments.last().map_or(Mark::default(), Segment::end)
+    }
+
+    /// The checksum covers neither offset nor epoch, so their order is checked too.
+    pub fn is_continued_by(&self, header: &BatchHeader) -> bool {
+        header.base_offset == self.end().offset && header.leader_epoch >= self.history.epochs.last()
+    }
+
+    pub fn add(&mut self, header: &BatchHeader) {
+        let now_ms = now_ms();
+        // When it arrived is not known any more, and its own time is the best guess.
+        let arrived_ms = if header.max_timestamp > 0 { header.max_timestamp.min(now_ms) } else { now_ms };
+        self.segments.last_mut().expect("batches are added to a segment").add(header, arrived_ms);
+        self.history.record(header, now_ms);
+    }
+}
+
+pub async fn inspect(disk: &dyn Disk, dir: &Path, index_interval: u32) -> io::Result<Inspection> {
+    let entries = disk.list(dir).await?;
+    let lengths: BTreeMap<_, _> =
+        entries.iter().filter_map(|entry| Some((parse_segment_name(&entry.name)?, entry.length))).collect();
+    let bases = lengths.keys().filter(|(_, extension)| [LOG, SUMMARY].contains(extension)).map(|&(base, _)| base);
+    let mut bases = bases.collect::<BTreeSet<_>>();
+    let mut found = Inspection::default();
+    // Only the last of a run of summaries needs its history parsed.
+    let mut unparsed: Option<Bytes> = None;
+    let parse = |json: Bytes| serde_json::from_slice(&json).map_err(|error| damaged(dir, &error.to_string()));
+
+    while bases.remove(&found.end().offset) {
+        let base = found.end();
+        let length = |extension| lengths.get(&(base.offset, extension)).copied();
+        let (file_length, is_last) = (length(LOG).unwrap_or(0), bases.is_empty());
+        let summary = load_summary(disk, dir, base.offset).await?;
+        let promised = summary.as_ref().map(|(summary, _)| summary.extent);
+
+        let mut segment = Segment::new(base, promised.map_or(index_interval, |extent| extent.index_interval));
+        if let Some((summary, history)) = summary.filter(|(summary, _)| summary.extent.length <= file_length) {
+            let Summary { extent, index, time_index } = summary;
+            // A sealed segment's indexes are checked when they are first used.
+            let sealed = extent.length == file_length
+                && bases.contains(&extent.next_offset)
+                && (length(INDEX), length(TIME_INDEX)) == (Some(index.length as u64), Some(time_index.length as u64));
+            let mut index = if sealed { None } else { load_index(disk, dir, base.offset, &summary).await? };
+            if sealed || index.is_some() {
+                index.iter_mut().for_each(|index| index.rewind(extent.length));
+                (segment, unparsed) = (Segment { base, extent, index, saved: Some(summary) }, Some(history));
+            }
+        }
+        let (trusted, has_index) = (segment.saved_length(), segment.index.is_some());
+        found.segments.push(segment);
+        if !has_index {
+            continue;
+        }
+
+        if let Some(json) = unparsed.take() {
+            found.history = parse(json)?;
+        }
+        if trusted != Some(file_length) || !is_last {
+            found.scanned.insert(base.offset);
+        }
+        if trusted.unwrap_or(0) < file_length {
+            let file = disk.open(&segment_file(dir, base.offset, LOG), Access::DirectRead).await?;
+            let mut walker = Walker::scanning(file, trusted.unwrap_or(0), file_length);
+            while let Some(header) = walker.verified().await?.filter(|header| found.is_continued_by(header)) {
+                walker.skip(&header);
+                found.add(&header);
+            }
+        }
+        let end = found.end();
+        if promised.is_some_and(|extent| extent.next_offset > end.offset) {
+            found.loss = Some(format!("a segment is damaged or cut short at offset {}", end.offset));
+        }
+        if let Some(segment) = found.segments.last_mut().filter(|_| bases.contains(&end.offset)) {
+            segment.seal();
+            found.rebuilt.push(segment.snapshot(&found.history));
+        }
+    }
+    if let Some(next) = bases.first() {
+        found.loss = Some(format!("its batches end at offset {}, but a segment starts at {next}", found.end().offset));
+    }
+    found.stranded = bases;
+    Ok(found)
+}

@@ -1,0 +1,62 @@
+//! Steps through the batches of a segment file.
+
+use std::io;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use millrace_wire::batch::{self, BatchHeader, HEADER_BYTES};
+
+use crate::runtime::disk::{BLOCK_BYTES, File};
+
+pub struct Walker {
+    file: Rc<dyn File>,
+    /// Of the current batch. Set it to move.
+    pub position: u64,
+    pub end: u64,
+    read_bytes: usize,
+    window: Bytes,
+    window_position: u64,
+}
+
+impl Walker {
+    /// Reads little, to hop from header to header.
+    pub fn hopping(file: Rc<dyn File>, position: u64, end: u64) -> Self {
+        Self { file, position, end, read_bytes: BLOCK_BYTES as usize, window: Bytes::new(), window_position: 0 }
+    }
+
+    /// Reads much, to see every byte.
+    pub fn scanning(file: Rc<dyn File>, position: u64, end: u64) -> Self {
+        Self { read_bytes: 1 << 20, ..Self::hopping(file, position, end) }
+    }
+
+    /// `None` unless a batch starts here and ends in time.
+    pub async fn header(&mut self) -> io::Result<Option<BatchHeader>> {
+        let left = self.end.saturating_sub(self.position);
+        if left < HEADER_BYTES as u64 {
+            return Ok(None);
+        }
+        Ok(BatchHeader::parse(self.bytes(HEADER_BYTES).await?).ok().filter(|header| header.size as u64 <= left))
+    }
+
+    /// As `header`, and the batch's checksum must match.
+    pub async fn verified(&mut self) -> io::Result<Option<BatchHeader>> {
+        let Some(header) = self.header().await? else { return Ok(None) };
+        Ok(batch::verify(self.bytes(header.size).await?).ok())
+    }
+
+    pub fn skip(&mut self, header: &BatchHeader) {
+        self.position += header.size as u64;
+    }
+
+    /// At least `wanted` bytes from the current position, unless the file ends first.
+    async fn bytes(&mut self, wanted: usize) -> io::Result<&[u8]> {
+        let window_end = self.window_position + self.window.len() as u64;
+        if self.position < self.window_position || self.position + wanted as u64 > window_end {
+            let length = (wanted + self.read_bytes).min((self.end - self.position) as usize);
+            // Freed first, so that the allocator hands the same pages back.
+            self.window = Bytes::new();
+            (self.window, self.window_position) = (self.file.read(self.position, length).await?, self.position);
+        }
+        Ok(&self.window[(self.position - self.window_position) as usize..])
+    }
+}
