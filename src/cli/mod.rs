@@ -1,6 +1,11 @@
 //! The command line, one file per command. Data goes to standard output, and everything else to standard error.
 
+mod client;
 mod cluster;
+mod consume;
+mod produce;
+mod quorum;
+mod topic;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -24,12 +29,24 @@ struct Cli {
 enum Command {
     /// Run several brokers on this machine
     Cluster(cluster::Args),
+    /// Create, list, describe and delete topics
+    Topic(topic::Args),
+    /// Send each line of standard input as a record
+    Produce(produce::Args),
+    /// Print each record's value as a line
+    Consume(consume::Args),
+    /// Show the cluster's replicated state
+    Quorum(quorum::Args),
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Cluster(args) => cluster::run(args),
+            Self::Topic(args) => topic::run(args),
+            Self::Produce(args) => produce::run(args),
+            Self::Consume(args) => consume::run(args),
+            Self::Quorum(args) => quorum::run(args),
         }
     }
 }

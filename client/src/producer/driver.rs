@@ -128,10 +128,7 @@ impl Driver {
             // Compression and checksums happen here, outside the lock that callers need.
             let batches = plan.batches.into_iter().map(|(partition, unsent)| {
                 let lane = self.lanes.get_mut(&partition).expect("a link's members have lanes");
-                if let Some(unsent) = unsent {
-                    lane.admit(unsent);
-                }
-                let (attempt, bytes) = lane.attempt();
+                let (attempt, bytes) = lane.attempt(unsent);
                 (partition, attempt, bytes)
             });
             link.send(batches.collect(), &shared.config, now);

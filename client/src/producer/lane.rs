@@ -200,8 +200,8 @@ impl Lane {
         }
     }
 
-    /// Takes a new batch after `Readiness::Room`. This is where it is compressed and gets its checksum.
-    pub fn admit(&mut self, Unsent { ticket, builder, .. }: Unsent) {
+    /// This is where a batch is compressed and gets its checksum.
+    fn admit(&mut self, Unsent { ticket, builder, .. }: Unsent) {
         let records = builder.record_count();
         let bytes = builder.finish(self.compression, self.number(records)).freeze();
         let place = self.next_place;
@@ -216,8 +216,11 @@ impl Lane {
         self.batches.iter().find(|batch| batch.awaited.is_none()).map_or(0, |batch| batch.bytes.len())
     }
 
-    /// The oldest batch that is not in flight, after `admit` or `Readiness::Resend`.
-    pub fn attempt(&mut self) -> (Attempt, Bytes) {
+    /// Sends a new batch after `Readiness::Room`, or the oldest that is not in flight after `Readiness::Resend`.
+    pub fn attempt(&mut self, new: Option<Unsent>) -> (Attempt, Bytes) {
+        if let Some(unsent) = new {
+            self.admit(unsent);
+        }
         let index =
             self.batches.iter().position(|batch| batch.awaited.is_none()).expect("the lane has a batch to send");
         if !self.batches[index].numbered {

@@ -1,0 +1,89 @@
+//! What the commands that talk to a cluster share: the brokers' option, a runtime, and output.
+
+use std::io::{self, BufWriter, StdoutLock, Write};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use millrace_client::{ClientConfig, Error};
+use tokio::io::Interest;
+use tokio::net::unix::pipe;
+
+#[derive(clap::Args)]
+pub struct Brokers {
+    /// Any of the cluster's brokers
+    #[arg(short, long, global = true, env = "MILLRACE_BROKERS", default_value = "127.0.0.1:9092")]
+    #[arg(value_name = "HOST:PORT[,...]")]
+    brokers: ClientConfig,
+
+    /// How long to retry a call or a record before giving up
+    #[arg(long, global = true, default_value_t = 15_000, value_name = "MS")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..))]
+    timeout_ms: u64,
+}
+
+impl Brokers {
+    pub fn config(&self) -> ClientConfig {
+        let call_timeout = Duration::from_millis(self.timeout_ms);
+        ClientConfig {
+            call_timeout,
+            connect_timeout: self.brokers.connect_timeout.min(call_timeout),
+            ..self.brokers.clone()
+        }
+    }
+}
+
+/// Adds the fix to a failure to connect.
+pub fn explain(error: Error) -> anyhow::Error {
+    match error {
+        Error::Connection(_) => anyhow!("{error}. Start one with `millrace serve`, or name one with -b HOST:PORT"),
+        error => error.into(),
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+pub type Output = BufWriter<StdoutLock<'static>>;
+
+/// Runs a command. It ends quietly if the reader of its output goes away, as `head` does.
+pub fn run(command: impl AsyncFnOnce(&mut Output) -> Result<()>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut output = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let result = runtime.block_on(command(&mut output));
+    // A name look-up that hangs must not delay the exit.
+    runtime.shutdown_background();
+    let flushed = output.flush().map_err(anyhow::Error::from);
+    result.and(flushed).or_else(|error| match error.downcast_ref::<io::Error>() {
+        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        Some(_) => Err(error.context("cannot write to standard output")),
+        None => Err(error),
+    })
+}
+
+/// Runs a command that follows a stream, and so might not write again for long after its reader has gone.
+pub async fn while_output_is_read(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let closed = async {
+        // A file cannot be polled, and has no reader to lose.
+        let output = pipe::Sender::from_owned_fd_unchecked(io::stdout().as_fd().try_clone_to_owned()?)?;
+        output.ready(Interest::ERROR).await.map(drop)
+    };
+    tokio::select! {
+        biased;
+        result = command => result,
+        Ok(()) = closed => Ok(()),
+    }
+}
+
+pub fn write_json(output: &mut Output, value: &serde_json::Value) -> io::Result<()> {
+    writeln!(output, "{value}")
+}
+
+pub fn parse_pair(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    pair.map(|(key, value)| (key.into(), value.into())).ok_or_else(|| format!("{text:?} is not KEY=VALUE"))
+}
