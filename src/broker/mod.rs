@@ -1,5 +1,6 @@
 //! One broker: its start-up, its control plane, its shards, and the operations that every protocol shares.
 
+pub mod apply;
 pub mod control;
 pub mod data_dir;
 

@@ -1,0 +1,153 @@
+//! A producer's batch, from its arrival at the leader to its answer.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use bytes::BytesMut;
+use millrace_wire::batch::{self, BatchHeader};
+use millrace_wire::client::Acks;
+use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
+
+use super::replicas::{Replica, Replicas, Role};
+use super::sequence::{Verdict, judge};
+use super::{Output, ProduceError, ReplicaLog};
+
+/// One batch from a client, not yet checked. Exactly one `Output::Produced` answers it, under `Acks::None` too.
+#[derive(Debug)]
+pub struct Append {
+    pub token: u64,
+    pub partition: PartitionId,
+    pub batch: BytesMut,
+    pub acks: Acks,
+    pub deadline: Instant,
+}
+
+#[derive(Debug)]
+struct Waiter {
+    token: u64,
+    base_offset: Offset,
+    next_offset: Offset,
+    deadline: Instant,
+}
+
+/// Batches in the log that await their answers, in offset order. They end with the leader epoch.
+#[derive(Debug, Default)]
+pub(super) struct Waiters {
+    for_disk: VecDeque<Waiter>,
+    for_commit: VecDeque<Waiter>,
+}
+
+impl Waiter {
+    fn fail(&self, partition: PartitionId, refusal: Refusal) -> Output {
+        Output::Produced { token: self.token, partition, result: Err(ProduceError { refusal, maybe_written: true }) }
+    }
+}
+
+impl Waiters {
+    pub fn is_empty(&self) -> bool {
+        self.for_disk.is_empty() && self.for_commit.is_empty()
+    }
+
+    fn add(&mut self, acks: Acks, waiter: Waiter) {
+        let queue = if acks == Acks::All { &mut self.for_commit } else { &mut self.for_disk };
+        queue.insert(queue.partition_point(|earlier| earlier.next_offset <= waiter.next_offset), waiter);
+    }
+
+    pub fn complete(&mut self, partition: PartitionId, durable: Offset, committed: Offset, out: &mut VecDeque<Output>) {
+        for (queue, reached) in [(&mut self.for_disk, durable), (&mut self.for_commit, committed)] {
+            while let Some(done) = queue.pop_front_if(|waiter| waiter.next_offset <= reached) {
+                out.push_back(Output::Produced { token: done.token, partition, result: Ok(done.base_offset) });
+            }
+        }
+    }
+
+    /// Waiters for our own disk stay: they hold the memory that stops clients from outrunning it.
+    pub fn expire(&mut self, partition: PartitionId, now: Instant, out: &mut VecDeque<Output>) {
+        let cause = "the in-sync replicas did not all store the batch within the request's timeout";
+        self.for_commit.retain(|waiter| {
+            let expired = waiter.deadline <= now;
+            out.extend(expired.then(|| waiter.fail(partition, ErrorCode::REQUEST_TIMED_OUT.because(cause))));
+            !expired
+        });
+    }
+
+    pub fn fail_uncommittable(&mut self, partition: PartitionId, out: &mut VecDeque<Output>) {
+        let (code, cause) = (ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND, "the ISR fell below min.insync.replicas");
+        out.extend(self.for_commit.drain(..).map(|waiter| waiter.fail(partition, code.because(cause))));
+    }
+
+    pub fn fail_all(&mut self, partition: PartitionId, refusal: &Refusal, out: &mut VecDeque<Output>) {
+        let waiters = self.for_disk.drain(..).chain(self.for_commit.drain(..));
+        out.extend(waiters.map(|waiter| waiter.fail(partition, refusal.clone())));
+    }
+}
+
+impl<L: ReplicaLog> Replicas<L> {
+    pub fn handle_append(&mut self, append: Append, now: Instant) {
+        let (token, partition) = (append.token, append.partition);
+        let claimed = BatchHeader::parse(&append.batch).ok().filter(|header| header.producer_id.0 >= 0);
+        match self.append(append, now) {
+            Ok(()) => {
+                self.unsettled.insert(partition);
+                self.offer(partition);
+            }
+            Err(refusal) => {
+                if let Some(header) = claimed.filter(|_| refusal.code.is_retriable()) {
+                    self.refused.note(partition, &header);
+                }
+                let result = Err(ProduceError { refusal, maybe_written: false });
+                self.outputs.push_back(Output::Produced { token, partition, result });
+            }
+        }
+    }
+
+    /// The broker has refused a batch because it did not yet know which shard it was for.
+    pub fn handle_unrouted(&mut self, partition: PartitionId, header: &BatchHeader) {
+        self.refused.note(partition, header);
+    }
+
+    fn append(&mut self, append: Append, now: Instant) -> Result<(), Refusal> {
+        let Append { token, partition, mut batch, acks, deadline } = append;
+        // Without a lease another broker may lead by now. Only followers could tell us, and only acks=all asks them.
+        let trusted = acks == Acks::All || self.has_lease(now);
+        let Some(Replica { topic, settings, state, log, role: Role::Leader(leadership), .. }) =
+            self.replicas.get_mut(&partition).filter(|_| trusted)
+        else {
+            let cause = format!("broker {} does not lead partition {}, or cannot be sure", self.me, partition.index);
+            return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER.because(cause));
+        };
+        if batch.len() > settings.max_message_bytes {
+            let (bytes, limit) = (batch.len(), settings.max_message_bytes);
+            let cause = format!("a batch of {bytes} bytes exceeds the max.message.bytes of {topic}, which is {limit}");
+            return Err(ErrorCode::MESSAGE_TOO_LARGE.because(cause));
+        }
+        let (in_sync, min_isr) = (state.isr.len(), settings.min_isr(state.replicas.len()));
+        if acks == Acks::All && in_sync < min_isr {
+            let name = format!("{topic}-{}", state.index);
+            let cause = format!("{name} has {in_sync} replicas in sync, and min.insync.replicas is {min_isr}");
+            return Err(ErrorCode::NOT_ENOUGH_REPLICAS.because(cause));
+        }
+        let header = batch::validate(&batch)?;
+
+        let mut verdict = Verdict::New;
+        if header.producer_id.0 >= 0 {
+            let known = log.producer(header.producer_id);
+            let start = if log.end_offset() == Offset(0) { Some(0) } else { self.refused.lowest(partition, &header) };
+            verdict = judge(&header, known.as_ref(), start)?;
+            self.refused.forget(partition, &header);
+        }
+        let (base_offset, next_offset) = match verdict {
+            Verdict::Retry(stored) => (stored.base_offset, stored.next_offset),
+            Verdict::New => {
+                let base_offset = log.end_offset();
+                batch::stamp(&mut batch, base_offset, state.leader_epoch);
+                self.appended_bytes += batch.len() as u64;
+                log.append(batch.freeze());
+                (base_offset, log.end_offset())
+            }
+        };
+        leadership.waiters.add(acks, Waiter { token, base_offset, next_offset, deadline });
+        leadership.waiters.complete(partition, log.durable_offset(), log.high_watermark(), &mut self.outputs);
+        Ok(())
+    }
+}
