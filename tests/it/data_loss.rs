@@ -1,0 +1,108 @@
+//! Replicas lose or damage their files, and the others make it good.
+
+use std::fs;
+
+use millrace_wire::BrokerId;
+use millrace_wire::client::QuorumStatusResponse;
+
+use crate::harness::*;
+
+/// Three replicas of each partition, with records both in sealed segments and in the journal.
+fn filled_cluster() -> (Cluster, Topic) {
+    let mut cluster = Cluster::start(3, &[]);
+    let mut topic = cluster.create("events", 3, 3, &["segment.bytes=300000"]);
+    (0..4).for_each(|_| topic.append(&cluster, 100, 2000));
+    cluster.stop_all();
+    cluster.start_all();
+    topic.append(&cluster, 5, 100);
+    topic.wait_until_in_sync(&cluster);
+    (cluster, topic)
+}
+
+#[test]
+fn each_broker_in_turn_returns_with_an_empty_disk() {
+    let (mut cluster, mut topic) = filled_cluster();
+    for id in cluster.ids() {
+        let before = cluster.quorum_status().unwrap().members;
+        cluster.kill(id);
+        fs::remove_dir_all(cluster.broker(id).data_dir()).unwrap();
+        cluster.start_all();
+        topic.append(&cluster, 5, 100);
+
+        // With its old Raft id it could vote twice in one term.
+        let is_replaced = |status: &QuorumStatusResponse| {
+            let is_renewed = status.members.iter().any(|member| member.broker == id && !before.contains(member));
+            is_renewed && status.members.len() == 3 && status.members.iter().all(|member| !member.learner)
+        };
+        for asked in cluster.ids() {
+            wait_for("a new voter", || cluster.quorum_status_of(asked), is_replaced);
+        }
+        topic.wait_until_in_sync(&cluster);
+    }
+    topic.audit(&mut cluster);
+}
+
+#[test]
+fn two_of_three_replicas_lose_their_partitions_and_return_first() {
+    let (mut cluster, mut topic) = filled_cluster();
+    cluster.kill_all();
+    for id in cluster.all_but(BrokerId(2)) {
+        (0..3).for_each(|index| fs::remove_dir_all(topic.dir(&mut cluster, id, index)).unwrap());
+        cluster.launch(id, &[]);
+    }
+    cluster.wait_until_ready();
+    for index in 0..3 {
+        topic.wait_for_state(&cluster, index, |state| state.leader == BrokerId::NONE);
+    }
+    cluster.start_all();
+    topic.append(&cluster, 5, 100);
+    topic.audit(&mut cluster);
+}
+
+#[test]
+fn the_last_member_of_the_isr_returns_without_its_data() {
+    // Five voters, so that the quorum outlives the first two replicas.
+    let mut cluster = Cluster::start(5, &["shards=1"]);
+    let mut topic = cluster.create("events", 1, 3, &[]);
+    let [last, complete, behind] = [0, 1, 2].map(BrokerId);
+    topic.append(&cluster, 100, 2000);
+    cluster.kill(behind);
+    topic.append(&cluster, 100, 2000);
+    cluster.kill(complete);
+    topic.wait_for_state(&cluster, 0, |state| state.isr == [last] && state.elr == [complete]);
+
+    cluster.kill(last);
+    fs::remove_dir_all(topic.dir(&mut cluster, last, 0)).unwrap();
+    cluster.launch(last, &[]);
+    cluster.launch(behind, &[]);
+    cluster.wait_until_ready();
+    topic.wait_for_state(&cluster, 0, |state| state.leader == BrokerId::NONE && state.elr == [complete]);
+    cluster.start_all();
+    topic.append(&cluster, 5, 100);
+    topic.audit(&mut cluster);
+}
+
+#[test]
+fn a_leader_whose_last_segment_was_cut_short_does_not_lead_again() {
+    let (mut cluster, mut topic) = filled_cluster();
+    cluster.stop_all();
+    for (index, id) in cluster.ids().into_iter().enumerate() {
+        let segment = topic.segments(&mut cluster, id, index).pop().unwrap();
+        fs::File::options().write(true).open(segment).unwrap().set_len(1000).unwrap();
+    }
+    cluster.start_all();
+    topic.append(&cluster, 5, 100);
+    topic.audit(&mut cluster);
+}
+
+#[test]
+fn a_partition_is_offline_until_its_only_replica_returns() {
+    let mut cluster = Cluster::start(3, &[]);
+    let mut topic = cluster.create("events", 1, 1, &[]);
+    topic.append(&cluster, 5, 100);
+    cluster.kill(BrokerId(0));
+    topic.wait_for_state(&cluster, 0, |state| state.leader == BrokerId::NONE);
+    cluster.start_all();
+    topic.append(&cluster, 5, 100);
+    topic.audit(&mut cluster);
+}

@@ -1,0 +1,11 @@
+//! Tests of whole brokers and clusters, in one binary because linking is slow.
+
+mod bad_input;
+mod data_loss;
+mod failover;
+mod harness;
+mod protocol;
+mod replication;
+mod start_up;
+mod storage;
+mod topics;
