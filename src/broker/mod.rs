@@ -7,3 +7,4 @@ pub mod data_dir;
 pub mod link;
 
 pub mod metadata;
+pub mod peers;

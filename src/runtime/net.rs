@@ -163,6 +163,11 @@ impl Stream {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 
+    /// Makes the connection fail once bytes have waited this long for the other side to take them.
+    pub fn limit_unacknowledged(&self, limit: Duration) -> io::Result<()> {
+        Ok(sockopt::set_tcp_user_timeout(self, u32::try_from(limit.as_millis()).unwrap_or(u32::MAX))?)
+    }
+
     /// Takes exactly `N` bytes from the socket, and no more.
     pub async fn read_array<const N: usize>(&self) -> io::Result<[u8; N]> {
         let mut bytes = Vec::with_capacity(N);

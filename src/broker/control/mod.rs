@@ -3,6 +3,7 @@
 
 mod browse;
 mod context;
+pub mod driver;
 mod inbox;
 mod membership;
 mod producer_ids;

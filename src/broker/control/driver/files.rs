@@ -1,0 +1,109 @@
+//! What the control plane keeps on disk. The writes run beside the control loop, so a slow disk delays no heartbeat.
+
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::{Context, Result, ensure};
+use async_channel::{Receiver, Sender};
+use millrace_wire::{ClusterId, DirectoryId};
+
+use crate::broker::data_dir::DataDir;
+use crate::config::Config;
+use crate::quorum::{Storage, Store, StoreId, Stored};
+use crate::runtime::disk::{self, Caching, Disk, Io};
+use crate::runtime::process::random_seed;
+use crate::runtime::{spawn, unblock};
+
+/// Under `metadata.log.dir`.
+const QUORUM_DIR: &str = "quorum";
+
+/// Clears the durable marks of the replicas that were reported as lossy.
+pub type ClearLossy = Box<dyn FnOnce(Rc<dyn Disk>) -> Io<()> + Send>;
+
+pub(super) struct Files {
+    /// The latest store that is durable, or any failure of the disk.
+    pub stored: Receiver<Result<StoreId>>,
+    results: Sender<Result<StoreId>>,
+    stores: Sender<Store>,
+    disk: Rc<dyn Disk>,
+    data_dir: Arc<Mutex<DataDir>>,
+    clear_lossy: Option<ClearLossy>,
+}
+
+impl Files {
+    pub async fn open(
+        config: &Config,
+        data_dir: Arc<Mutex<DataDir>>,
+        clear_lossy: ClearLossy,
+    ) -> Result<(Self, Stored)> {
+        let disk = disk::open(Caching::Buffered)?;
+        // The quorum bounds its unfinished stores itself.
+        let (stores, queued) = async_channel::unbounded();
+        let (results, stored) = async_channel::bounded(1);
+        let files = Self { stored, results, stores, disk, data_dir, clear_lossy: Some(clear_lossy) };
+        if config.voters.iter().all(|(id, _)| *id != config.broker_id) {
+            return Ok((files, Stored::new(0)));
+        }
+
+        let dir = config.metadata_log_dir.join(QUORUM_DIR);
+        let opened = Storage::open(files.disk.clone(), &dir, random_seed()).await;
+        let (storage, state) = opened.context("cannot open the quorum's log")?;
+        ensure!(
+            !state.is_empty() || config.voters.len() > 1 || files.ids().1.is_none(),
+            "{} belongs to a cluster, but {} holds no quorum log and there is no other voter to get it from: correct \
+             metadata.log.dir or controller.quorum.voters",
+            config.log_dir.display(),
+            dir.display()
+        );
+        let results = files.results.clone();
+        spawn(async move {
+            if let Err(error) = write_all(storage, queued, &results).await {
+                _ = results.send(Err(error)).await;
+            }
+        });
+        Ok((files, state))
+    }
+
+    pub fn ids(&self) -> (DirectoryId, Option<ClusterId>) {
+        let data_dir = lock(&self.data_dir);
+        (data_dir.directory_id(), data_dir.cluster_id())
+    }
+
+    pub fn store(&self, store: Store) {
+        // It is closed only after a failure, which `stored` reports.
+        _ = self.stores.try_send(store);
+    }
+
+    pub async fn join_cluster(&self, cluster_id: ClusterId) -> Result<()> {
+        let data_dir = self.data_dir.clone();
+        unblock(move || lock(&data_dir).join_cluster(cluster_id)).await?
+    }
+
+    pub fn clear_lossy(&mut self) {
+        let Some(clear) = self.clear_lossy.take() else { return };
+        let (clearing, results) = (clear(self.disk.clone()), self.results.clone());
+        spawn(async move {
+            if let Err(error) = clearing.await {
+                _ = results.send(Err(error).context("cannot clear the marks of lost replicas")).await;
+            }
+        });
+    }
+}
+
+/// Whatever arrives during one write goes into the next, under one sync.
+async fn write_all(mut storage: Storage, queued: Receiver<Store>, results: &Sender<Result<StoreId>>) -> Result<()> {
+    while let Ok(Store { mut id, record }) = queued.recv().await {
+        let mut records = vec![record];
+        while let Ok(store) = queued.try_recv() {
+            id = store.id;
+            records.push(store.record);
+        }
+        storage = storage.write(records).await.context("cannot write the quorum's log")?;
+        _ = results.send(Ok(id)).await;
+    }
+    Ok(())
+}
+
+fn lock(data_dir: &Mutex<DataDir>) -> MutexGuard<'_, DataDir> {
+    data_dir.lock().expect("a panic ends the process")
+}

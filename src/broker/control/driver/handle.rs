@@ -1,0 +1,102 @@
+//! How other threads reach the control executor.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use async_channel::{Receiver, Sender, bounded};
+use millrace_wire::{ErrorCode, Incarnation, Refusal};
+
+use crate::broker::link::{ControlRequest, ControlResult, FromShard};
+use crate::broker::peers::Local;
+use crate::config::Config;
+use crate::runtime::process::random_seed;
+use crate::runtime::timeout_at;
+
+const MAX_QUEUED: usize = 1024;
+
+pub(super) struct Call {
+    pub request: ControlRequest,
+    pub deadline: Instant,
+    pub reply: Sender<ControlResult>,
+}
+
+#[derive(Clone)]
+pub struct ControlHandle {
+    /// For `peers::dial`. It has this process's incarnation.
+    pub local: Arc<Local>,
+    from_shards: Sender<FromShard>,
+    calls: Sender<Call>,
+    stop: Sender<()>,
+    sessions_expired: Arc<AtomicU64>,
+}
+
+/// The driver's end of a [`ControlHandle`].
+pub struct ControlInbox {
+    pub(super) local: Arc<Local>,
+    pub(super) from_shards: Receiver<FromShard>,
+    pub(super) calls: Receiver<Call>,
+    pub(super) stop: Receiver<()>,
+    sessions_expired: Arc<AtomicU64>,
+}
+
+impl ControlHandle {
+    pub fn new(config: &Config) -> (Self, ControlInbox) {
+        let local = Arc::new(Local {
+            broker: config.broker_id,
+            incarnation: Incarnation(random_seed()),
+            endpoint: config.peer_advertised(),
+            cluster_id: OnceLock::new(),
+        });
+        let (from_shards, calls, stop) = (bounded(MAX_QUEUED), bounded(MAX_QUEUED), bounded(1));
+        let sessions_expired = Arc::<AtomicU64>::default();
+        let inbox = ControlInbox {
+            local: local.clone(),
+            from_shards: from_shards.1,
+            calls: calls.1,
+            stop: stop.1,
+            sessions_expired: sessions_expired.clone(),
+        };
+        (Self { local, from_shards: from_shards.0, calls: calls.0, stop: stop.0, sessions_expired }, inbox)
+    }
+
+    /// Answered by `deadline`, or soon after.
+    pub async fn ask(&self, request: ControlRequest, deadline: Instant) -> ControlResult {
+        let unanswered = |why: &str| Refusal { code: ErrorCode::REQUEST_TIMED_OUT, message: why.to_owned() };
+        let (reply, answer) = bounded(1);
+        let call = Call { request, deadline, reply };
+        if let Err(full) = self.calls.try_send(call) {
+            let sent = timeout_at(deadline, self.calls.send(full.into_inner())).await;
+            _ = sent.map_err(|_| unanswered("too many requests are waiting for the quorum"))?;
+        }
+        answer.recv().await.unwrap_or_else(|_| Err(unanswered("the broker is stopping")))
+    }
+
+    /// Waits for room, which the driver always makes. Does nothing once that has stopped.
+    pub async fn tell(&self, message: FromShard) {
+        _ = self.from_shards.send(message).await;
+    }
+
+    /// Asks for a clean stop. Any thread may call it, any number of times.
+    pub fn stop(&self) {
+        _ = self.stop.try_send(());
+    }
+
+    pub fn sessions_expired(&self) -> u64 {
+        self.sessions_expired.load(Ordering::Relaxed)
+    }
+}
+
+impl ControlInbox {
+    pub(super) fn set_sessions_expired(&self, count: u64) {
+        self.sessions_expired.store(count, Ordering::Relaxed);
+    }
+}
+
+impl Drop for ControlInbox {
+    /// Calls that are still queued would keep their callers waiting for as long as any handle lives.
+    fn drop(&mut self) {
+        self.calls.close();
+        while self.calls.try_recv().is_ok() {}
+    }
+}

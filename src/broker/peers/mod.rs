@@ -1,0 +1,9 @@
+//! The peer port: the handshake of every connection between brokers, and the control links.
+
+mod handshake;
+mod links;
+#[cfg(test)]
+mod tests;
+
+pub use handshake::{Connection, HandshakeError, Local, dial};
+pub use links::{Links, PeerEvent};
