@@ -66,6 +66,12 @@ impl DataDir {
         self.data.marker.directory_id
     }
 
+    /// Makes the directory count as emptied, for when what it held can no longer be told.
+    pub fn renew_directory_id(&mut self) -> Result<()> {
+        (self.data.marker.directory_id, self.data.is_marked) = (DirectoryId(random_u128()), false);
+        self.mark(self.cluster_id())
+    }
+
     /// None until the broker has joined a cluster.
     pub fn cluster_id(&self) -> Option<ClusterId> {
         self.data.marker.cluster_id.or(self.metadata.as_ref().and_then(|claim| claim.marker.cluster_id))

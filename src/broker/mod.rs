@@ -3,8 +3,11 @@
 pub mod apply;
 pub mod control;
 pub mod data_dir;
-
 pub mod link;
-
 pub mod metadata;
+pub mod ops;
 pub mod peers;
+pub mod shard;
+mod startup;
+
+pub use startup::run;

@@ -5,6 +5,7 @@ mod cluster;
 mod consume;
 mod produce;
 mod quorum;
+mod serve;
 mod topic;
 
 use std::io::{self, Write};
@@ -27,6 +28,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run one broker
+    Serve(serve::Serve),
     /// Run several brokers on this machine
     Cluster(cluster::Args),
     /// Create, list, describe and delete topics
@@ -42,6 +45,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Serve(serve) => serve.run(),
             Self::Cluster(args) => cluster::run(args),
             Self::Topic(args) => topic::run(args),
             Self::Produce(args) => produce::run(args),

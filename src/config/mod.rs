@@ -50,8 +50,6 @@ pub struct Config {
     pub request_max_bytes: usize,
     /// For each shard: client requests that have been read and not yet answered.
     pub client_memory_bytes: usize,
-    /// For each shard: batches from leaders that are not yet on disk.
-    pub peer_memory_bytes: usize,
     /// For each shard: the tail cache.
     pub cache_bytes: usize,
     pub topic_defaults: TopicSettings,
@@ -125,7 +123,6 @@ impl Config {
             delete_topic_enable: values.get(&table::DELETE_TOPIC_ENABLE)?,
             request_max_bytes: values.get(&table::REQUEST_MAX_BYTES)?,
             client_memory_bytes: values.get(&table::CLIENT_MEMORY_BYTES)?,
-            peer_memory_bytes: values.get(&table::PEER_MEMORY_BYTES)?,
             cache_bytes: values.get(&table::CACHE_BYTES)?,
             topic_defaults: TopicSettings::resolve(values, None)?,
         })

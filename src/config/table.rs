@@ -81,8 +81,6 @@ table! {
     REQUEST_MAX_BYTES: usize = "socket.request.max.bytes", default "104857600" => |text| number(text, 1024..=INT_MAX);
     /// Memory of each shard for requests that have been read and not yet answered. Beyond it, clients are not read.
     CLIENT_MEMORY_BYTES: usize = "shard.request.memory.bytes", default "67108864" => |text| number(text, MIB..=MIB << 20);
-    /// Memory of each shard for batches from leaders that are not yet on disk.
-    PEER_MEMORY_BYTES: usize = "shard.replication.memory.bytes", default "67108864" => |text| number(text, MIB..=MIB << 20);
     /// Memory of each shard for the newest batches, which are fetched without reading the disk.
     CACHE_BYTES: usize = "shard.cache.bytes", default "134217728" => |text| number(text, 0..=MIB << 20);
 

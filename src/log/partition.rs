@@ -104,6 +104,11 @@ impl Log {
         self.0.undisturbed(async || self.0.read(from, below, max_bytes, at_least_one, true).await).await
     }
 
+    /// As [`Self::read`] up to the end, for at least one batch, and with nothing left to splice.
+    pub async fn read_into_memory(&self, from: Offset, max_bytes: usize) -> io::Result<Read> {
+        self.0.undisturbed(async || self.0.read(from, self.end_offset(), max_bytes, true, false).await).await
+    }
+
     /// The offset and timestamp of the first record below `below` whose timestamp is `timestamp` or later.
     pub async fn offset_for_time(&self, timestamp: i64, below: Offset) -> io::Result<Option<(Offset, i64)>> {
         self.0.undisturbed(async || self.0.offset_for_time(timestamp, below).await).await

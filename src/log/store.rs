@@ -62,6 +62,10 @@ impl Store {
         Log(log.clone())
     }
 
+    pub fn find(&self, partition: PartitionId) -> Option<Log> {
+        self.shard.logs.borrow().get(&partition).cloned().map(Log)
+    }
+
     /// The logs that have files. At first these are the ones that recovery found.
     pub fn recovered(&self) -> Vec<LogIdentity> {
         let logs = self.shard.logs.borrow();

@@ -21,6 +21,14 @@ pub struct SentBytes {
     pub splice: u64,
 }
 
+impl std::ops::AddAssign for SentBytes {
+    fn add_assign(&mut self, more: Self) {
+        self.cache += more.cache;
+        self.copy += more.copy;
+        self.splice += more.splice;
+    }
+}
+
 enum Piece {
     Memory(Bytes),
     File(FileRange),

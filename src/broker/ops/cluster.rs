@@ -1,0 +1,90 @@
+//! Describing the cluster and its topics.
+
+use std::rc::Rc;
+
+use millrace_wire::client::{MetadataRequest, MetadataResponse, TopicError};
+use millrace_wire::common::check_topic_name;
+use millrace_wire::{BrokerId, ErrorCode, NewTopic, Refusal, Revision, TopicState};
+use rustc_hash::FxHashMap;
+
+use super::deadline_in;
+use crate::broker::link::ControlRequest;
+use crate::broker::shard::{Interest, Shard};
+use crate::runtime;
+
+/// How long a metadata request spends on creating its missing topics.
+const AUTO_CREATE_MS: u32 = 2000;
+
+impl Shard {
+    pub async fn describe(self: &Rc<Self>, mut request: MetadataRequest) -> MetadataResponse {
+        request.topics.sort_unstable();
+        request.topics.dedup();
+        let mut refused = FxHashMap::default();
+        if request.create_missing && self.common.config.auto_create_topics {
+            refused = self.create_missing(&request.topics).await;
+        }
+        if request.max_wait_ms > 0 {
+            let newer = self.metadata_where(|revision| revision > request.known_revision);
+            let _ = runtime::timeout_at(deadline_in(request.max_wait_ms), newer).await;
+        }
+
+        let metadata = self.metadata();
+        let mut response = MetadataResponse {
+            cluster_id: metadata.cluster_id,
+            revision: metadata.revision,
+            controller: metadata.controller.unwrap_or(BrokerId::NONE),
+            brokers: metadata.brokers.values().map(|broker| broker.info.clone()).collect(),
+            topics: Vec::new(),
+            missing: Vec::new(),
+        };
+        let names = if request.all_topics { metadata.topic_ids.keys().cloned().collect() } else { request.topics };
+        for name in names {
+            if let Some(topic) = metadata.topic_named(&name) {
+                response.topics.push(TopicState::clone(topic));
+            } else {
+                let Refusal { code, message } =
+                    refused.remove(&name).unwrap_or_else(|| why_missing(&name, metadata.revision));
+                response.missing.push(TopicError { name, code, message });
+            }
+        }
+        response
+    }
+
+    /// Returns the names that could not be created.
+    async fn create_missing(self: &Rc<Self>, names: &[String]) -> FxHashMap<String, Refusal> {
+        let deadline = deadline_in(AUTO_CREATE_MS);
+        let mut refused = FxHashMap::default();
+        for name in names {
+            if self.metadata().topic_named(name).is_some() || check_topic_name(name).is_err() {
+                continue;
+            }
+            let topic = NewTopic { name: name.clone(), partitions: -1, replication_factor: -1, settings: Vec::new() };
+            if let Err(Refusal { code, message }) =
+                self.common.control.ask(ControlRequest::CreateTopic(topic), deadline).await
+            {
+                // Another client has just created it, or a broker that it needs is still starting.
+                let passing = [ErrorCode::TOPIC_ALREADY_EXISTS, ErrorCode::INVALID_REPLICATION_FACTOR].contains(&code);
+                let code = if passing || code.is_retriable() { ErrorCode::LEADER_NOT_AVAILABLE } else { code };
+                refused.insert(name.clone(), code.because(message));
+            }
+        }
+        refused
+    }
+
+    pub(in crate::broker) async fn metadata_where(&self, wanted: impl Fn(Revision) -> bool) {
+        let watch = self.watchers.watch(vec![Interest::Metadata]);
+        while !wanted(self.metadata().revision) {
+            watch.changed().await;
+        }
+    }
+}
+
+fn why_missing(name: &str, revision: Revision) -> Refusal {
+    match check_topic_name(name) {
+        Err(refusal) => refusal,
+        Ok(()) if revision == Revision(0) => {
+            ErrorCode::LEADER_NOT_AVAILABLE.because("this broker has not yet heard from a controller")
+        }
+        Ok(()) => ErrorCode::UNKNOWN_TOPIC_OR_PARTITION.because(format!("there is no topic named {name}")),
+    }
+}

@@ -1,0 +1,161 @@
+//! Reading committed batches, and waiting for them.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::Poll;
+
+use millrace_wire::client::{FetchPartition, FetchRequest, FetchResult};
+use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
+use rustc_hash::FxHashMap;
+
+use super::{check_distinct, deadline_in};
+use crate::broker::shard::{Interest, Shard};
+use crate::log::Log;
+use crate::runtime::{self, Budget, Chunk, Permit};
+
+/// The most that one response carries, as with Kafka's `fetch.max.bytes`.
+pub const MAX_FETCH_BYTES: usize = 55 << 20;
+
+pub struct Fetched {
+    pub result: FetchResult,
+    pub chunks: Vec<Chunk>,
+    /// A limit cut it short, so waiting would not add to it.
+    limited: bool,
+}
+
+impl Fetched {
+    fn failed(partition: PartitionId, code: ErrorCode) -> Self {
+        let result =
+            FetchResult { partition, code, start_offset: Offset::NONE, high_watermark: Offset::NONE, length: 0 };
+        Self { result, chunks: Vec::new(), limited: false }
+    }
+}
+
+impl Shard {
+    /// The results, in the request's order. What they keep alive is charged to `unsent` until the permit is dropped.
+    pub async fn fetch(
+        self: &Rc<Self>,
+        request: FetchRequest,
+        unsent: &Budget,
+    ) -> Result<(Vec<Fetched>, Permit), Refusal> {
+        check_distinct(request.partitions.iter().map(|wanted| wanted.partition))?;
+        let deadline = deadline_in(request.max_wait_ms);
+        let max_bytes = MAX_FETCH_BYTES.min(request.max_bytes as usize);
+        let mut expired = request.max_wait_ms == 0;
+        loop {
+            let permit = unsent.acquire(max_bytes).await;
+            let fetched = self.read_everywhere(&request.partitions, max_bytes).await;
+            let bytes: usize = fetched.iter().map(|part| part.result.length as usize).sum();
+            let is_final = |part: &Fetched| part.limited || !part.result.code.is_ok();
+            if expired || bytes >= request.min_bytes as usize || fetched.iter().any(is_final) {
+                return Ok((fetched, permit));
+            }
+            drop(permit);
+            let watermarks = fetched.into_iter().map(|part| part.result.high_watermark);
+            let seen = request.partitions.iter().copied().zip(watermarks).collect();
+            expired = runtime::timeout_at(deadline, self.wait_everywhere(seen)).await.is_err();
+        }
+    }
+
+    async fn read_everywhere(self: &Rc<Self>, wanted: &[FetchPartition], max_bytes: usize) -> Vec<Fetched> {
+        let (groups, unknown) = self.route(wanted.to_vec(), |wanted| wanted.partition);
+        let mut fetched: Vec<_> = unknown
+            .iter()
+            .map(|wanted| Fetched::failed(wanted.partition, self.unknown(wanted.partition).code))
+            .collect();
+        let in_order = groups.len() == 1 && unknown.is_empty();
+        let mut parts = Vec::with_capacity(groups.len());
+        for (owner, group) in groups {
+            parts.push(self.submit(owner, move |shard| shard.read_here(group, max_bytes)).await);
+        }
+        for part in parts {
+            fetched.extend(part.result().await);
+        }
+        if !in_order {
+            let positions: FxHashMap<_, _> = wanted.iter().map(|wanted| wanted.partition).zip(0usize..).collect();
+            fetched.sort_by_key(|part| positions[&part.result.partition]);
+            keep_within(&mut fetched, max_bytes);
+        }
+        fetched
+    }
+
+    async fn read_here(self: Rc<Self>, wanted: Vec<FetchPartition>, max_bytes: usize) -> Vec<Fetched> {
+        let mut fetched = Vec::with_capacity(wanted.len());
+        let mut taken = 0;
+        for wanted in wanted {
+            let room = max_bytes.saturating_sub(taken).min(wanted.max_bytes as usize);
+            let part = self.read_partition(wanted, room, taken == 0).await;
+            let part = part.unwrap_or_else(|code| Fetched::failed(wanted.partition, code));
+            taken += part.result.length as usize;
+            fetched.push(part);
+        }
+        fetched
+    }
+
+    async fn read_partition(&self, wanted: FetchPartition, room: usize, is_first: bool) -> Result<Fetched, ErrorCode> {
+        let FetchPartition { partition, offset, .. } = wanted;
+        let log = self.log_for(&wanted)?;
+        let (start_offset, high_watermark) = (log.start_offset(), log.high_watermark());
+        let result = FetchResult { partition, code: ErrorCode::NONE, start_offset, high_watermark, length: 0 };
+        let mut fetched = Fetched { result, chunks: Vec::new(), limited: false };
+        // An offset past a new leader's watermark may have been read from the old one, so only the end is the limit.
+        if offset < start_offset || offset > log.end_offset() {
+            fetched.result.code = ErrorCode::OFFSET_OUT_OF_RANGE;
+        } else if offset < high_watermark {
+            let read = match log.read_cached(offset, high_watermark, room, is_first) {
+                Some(read) => read,
+                None => {
+                    let read = log.read(offset, high_watermark, room, is_first).await;
+                    self.log_for(&wanted)?;
+                    read.map_err(|error| super::storage_error(partition, &error))?
+                }
+            };
+            fetched.result.length = read.bytes as u32;
+            (fetched.chunks, fetched.limited) = (read.chunks, read.bytes == 0 || read.next_offset < high_watermark);
+        }
+        Ok(fetched)
+    }
+
+    fn log_for(&self, wanted: &FetchPartition) -> Result<Log, ErrorCode> {
+        self.replicas.borrow().led_log(wanted.partition, wanted.leader_epoch).cloned()
+    }
+
+    /// Ends when any partition's high watermark is no longer the one seen, or its leader has changed.
+    async fn wait_everywhere(self: &Rc<Self>, seen: Vec<(FetchPartition, Offset)>) {
+        let (groups, unknown) = self.route(seen, |(wanted, _)| wanted.partition);
+        if !unknown.is_empty() {
+            return;
+        }
+        let mut waits = Vec::with_capacity(groups.len());
+        for (owner, group) in groups {
+            waits.push(Box::pin(self.submit(owner, move |shard| shard.wait_here(group)).await.result()));
+        }
+        poll_fn(|context| {
+            let any = waits.iter_mut().any(|wait| wait.as_mut().poll(context).is_ready());
+            if any { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+    }
+
+    async fn wait_here(self: Rc<Self>, seen: Vec<(FetchPartition, Offset)>) {
+        let unchanged =
+            |(wanted, seen): &(_, Offset)| self.log_for(wanted).is_ok_and(|log| log.high_watermark() == *seen);
+        if seen.iter().all(unchanged) {
+            let interests = seen.iter().map(|(wanted, _)| Interest::Partition(wanted.partition)).collect();
+            self.watchers.watch(interests).changed().await;
+        }
+    }
+}
+
+/// Each shard has read up to the whole limit. Empties the results that do not fit, but never the first with batches.
+fn keep_within(fetched: &mut [Fetched], max_bytes: usize) {
+    let mut taken = 0;
+    for part in fetched.iter_mut().filter(|part| part.result.length > 0) {
+        let length = part.result.length as usize;
+        if taken == 0 || taken + length <= max_bytes {
+            taken += length;
+        } else {
+            (part.result.length, part.chunks, part.limited) = (0, Vec::new(), true);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Appending batches.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use bytes::BytesMut;
+use millrace_wire::batch::BatchHeader;
+use millrace_wire::client::{Acks, ProduceResult};
+use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
+
+use super::check_distinct;
+use crate::broker::shard::Shard;
+use crate::replication::{Append, ProduceError};
+use crate::runtime::{self, Permit};
+
+type Batches = Vec<(PartitionId, BytesMut)>;
+
+impl Shard {
+    /// Returns once the batches have their places behind earlier requests'. The inner future gives their outcomes.
+    ///
+    /// `memory` is held until then even if that future is dropped, or clients that hang up could outrun the disk.
+    pub async fn produce(
+        self: &Rc<Self>,
+        batches: Batches,
+        acks: Acks,
+        deadline: Instant,
+        memory: Option<Permit>,
+    ) -> Result<impl Future<Output = Vec<ProduceResult>> + use<>, Refusal> {
+        check_distinct(batches.iter().map(|(partition, _)| *partition))?;
+        let (groups, unknown) = self.route(batches, |(partition, _)| *partition);
+        let refuse = |&(partition, _): &(PartitionId, _)| {
+            result(partition, Err(ProduceError { refusal: self.unknown(partition), maybe_written: false }))
+        };
+        let mut results: Vec<_> = unknown.iter().map(refuse).collect();
+        self.note_unrouted(unknown).await;
+
+        let mut parts = Vec::with_capacity(groups.len());
+        for (owner, batches) in groups {
+            parts.push(self.submit(owner, move |shard| shard.append(batches, acks, deadline)).await);
+        }
+        let (reply, replied) = async_channel::bounded(1);
+        runtime::spawn(async move {
+            for part in parts {
+                results.extend(part.result().await);
+            }
+            drop((memory, reply.try_send(results)));
+        });
+        Ok(async move { replied.recv().await.unwrap_or_default() })
+    }
+
+    fn append(
+        self: Rc<Self>,
+        batches: Batches,
+        acks: Acks,
+        deadline: Instant,
+    ) -> impl Future<Output = Vec<ProduceResult>> {
+        let (token, outcomes) = self.answers.expect(batches.len());
+        let now = Instant::now();
+        self.drive(|replicas| {
+            for (partition, batch) in batches {
+                replicas.handle_append(Append { token, partition, batch, acks, deadline }, now);
+            }
+        });
+        async { outcomes.await.into_iter().map(|(partition, outcome)| result(partition, outcome)).collect() }
+    }
+
+    /// Any shard may turn out to lead these partitions, and must not let the producer's next batch overtake this one.
+    async fn note_unrouted(self: &Rc<Self>, batches: Batches) {
+        let header = |(partition, batch): (_, BytesMut)| Some((partition, BatchHeader::parse(&batch).ok()?));
+        let refused: Vec<_> = batches.into_iter().filter_map(header).collect();
+        if refused.is_empty() {
+            return;
+        }
+        for shard in 0..self.common.router.shards() {
+            let refused = refused.clone();
+            let note = move |shard: Rc<Shard>| {
+                let mut replicas = shard.replicas.borrow_mut();
+                refused.iter().for_each(|(partition, header)| replicas.handle_unrouted(*partition, header));
+                std::future::ready(())
+            };
+            self.submit(shard, note).await;
+        }
+    }
+}
+
+fn result(partition: PartitionId, outcome: Result<Offset, ProduceError>) -> ProduceResult {
+    match outcome {
+        Ok(base_offset) => ProduceResult {
+            partition,
+            code: ErrorCode::NONE,
+            message: String::new(),
+            base_offset,
+            maybe_written: false,
+        },
+        Err(ProduceError { refusal: Refusal { code, message }, maybe_written }) => {
+            ProduceResult { partition, code, message, base_offset: Offset::NONE, maybe_written }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! This broker's counters, and the state of its replicas.
+
+use std::future::ready;
+use std::rc::Rc;
+
+use millrace_wire::client::{BrokerStatusResponse, Counter, ReplicaStatus};
+
+use crate::broker::shard::{Counters, Shard};
+
+impl Shard {
+    pub async fn status(self: &Rc<Self>, with_replicas: bool) -> BrokerStatusResponse {
+        let (mut total, mut appended_bytes, mut replicas) = (Counters::default(), 0, Vec::new());
+        for index in 0..self.common.router.shards() {
+            let ask = move |shard: Rc<Shard>| {
+                ready((
+                    shard.counters.get(),
+                    shard.replicas.borrow().appended_bytes(),
+                    with_replicas.then(|| shard.replica_status()),
+                ))
+            };
+            let (counters, appended, held) = self.submit(index, ask).await.result().await;
+            total.fetched += counters.fetched;
+            total.replicated += counters.replicated;
+            appended_bytes += appended;
+            replicas.extend(held.into_iter().flatten());
+        }
+        replicas.sort_unstable_by_key(|replica| replica.partition);
+
+        let counters = [
+            ("fetch_bytes_cache", total.fetched.cache),
+            ("fetch_bytes_splice", total.fetched.splice),
+            ("fetch_bytes_copy", total.fetched.copy),
+            ("replicate_bytes_cache", total.replicated.cache),
+            ("replicate_bytes_splice", total.replicated.splice),
+            ("replicate_bytes_copy", total.replicated.copy),
+            ("appended_bytes", appended_bytes),
+            ("sessions_expired", self.common.control.sessions_expired()),
+        ];
+        BrokerStatusResponse {
+            broker: self.common.config.broker_id,
+            incarnation: self.common.control.local.incarnation,
+            counters: counters.map(|(name, value)| Counter { name: name.to_owned(), value }).into(),
+            replicas,
+        }
+    }
+
+    fn replica_status(&self) -> Vec<ReplicaStatus> {
+        let replicas = self.replicas.borrow();
+        let statuses = replicas.logs().map(|(partition, log, leading)| ReplicaStatus {
+            partition,
+            shard: self.index,
+            leading,
+            start_offset: log.start_offset(),
+            high_watermark: log.high_watermark(),
+            end_offset: log.end_offset(),
+        });
+        statuses.collect()
+    }
+}

@@ -1,0 +1,175 @@
+//! One core's share of the broker: the driver of its replicas, its logs and its replication streams.
+//!
+//! Everything here belongs to one executor. Other shards reach it only through [`Shard::submit`].
+
+mod commands;
+mod router;
+mod streams;
+mod waiting;
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use async_channel::Receiver;
+use futures_lite::future;
+use rustc_hash::FxHashMap;
+
+pub use self::router::{Job, Router};
+use self::streams::StreamTask;
+pub(super) use self::waiting::{Answers, Interest, Watchers};
+use super::control::driver::{ControlHandle, Progress};
+use super::link::{FromShard, ToShards};
+use super::metadata::Metadata;
+use super::peers::Connection;
+use crate::config::Config;
+use crate::log::{Log, LogEvent, Store};
+use crate::replication::{self, Output, Replicas, StreamId};
+use crate::runtime::framed::SentBytes;
+use crate::runtime::{self, Budget, Notify, Task};
+
+/// What all of a broker's shards have in common.
+pub struct Common {
+    pub config: Config,
+    pub router: Router,
+    pub control: ControlHandle,
+}
+
+/// What reaches a shard from other threads.
+pub struct Inputs {
+    pub commands: Receiver<ToShards>,
+    pub connections: Receiver<Connection>,
+    pub jobs: Receiver<Job>,
+    pub progress: Arc<Progress>,
+}
+
+pub struct Shard {
+    pub index: u16,
+    pub common: Arc<Common>,
+    pub counters: Cell<Counters>,
+    /// Clients' batches, from when they have been read until they are answered.
+    pub unanswered: Budget,
+    /// Clients' large frames, while they are read.
+    pub arriving: Budget,
+    pub(super) replicas: RefCell<Replicas<Log>>,
+    pub(super) answers: Answers,
+    pub(super) watchers: Watchers,
+    store: Store,
+    metadata: RefCell<Arc<Metadata>>,
+    streams: RefCell<FxHashMap<StreamId, StreamTask>>,
+    ticker: Notify,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    pub fetched: SentBytes,
+    pub replicated: SentBytes,
+}
+
+impl Shard {
+    pub fn new(index: u16, common: Arc<Common>, store: Store) -> Rc<Self> {
+        Rc::new(Self {
+            index,
+            unanswered: Budget::new(common.config.client_memory_bytes),
+            arriving: Budget::new(common.config.client_memory_bytes),
+            replicas: RefCell::new(Replicas::new(common.config.broker_id, common.config.replica_lag_max)),
+            common,
+            counters: Cell::default(),
+            answers: Answers::default(),
+            watchers: Watchers::default(),
+            store,
+            metadata: RefCell::default(),
+            streams: RefCell::default(),
+            ticker: Notify::new(),
+        })
+    }
+
+    /// Serves until the control plane stops, then stores what is left.
+    pub(super) async fn run(self: Rc<Self>, inputs: Inputs) -> io::Result<()> {
+        let Inputs { commands, connections, jobs, progress } = inputs;
+        let _tasks = [
+            Task::spawn(self.clone().run_jobs(jobs)),
+            Task::spawn(self.clone().feed_followers(connections)),
+            Task::spawn(self.clone().tick()),
+            Task::spawn(self.clone().show_life(progress)),
+        ];
+        let serve = async {
+            self.obey(commands).await;
+            self.drive(Replicas::handle_resign);
+            self.store.close().await
+        };
+        future::or(async { Err(self.follow_disk().await) }, serve).await
+    }
+
+    pub fn metadata(&self) -> Arc<Metadata> {
+        self.metadata.borrow().clone()
+    }
+
+    pub fn count(&self, change: impl FnOnce(&mut Counters)) {
+        let mut counters = self.counters.get();
+        change(&mut counters);
+        self.counters.set(counters);
+    }
+
+    /// Hands the replicas an event, then does what they ask.
+    pub(super) fn drive<R>(self: &Rc<Self>, event: impl FnOnce(&mut Replicas<Log>) -> R) -> R {
+        let result = event(&mut self.replicas.borrow_mut());
+        let mut proposals = Vec::new();
+        while let Some(output) = self.next_output() {
+            match output {
+                Output::Produced { token, partition, result } => self.answers.deliver(token, partition, result),
+                Output::Readable(partition) => self.watchers.wake(Interest::Partition(partition)),
+                Output::ProposeIsr(proposal) => proposals.push(proposal),
+                Output::Dial { stream, broker, shard, again } => self.dial(stream, broker, shard, again),
+                Output::Wake(stream) => self.wake_stream(stream),
+                Output::Close(stream) => self.close_stream(stream),
+                Output::CatchUp(request) => self.catch_up(request),
+            }
+        }
+        if !proposals.is_empty() {
+            self.report(FromShard::ProposeIsr(proposals));
+        }
+        result
+    }
+
+    fn next_output(&self) -> Option<Output> {
+        let mut replicas = self.replicas.borrow_mut();
+        replicas.poll_output().or_else(|| {
+            if replicas.wants_ticks() {
+                self.ticker.notify();
+            }
+            None
+        })
+    }
+
+    /// Ticks while the replicas want it, so that an idle shard sleeps.
+    async fn tick(self: Rc<Self>) {
+        loop {
+            self.ticker.notified().await;
+            runtime::sleep(replication::TICK).await;
+            self.drive(|replicas| replicas.handle_tick(Instant::now()));
+        }
+    }
+
+    /// Tells the replicas what the disk has done, until it fails.
+    async fn follow_disk(self: &Rc<Self>) -> io::Error {
+        loop {
+            let events = self.store.events().await;
+            let failure = self.drive(|replicas| {
+                events.into_iter().find_map(|event| {
+                    match event {
+                        LogEvent::Durable(partition) => replicas.handle_durable(partition),
+                        LogEvent::Truncated(partition) => replicas.handle_truncated(partition),
+                        LogEvent::Failed(error) => return Some(error),
+                    }
+                    None
+                })
+            });
+            if let Some(error) = failure {
+                return error;
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! From a configuration to running threads, and back to an exit status.
+
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, mpsc};
+
+use anyhow::{Context, Result};
+use async_channel::bounded;
+use millrace_wire::{PartitionId, Revision};
+
+use super::control::driver::{self, ClearLossy, ControlHandle, Progress, Setup, ShardLink};
+use super::data_dir::DataDir;
+use super::shard::{Common, Inputs, Router, Shard};
+use crate::config::Config;
+use crate::log::{self, Recovered, RecoveredLog, Store, StoreSettings};
+use crate::runtime::disk::{self, Caching};
+use crate::runtime::net::{Listener, Stream};
+use crate::runtime::{self, Task, probe, process};
+
+const QUEUED_COMMANDS: usize = 256;
+const QUEUED_CONNECTIONS: usize = 256;
+
+/// Takes over a client's new connection, on the shard that it is given.
+pub type Accept = fn(&Rc<Shard>, Stream);
+
+/// Runs a broker until SIGTERM or SIGINT, or until any part of it fails.
+pub fn run(mut config: Config, accept: Accept) -> Result<()> {
+    let cpus = process::shard_cpus(config.shards, &config.cpus)?;
+    let shards = cpus.len() as u16;
+    let (clients, peers) = bind(&mut config)?;
+    let mut data_dir = DataDir::open(&config)?;
+    let caching = probe::check(&config.log_dir)?;
+    let (logs, lossy) = recover(&config, &mut data_dir, caching, shards)?;
+    let data_dir = Arc::new(Mutex::new(data_dir));
+
+    let (control, inbox) = ControlHandle::new(&config);
+    let (router, jobs) = Router::new(shards);
+    let common = Arc::new(Common { config: config.clone(), router, control: control.clone() });
+    let (finished, outcomes) = mpsc::channel();
+    let (mut links, mut clients) = (Vec::new(), Some(clients));
+    for (((index, cpu), jobs), logs) in (0..).zip(cpus).zip(jobs).zip(logs) {
+        let (commands, connections) = (bounded(QUEUED_COMMANDS), bounded(QUEUED_CONNECTIONS));
+        let progress = Arc::new(Progress::default());
+        links.push(ShardLink { commands: commands.0, connections: connections.0, progress: progress.clone() });
+        let inputs = Inputs { commands: commands.1, connections: connections.1, jobs, progress };
+        let (common, finished, clients) = (common.clone(), finished.clone(), clients.take());
+        runtime::spawn_executor(&format!("shard-{index}"), cpu, async move || {
+            let serve = async {
+                let settings = StoreSettings::new(shards, common.config.cache_bytes);
+                let store = Store::open(disk::open(caching)?, &common.config.log_dir, index, settings, logs);
+                let shard = Shard::new(index, common, store);
+                let _accepting = clients.map(|listener| Task::spawn(accept_clients(shard.clone(), listener, accept)));
+                shard.run(inputs).await
+            };
+            _ = finished.send(serve.await.with_context(|| format!("shard {index} has failed")));
+        })?;
+    }
+
+    let (root, data_dir_lock) = (config.log_dir.clone(), data_dir.clone());
+    runtime::spawn_executor("control", None, async move || {
+        let clear_lossy: ClearLossy = Box::new(|disk| Box::pin(async move { log::clear_lossy(&*disk, &root).await }));
+        let setup = Setup { config, data_dir, listener: peers, shards: links, lossy, clear_lossy, inbox };
+        _ = finished.send(driver::run(setup).await);
+    })?;
+    process::on_stop_signal(move |signal| {
+        tracing::info!("stopping on {signal}");
+        control.stop();
+    })?;
+
+    // After a failure the other threads may still be writing, so the lock stays until the process ends.
+    std::mem::forget(data_dir_lock);
+    outcomes.iter().take(usize::from(shards) + 1).collect()
+}
+
+/// Also replaces a port of 0 by the one that the kernel chose.
+fn bind(config: &mut Config) -> Result<(Listener, Listener)> {
+    let clients = Listener::bind(&config.listener).context("cannot take clients (see the setting listeners)")?;
+    let peers = Listener::bind(&config.peer_listener)
+        .context("cannot take peers (see the settings controller.quorum.voters and peer.listener)")?;
+    config.peer_listener.port = peers.local_addr()?.port();
+    if config.advertised.port == 0 {
+        config.advertised.port = clients.local_addr()?.port();
+    }
+    Ok((clients, peers))
+}
+
+/// Each shard's logs, and the replicas that have lost records.
+fn recover(
+    config: &Config,
+    data_dir: &mut DataDir,
+    caching: Caching,
+    shards: u16,
+) -> Result<(Vec<Vec<RecoveredLog>>, Vec<PartitionId>)> {
+    let recovering =
+        async { log::recover(&disk::open(caching)?, &config.log_dir, shards, config.topic_defaults).await };
+    let Recovered { logs, lossy, all_lossy } =
+        runtime::block_on(recovering)?.with_context(|| format!("cannot recover {}", config.log_dir.display()))?;
+    if all_lossy {
+        data_dir.renew_directory_id()?;
+    }
+    let mut by_shard: Vec<_> = (0..shards).map(|_| Vec::new()).collect();
+    logs.into_iter().for_each(|log| by_shard[usize::from(log.identity.placement.shard(shards))].push(log));
+    Ok((by_shard, lossy))
+}
+
+/// Deals connections out to the shards in turn.
+async fn accept_clients(shard: Rc<Shard>, listener: Listener, accept: Accept) {
+    let Common { config, router, .. } = &*shard.common;
+    let announce = async {
+        shard.metadata_where(|revision| revision > Revision(0)).await;
+        let (broker, shards) = (config.broker_id, router.shards());
+        tracing::info!("broker {broker} is ready on {}, with {shards} shard(s)", config.advertised);
+    };
+    let deal = async {
+        for next in (0..router.shards()).cycle() {
+            let stream = listener.accept().await;
+            router.send(next, move |shard| accept(shard, stream)).await;
+            runtime::yield_if_needed().await;
+        }
+    };
+    futures_lite::future::zip(announce, deal).await;
+}
