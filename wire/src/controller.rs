@@ -86,6 +86,10 @@ tables! {
         message: String,
         id: TopicId,
     }
+
+    pub struct IdInUse: IdInUseArgs {
+        holder: Endpoint,
+    }
 }
 
 messages! {
@@ -104,6 +108,7 @@ messages! {
         Commands(Commands),
         IsrRefused(IsrRefused),
         TopicAnswer(TopicAnswer),
+        IdInUse(IdInUse),
     }
 }
 

@@ -190,6 +190,7 @@ impl Driver {
                     self.links.send(to, endpoint, &message);
                 }
             }
+            Output::SendOnce { to, endpoint, message } => self.links.send_once(to, endpoint, &message),
             Output::Probe(peer) => {
                 if let Some(endpoint) = self.plane.quorum().endpoint(peer) {
                     self.links.probe(peer, endpoint);

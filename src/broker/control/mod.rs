@@ -29,7 +29,7 @@ use inbox::{Inbox, Receipt};
 use membership::Membership;
 use proposals::Proposals;
 use requests::Requests;
-use rival::RivalWatch;
+use rival::Rivals;
 pub use types::{Identity, Message, Output};
 
 const PAUSE_WHEN_OVERLOADED: Duration = Duration::from_millis(50);
@@ -39,7 +39,7 @@ pub struct ControlPlane {
     context: Context,
     settings: controller::Settings,
     membership: Membership,
-    rival: RivalWatch,
+    rivals: Rivals,
     controller: Option<Controller>,
     controller_write: Option<RequestId>,
     inbox: Inbox,
@@ -58,7 +58,7 @@ impl ControlPlane {
         let mut plane = Self {
             settings: config.into(),
             membership: Membership::new(config, identity),
-            rival: RivalWatch::new(identity.directory, config.session_timeout),
+            rivals: Rivals::default(),
             context: Context {
                 broker: config.broker_id,
                 quorum,
@@ -89,7 +89,8 @@ impl ControlPlane {
     }
 
     pub fn handle_link(&mut self, peer: BrokerId, event: LinkEvent, now: Instant) {
-        if matches!(event, LinkEvent::Up { .. }) {
+        if let LinkEvent::Up { endpoint, .. } = &event {
+            self.rivals.handle_link_up(peer, endpoint, &mut self.context);
             if let Some(controller) = &mut self.controller {
                 controller.handle_link_up(peer, now);
             }
@@ -167,7 +168,6 @@ impl ControlPlane {
             self.context.writes_paused_until,
             self.proposals.next_deadline(),
             self.requests.next_deadline(),
-            self.rival.next_deadline(),
         ];
         own.into_iter().flatten().filter(|_| !self.failed).fold(self.context.quorum.next_deadline(), Instant::min)
     }
@@ -222,7 +222,6 @@ impl ControlPlane {
         self.run_controller()?;
         let context = &mut self.context;
         self.membership.claim(context)?;
-        self.rival.step(context);
         self.inbox.step(context);
         self.proposals.step(self.inbox.metadata(), context);
         self.requests.step(self.inbox.metadata(), context)
@@ -264,10 +263,7 @@ impl ControlPlane {
             }
             (quorum::Output::Reloaded, Some(controller)) => controller.load(context.quorum.tree())?,
             (quorum::Output::Written { request, result }, _) => self.handle_written(request, result),
-            (quorum::Output::Synced { request }, _) => {
-                self.rival.handle_synced(request, context)?;
-                self.requests.handle_synced(request, context)?;
-            }
+            (quorum::Output::Synced { request }, _) => self.requests.handle_synced(request, context)?,
             (quorum::Output::SessionExpired, _) => {
                 if !self.membership.handle_session_ended() {
                     self.sessions_expired += 1;
@@ -311,6 +307,7 @@ impl ControlPlane {
                 self.proposals.handle_refused(refused.proposals, context);
             }
             Message::FromController(FromController::TopicAnswer(answer)) => self.requests.handle_answer(&answer),
+            Message::FromController(FromController::IdInUse(notice)) => rival::handle_id_in_use(notice, context),
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! What goes into a [`ControlPlane`](super::ControlPlane) and what comes out.
 
 pub use millrace_wire::controller::ControlMessage as Message;
-use millrace_wire::{BrokerId, ClusterId, DirectoryId, PartitionId};
+use millrace_wire::{BrokerId, ClusterId, DirectoryId, Endpoint, PartitionId};
 
 use crate::broker::link::{ControlResult, ToShards};
 use crate::quorum::Store;
@@ -22,6 +22,12 @@ pub enum Output {
     /// Never to this broker itself. It may be lost.
     Send {
         to: BrokerId,
+        message: Message,
+    },
+    /// On a connection of its own, to a process that this broker's link does not lead to. It may be lost.
+    SendOnce {
+        to: BrokerId,
+        endpoint: Endpoint,
         message: Message,
     },
     /// Dial this broker afresh, once, and report the outcome with `handle_link`.

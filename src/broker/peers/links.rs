@@ -91,6 +91,17 @@ impl<M: Message + 'static> Links<M> {
         link.queued.notify();
     }
 
+    /// Sends one message on a connection of its own, and leaves the broker's link alone.
+    pub fn send_once(&self, to: BrokerId, endpoint: Endpoint, message: &M) {
+        let (local, frame) = (self.shared.local.clone(), frame::encode(0, message, 0));
+        spawn(async move {
+            if let Ok(Connection { mut writer, .. }) = handshake::dial(&local, to, &endpoint, None).await {
+                writer.queue_head(frame);
+                _ = timeout(handshake::DEADLINE, writer.flush()).await;
+            }
+        });
+    }
+
     /// Dials once and reports the outcome, unless a probe of that broker is still under way.
     pub fn probe(&self, broker: BrokerId, endpoint: &Endpoint) {
         if !self.shared.probing.borrow_mut().insert(broker) {

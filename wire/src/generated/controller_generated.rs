@@ -8,10 +8,10 @@ use crate::generated::common_generated::*;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CONTROLLER_KIND: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CONTROLLER_KIND: u16 = 1208;
+pub const ENUM_MAX_CONTROLLER_KIND: u16 = 1209;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CONTROLLER_KIND: [ControllerKind; 10] = [
+pub const ENUM_VALUES_CONTROLLER_KIND: [ControllerKind; 11] = [
   ControllerKind::None,
   ControllerKind::Commands,
   ControllerKind::CommandsTaken,
@@ -22,6 +22,7 @@ pub const ENUM_VALUES_CONTROLLER_KIND: [ControllerKind; 10] = [
   ControllerKind::CreateTopic,
   ControllerKind::DeleteTopic,
   ControllerKind::TopicAnswer,
+  ControllerKind::IdInUse,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -39,9 +40,10 @@ impl ControllerKind {
   pub const CreateTopic: Self = Self(1206);
   pub const DeleteTopic: Self = Self(1207);
   pub const TopicAnswer: Self = Self(1208);
+  pub const IdInUse: Self = Self(1209);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 1208;
+  pub const ENUM_MAX: u16 = 1209;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::None,
     Self::Commands,
@@ -53,6 +55,7 @@ impl ControllerKind {
     Self::CreateTopic,
     Self::DeleteTopic,
     Self::TopicAnswer,
+    Self::IdInUse,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -67,6 +70,7 @@ impl ControllerKind {
       Self::CreateTopic => Some("CreateTopic"),
       Self::DeleteTopic => Some("DeleteTopic"),
       Self::TopicAnswer => Some("TopicAnswer"),
+      Self::IdInUse => Some("IdInUse"),
       _ => None,
     }
   }
@@ -1775,6 +1779,104 @@ impl ::core::fmt::Debug for TopicAnswer<'_> {
       ds.field("code", &self.code());
       ds.field("message", &self.message());
       ds.field("id", &self.id());
+      ds.finish()
+  }
+}
+pub enum IdInUseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// From any broker that has seen two live processes with one broker id, to the one that is not registered.
+pub struct IdInUse<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for IdInUse<'a> {
+  type Inner = IdInUse<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> IdInUse<'a> {
+  pub const VT_HOLDER: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    IdInUse { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args IdInUseArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<IdInUse<'bldr>> {
+    let mut builder = IdInUseBuilder::new(_fbb);
+    if let Some(x) = args.holder { builder.add_holder(x); }
+    builder.finish()
+  }
+
+
+  /// The other's peer address.
+  #[inline]
+  pub fn holder(&self) -> Option<Endpoint<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(IdInUse::VT_HOLDER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for IdInUse<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("holder", Self::VT_HOLDER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct IdInUseArgs<'a> {
+    pub holder: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
+}
+impl<'a> Default for IdInUseArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    IdInUseArgs {
+      holder: None,
+    }
+  }
+}
+
+pub struct IdInUseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IdInUseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_holder(&mut self, holder: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(IdInUse::VT_HOLDER, holder);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IdInUseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    IdInUseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<IdInUse<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for IdInUse<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("IdInUse");
+      ds.field("holder", &self.holder());
       ds.finish()
   }
 }
