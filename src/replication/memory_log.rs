@@ -37,6 +37,10 @@ impl MemoryLog {
         std::mem::replace(&mut self.0.borrow_mut().durable, end) < end
     }
 
+    pub fn is_truncating(&self) -> bool {
+        self.0.borrow().truncating
+    }
+
     /// Says whether a truncation was under way.
     pub fn finish_truncation(&self) -> bool {
         std::mem::take(&mut self.0.borrow_mut().truncating)

@@ -6,6 +6,7 @@ mod failover;
 mod harness;
 mod protocol;
 mod replication;
+mod sim;
 mod start_up;
 mod storage;
 mod topics;

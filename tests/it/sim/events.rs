@@ -1,0 +1,122 @@
+//! Virtual time, and the events that wait for it.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+use millrace::broker::control::Message;
+use millrace::broker::link::{FromShard, ToShards};
+use millrace::quorum::{LinkEvent, Store};
+use millrace::replication::{CatchUp, ProduceError, StreamId};
+use millrace_wire::peer::{ToFollower, ToLeader};
+use millrace_wire::{Offset, PartitionId};
+
+pub fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// One run of one broker. What is addressed to it is lost when it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Life {
+    pub broker: usize,
+    pub number: u64,
+}
+
+/// One end of a replication stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct End {
+    pub life: Life,
+    pub shard: usize,
+    pub stream: StreamId,
+}
+
+pub enum Input {
+    Message(usize, Message),
+    Link(usize, LinkEvent),
+    Stored(Store),
+    FromShard(FromShard),
+    ClearLossyMarks,
+    Shard(usize, ShardInput),
+}
+
+pub enum ShardInput {
+    Control(ToShards),
+    Tick,
+    /// The disk has finished what it was given for this log.
+    DiskDone(PartitionId),
+    CaughtUp(CatchUp),
+    Accept(End),
+    Connected(StreamId),
+    Closed(StreamId),
+    FromFollower(StreamId, ToLeader),
+    FromLeader(StreamId, ToFollower, Bytes),
+    Produce {
+        token: u64,
+        partition: PartitionId,
+        batch: BytesMut,
+    },
+}
+
+#[expect(clippy::large_enum_variant, reason = "nearly every event is the large one")]
+pub enum Event {
+    Broker(Life, Input),
+    Produced { token: u64, result: Result<Offset, ProduceError> },
+    ProducerTurn(usize),
+}
+
+/// Something that keeps its events in order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    Link { from: usize, to: usize },
+    QuorumDisk(Life),
+    ToShard(Life, usize),
+    FromShard(Life, usize),
+    StreamTo(End),
+    Producer(usize),
+}
+
+pub struct Schedule {
+    pub random: fastrand::Rng,
+    pub start: Instant,
+    pub now: Instant,
+    events: BTreeMap<(Instant, u64), Event>,
+    scheduled: u64,
+    lanes: BTreeMap<Lane, Instant>,
+}
+
+impl Schedule {
+    pub fn new(seed: u64) -> Self {
+        let (random, start) = (fastrand::Rng::with_seed(seed), Instant::now());
+        Self { random, start, now: start, events: BTreeMap::new(), scheduled: 0, lanes: BTreeMap::new() }
+    }
+
+    pub fn chance(&mut self, probability: f64) -> bool {
+        self.random.f64() < probability
+    }
+
+    /// Mostly up to `usual`, and now and then twenty times that.
+    pub fn jitter(&mut self, usual: Duration) -> Duration {
+        let stretch = if self.chance(0.02) { 20.0 } else { 1.0 };
+        usual.mul_f64(self.random.f64().max(0.05) * stretch)
+    }
+
+    pub fn after(&mut self, delay: Duration, event: Event) {
+        self.scheduled += 1;
+        self.events.insert((self.now + delay, self.scheduled), event);
+    }
+
+    pub fn in_lane(&mut self, lane: Lane, usual: Duration, event: Event) {
+        let arrival = self.now + self.jitter(usual);
+        let last = self.lanes.entry(lane).or_insert(arrival);
+        *last = arrival.max(*last);
+        let delay = *last - self.now;
+        self.after(delay, event);
+    }
+
+    /// The next event, unless it comes after `limit`.
+    pub fn pop(&mut self, limit: Instant) -> Option<Event> {
+        let ((at, _), event) = self.events.first_entry().filter(|first| first.key().0 <= limit)?.remove_entry();
+        self.now = at;
+        Some(event)
+    }
+}

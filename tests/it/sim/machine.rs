@@ -1,0 +1,135 @@
+//! One broker's machine: what its disk holds, and the process that runs on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millrace::broker::apply::Logs;
+use millrace::broker::control::{ControlPlane, Identity};
+use millrace::broker::metadata::Metadata;
+use millrace::config::{Config, TopicSettings};
+use millrace::log::LogIdentity;
+use millrace::quorum::{Quorum, Settings, Stored};
+use millrace::replication::{MemoryLog, Replicas};
+use millrace_wire::{BrokerEpoch, ClusterId, DirectoryId, Incarnation, LeaderEpoch, PartitionId, Placement};
+
+use super::events::{Input, Life};
+
+pub const WRITE_TIME: Duration = Duration::from_millis(4);
+
+pub struct Disk {
+    pub directory: DirectoryId,
+    pub cluster_id: ClusterId,
+    pub raft_id: u64,
+    pub quorum: Stored,
+    pub logs: BTreeMap<PartitionId, MemoryLog>,
+    pub lossy: BTreeSet<PartitionId>,
+}
+
+impl Disk {
+    pub fn empty(random: &mut fastrand::Rng) -> Self {
+        let raft_id = random.u64(1..);
+        Self {
+            directory: DirectoryId(random.u128(1..)),
+            cluster_id: ClusterId::NONE,
+            raft_id,
+            quorum: Stored::new(raft_id),
+            logs: BTreeMap::new(),
+            lossy: BTreeSet::new(),
+        }
+    }
+}
+
+pub struct Shard {
+    pub replicas: Replicas<MemoryLog>,
+    pub registration: BrokerEpoch,
+    /// The leader epoch that each replica was last told.
+    pub epochs: BTreeMap<PartitionId, LeaderEpoch>,
+    pub tick_is_due: bool,
+    pub disk_is_busy: BTreeSet<PartitionId>,
+}
+
+pub struct Process {
+    pub life: Life,
+    pub plane: ControlPlane,
+    pub shards: Vec<Shard>,
+    pub metadata: Arc<Metadata>,
+    /// While it is frozen: what has arrived since.
+    pub frozen: Option<Vec<Input>>,
+}
+
+pub struct Machine {
+    pub config: Config,
+    pub disk: Disk,
+    pub process: Option<Process>,
+    /// Whether a dial to a stopped broker is refused. A machine without power stays silent.
+    pub powered: bool,
+    /// How long a write to a log usually takes.
+    pub write_time: Duration,
+}
+
+impl Machine {
+    pub fn new(config: Config, disk: Disk) -> Self {
+        Self { config, disk, process: None, powered: true, write_time: WRITE_TIME }
+    }
+
+    pub fn boot(&mut self, life: Life, random: &mut fastrand::Rng, now: Instant) {
+        let Self { config, disk, .. } = self;
+        let settings = Settings {
+            broker: config.broker_id,
+            incarnation: Incarnation(life.number),
+            directory: disk.directory,
+            cluster_id: disk.cluster_id,
+            endpoint: config.peer_advertised(),
+            voters: config.voters.clone(),
+            session_timeout: config.session_timeout,
+            // Small, so that brokers often catch up by snapshot.
+            snapshot_entries: 24,
+        };
+        let quorum = Quorum::new(settings, disk.quorum.clone(), random.u64(..), now);
+        let lossy = disk.lossy.iter().copied().collect();
+        let identity = Identity { directory: disk.directory, shards: random.u16(1..=2), lossy };
+        let shard = |_| Shard {
+            replicas: Replicas::new(config.broker_id, config.replica_lag_max),
+            registration: BrokerEpoch(0),
+            epochs: BTreeMap::new(),
+            tick_is_due: false,
+            disk_is_busy: BTreeSet::new(),
+        };
+        self.powered = true;
+        self.process = Some(Process {
+            life,
+            plane: ControlPlane::new(config, &identity, quorum, random.u64(..), now),
+            shards: (0..identity.shards).map(shard).collect(),
+            metadata: Arc::default(),
+            frozen: None,
+        });
+    }
+
+    pub fn running(&self) -> Option<&Process> {
+        self.process.as_ref().filter(|process| process.frozen.is_none())
+    }
+}
+
+/// One shard's view of its machine's logs.
+pub struct ShardLogs<'a> {
+    pub logs: &'a mut BTreeMap<PartitionId, MemoryLog>,
+    pub shard: usize,
+    pub shards: usize,
+}
+
+impl Logs for ShardLogs<'_> {
+    type Log = MemoryLog;
+
+    fn owns(&self, placement: Placement) -> bool {
+        usize::from(placement.shard(self.shards as u16)) == self.shard
+    }
+
+    fn open(&mut self, identity: LogIdentity, _: TopicSettings) -> MemoryLog {
+        self.logs.entry(identity.partition).or_default().clone()
+    }
+
+    fn find(&self, partition: PartitionId) -> Option<MemoryLog> {
+        self.logs.get(&partition).cloned()
+    }
+}

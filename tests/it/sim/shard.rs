@@ -1,0 +1,152 @@
+//! Drives one shard's replicas, as a broker's shard does, over simulated disks and streams.
+
+use bytes::Bytes;
+use millrace::broker::apply::apply;
+use millrace::broker::link::{FromShard, ToShards};
+use millrace::replication::{Append, Output, ReplicaLog, StreamId, TICK};
+use millrace::runtime::Chunk;
+use millrace_wire::client::Acks;
+use millrace_wire::{BrokerId, PartitionId};
+
+use super::events::{End, Event, Input, Lane, Life, ShardInput, ms};
+use super::machine::{Machine, Shard, ShardLogs};
+use super::world::World;
+
+fn payload(chunks: Vec<Chunk>) -> Bytes {
+    let bytes = |chunk| if let Chunk::Memory(bytes) = chunk { bytes } else { unreachable!("the logs are in memory") };
+    chunks.into_iter().map(bytes).collect::<Vec<_>>().concat().into()
+}
+
+impl World {
+    fn shard(&mut self, life: Life, shard: usize) -> &mut Shard {
+        &mut self.process(life.broker).shards[shard]
+    }
+
+    pub fn run_shard(&mut self, life: Life, index: usize, input: ShardInput) {
+        self.feed_shard(life, index, input);
+        while let Some(output) = self.shard(life, index).replicas.poll_output() {
+            self.act_for_shard(life, index, output);
+        }
+        self.history.observe_shard(life, &self.machines[life.broker].process.as_ref().unwrap().shards[index]);
+
+        let shard = self.shard(life, index);
+        if shard.replicas.wants_ticks() && !std::mem::replace(&mut shard.tick_is_due, true) {
+            self.schedule.after(TICK, Event::Broker(life, Input::Shard(index, ShardInput::Tick)));
+        }
+        let logs = self.shard(life, index).replicas.logs();
+        let unsynced = logs.filter(|(_, log, _)| log.durable_offset() < log.end_offset() || log.is_truncating());
+        for id in unsynced.map(|(id, ..)| id).collect::<Vec<_>>() {
+            if self.shard(life, index).disk_is_busy.insert(id) {
+                let delay = self.schedule.jitter(self.machines[life.broker].write_time);
+                self.schedule.after(delay, Event::Broker(life, Input::Shard(index, ShardInput::DiskDone(id))));
+            }
+        }
+    }
+
+    fn feed_shard(&mut self, life: Life, index: usize, input: ShardInput) {
+        let now = self.schedule.now;
+        let Machine { process, disk, .. } = &mut self.machines[life.broker];
+        let shard = &mut process.as_mut().unwrap().shards[index];
+        let replicas = &mut shard.replicas;
+        match input {
+            ShardInput::Control(message) => self.apply_control(life, index, &message),
+            ShardInput::Tick => {
+                shard.tick_is_due = false;
+                replicas.handle_tick(now);
+            }
+            ShardInput::DiskDone(id) => {
+                shard.disk_is_busy.remove(&id);
+                let Some(log) = disk.logs.get(&id) else { return };
+                if log.sync() {
+                    replicas.handle_durable(id);
+                }
+                if log.finish_truncation() {
+                    self.history.truncations += 1;
+                    replicas.handle_truncated(id);
+                }
+                if self.schedule.chance(0.05) {
+                    log.evict();
+                }
+            }
+            ShardInput::CaughtUp(request) => match disk.logs.get(&request.partition) {
+                Some(log) => replicas.handle_caught_up(request, log.read(request.from, request.max_bytes.min(2000))),
+                None => self.break_stream(End { life, shard: index, stream: request.stream }, 0),
+            },
+            ShardInput::Accept(from) => {
+                let end =
+                    End { life, shard: index, stream: replicas.handle_accepted(BrokerId(from.life.broker as i32)) };
+                self.network.streams.extend([(from, end), (end, from)]);
+                self.send_on_stream(from, ShardInput::Connected(from.stream));
+                if self.network.is_cut(life.broker, from.life.broker) {
+                    self.break_stream(end, 500);
+                }
+            }
+            ShardInput::Connected(stream) => self.pump(life, index, stream),
+            ShardInput::Closed(stream) => replicas.handle_closed(stream),
+            ShardInput::FromFollower(stream, message) => replicas.handle_from_follower(stream, message),
+            ShardInput::FromLeader(stream, message, payload) => replicas.handle_from_leader(stream, message, payload),
+            ShardInput::Produce { token, partition, batch } => {
+                let append = Append { token, partition, batch, acks: Acks::All, deadline: now + ms(1000) };
+                replicas.handle_append(append, now);
+            }
+        }
+    }
+
+    fn apply_control(&mut self, life: Life, index: usize, message: &ToShards) {
+        let Machine { process, disk, config, .. } = &mut self.machines[life.broker];
+        let shards = &mut process.as_mut().unwrap().shards;
+        let mut logs = ShardLogs { logs: &mut disk.logs, shard: index, shards: shards.len() };
+        let shard = &mut shards[index];
+        match message {
+            ToShards::Registered(epoch) => shard.registration = *epoch,
+            ToShards::LeaderAndIsr(topics) => {
+                for topic in topics.iter() {
+                    let id = |index| PartitionId { topic: topic.id, index };
+                    shard.epochs.extend(topic.partitions.iter().map(|state| (id(state.index), state.leader_epoch)));
+                }
+            }
+            ToShards::QueryLogEnds { .. } => self.history.surveys += 1,
+            _ => {}
+        }
+        let Some(answer) = apply(message, &mut shard.replicas, &mut logs, &config.topic_defaults) else { return };
+        if let FromShard::Deleted(partitions) = &answer {
+            disk.logs.retain(|id, _| !partitions.contains(id));
+        }
+        self.tell_plane(life, index, answer);
+    }
+
+    fn act_for_shard(&mut self, life: Life, shard: usize, output: Output) {
+        match output {
+            Output::Produced { token, result, .. } => {
+                let delay = self.schedule.jitter(ms(1));
+                self.schedule.after(delay, Event::Produced { token, result });
+            }
+            Output::Readable(_) => {}
+            Output::ProposeIsr(proposal) => self.tell_plane(life, shard, FromShard::ProposeIsr(vec![proposal])),
+            Output::Dial { stream, broker, shard: target, again } => {
+                self.dial(End { life, shard, stream }, broker.0 as usize, target.into(), again);
+            }
+            Output::Wake(stream) => self.pump(life, shard, stream),
+            Output::Close(stream) => self.break_stream(End { life, shard, stream }, 2),
+            Output::CatchUp(request) => {
+                let delay = self.schedule.jitter(ms(3));
+                self.schedule.after(delay, Event::Broker(life, Input::Shard(shard, ShardInput::CaughtUp(request))));
+            }
+        }
+    }
+
+    /// Sends all that a stream has to send, whichever end of it this is.
+    fn pump(&mut self, life: Life, shard: usize, stream: StreamId) {
+        let Some(&to) = self.network.streams.get(&End { life, shard, stream }) else { return };
+        while let Some(message) = self.shard(life, shard).replicas.poll_to_leader(stream) {
+            self.send_on_stream(to, ShardInput::FromFollower(to.stream, message));
+        }
+        while let Some((message, chunks)) = self.shard(life, shard).replicas.poll_to_follower(stream) {
+            self.send_on_stream(to, ShardInput::FromLeader(to.stream, message, payload(chunks)));
+        }
+    }
+
+    fn tell_plane(&mut self, life: Life, shard: usize, message: FromShard) {
+        self.schedule.in_lane(Lane::FromShard(life, shard), ms(1) / 4, Event::Broker(life, Input::FromShard(message)));
+    }
+}

@@ -1,0 +1,208 @@
+//! The cluster as a whole: its main loop, and what drives each control plane.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use millrace::broker::control::Output;
+use millrace::broker::link::{ControlReply, ControlRequest, ControlResult, ToShards};
+use millrace::broker::metadata::Metadata;
+use millrace::config::Config;
+use millrace_wire::{BrokerId, Endpoint, NewTopic, Setting, TopicId};
+
+use super::checks::History;
+use super::events::{Event, Input, Lane, Life, Schedule, ShardInput, ms};
+use super::machine::{Disk, Machine, Process};
+use super::network::Network;
+use super::producer::Producer;
+use super::trace;
+
+/// Virtual time within which anything that can happen has happened.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct World {
+    pub schedule: Schedule,
+    pub machines: Vec<Machine>,
+    pub network: Network,
+    pub producers: Vec<Producer>,
+    pub history: History,
+    pub replies: BTreeMap<u64, ControlResult>,
+    tokens: u64,
+}
+
+pub fn new_topic(name: &str, partitions: i32, replication_factor: i16, settings: &[(&str, &str)]) -> NewTopic {
+    let settings = settings.iter().map(|&(name, value)| Setting { name: name.into(), value: value.into() }).collect();
+    NewTopic { name: name.into(), partitions, replication_factor, settings }
+}
+
+impl World {
+    /// A cluster in which every broker is live. The first `voters` brokers vote.
+    pub fn start(seed: u64, brokers: usize, voters: usize) -> Self {
+        let mut schedule = Schedule::new(seed);
+        let endpoint = |broker, port| Endpoint { host: format!("broker-{broker}"), port };
+        let config = |broker| Config {
+            broker_id: BrokerId(broker as i32),
+            advertised: endpoint(broker, 9092),
+            peer_listener: endpoint(broker, 9093),
+            voters: (0..voters).map(|voter| (BrokerId(voter as i32), endpoint(voter, 9093))).collect(),
+            replica_lag_max: ms(800),
+            delete_topic_enable: true,
+            ..Config::default()
+        };
+        let machine = |broker| Machine::new(config(broker), Disk::empty(&mut schedule.random));
+        let mut world = Self {
+            machines: (0..brokers).map(machine).collect(),
+            schedule,
+            network: Network::default(),
+            producers: Vec::new(),
+            history: History::default(),
+            replies: BTreeMap::new(),
+            tokens: 0,
+        };
+        world.heal();
+        world
+    }
+
+    pub fn next_token(&mut self) -> u64 {
+        self.tokens += 1;
+        self.tokens
+    }
+
+    pub fn process(&mut self, broker: usize) -> &mut Process {
+        self.machines[broker].process.as_mut().expect("the broker is running")
+    }
+
+    pub fn life(&self, broker: usize) -> Option<Life> {
+        self.machines[broker].process.as_ref().map(|process| process.life)
+    }
+
+    /// The newest metadata that a running broker has.
+    pub fn metadata(&self) -> &Metadata {
+        let known = self.machines.iter().filter_map(Machine::running).map(|process| &process.metadata);
+        known.max_by_key(|metadata| metadata.revision).expect("a broker is running")
+    }
+
+    pub fn run_for(&mut self, duration: Duration) {
+        let end = self.schedule.now + duration;
+        loop {
+            let deadlines = self.machines.iter().filter_map(Machine::running);
+            let tick = deadlines.map(|process| (process.plane.next_deadline(), process.life)).min();
+            let tick = tick.map(|(at, life)| (at.max(self.schedule.now), life)).filter(|(at, _)| *at <= end);
+            if let Some(event) = self.schedule.pop(tick.map_or(end, |(at, _)| at)) {
+                self.dispatch(event);
+            } else if let Some((at, Life { broker, .. })) = tick {
+                self.schedule.now = at;
+                trace::enter(at - self.schedule.start, broker);
+                self.process(broker).plane.handle_tick(at);
+                self.drain_plane(broker);
+                assert!(
+                    self.process(broker).plane.next_deadline() > at,
+                    "broker {broker} would spin: its deadline stays due"
+                );
+            } else {
+                return self.schedule.now = end;
+            }
+        }
+    }
+
+    pub fn run_until(&mut self, what: &str, done: impl Fn(&Self) -> bool) {
+        let deadline = self.schedule.now + PATIENCE;
+        while !done(self) {
+            assert!(self.schedule.now < deadline, "it never came about that {what}\n{}", self.describe());
+            self.run_for(ms(2));
+        }
+    }
+
+    pub fn submit(&mut self, broker: usize, request: ControlRequest, timeout: Duration) -> u64 {
+        let (token, now) = (self.next_token(), self.schedule.now);
+        self.process(broker).plane.handle_request(token, request, now + timeout, now);
+        self.drain_plane(broker);
+        token
+    }
+
+    pub fn reply(&mut self, token: u64) -> ControlResult {
+        self.run_until("a request is answered", |world| world.replies.contains_key(&token));
+        self.replies[&token].clone()
+    }
+
+    pub fn ask(&mut self, broker: usize, request: ControlRequest) -> ControlResult {
+        let token = self.submit(broker, request, PATIENCE / 3);
+        self.reply(token)
+    }
+
+    /// Returns once every running broker knows the topic.
+    pub fn create(&mut self, topic: NewTopic) -> TopicId {
+        let broker = self.machines.iter().position(|machine| machine.running().is_some()).expect("a broker is running");
+        let Ok(ControlReply::Topic(id)) = self.ask(broker, ControlRequest::CreateTopic(topic)) else {
+            panic!("the topic was not created: {:?}", self.replies.last_key_value())
+        };
+        self.run_until("all know the topic", |world| {
+            world.machines.iter().filter_map(Machine::running).all(|process| process.metadata.topics.contains_key(&id))
+        });
+        id
+    }
+
+    fn dispatch(&mut self, event: Event) {
+        match event {
+            Event::Broker(life, input) => self.deliver(life, input),
+            Event::Produced { token, result } => self.answer_producer(token, result),
+            Event::ProducerTurn(index) => self.run_producer(index),
+        }
+    }
+
+    pub fn deliver(&mut self, life: Life, input: Input) {
+        let now = self.schedule.now;
+        let Machine { process, disk, .. } = &mut self.machines[life.broker];
+        let Some(Process { plane, frozen, .. }) = process.as_mut().filter(|process| process.life == life) else {
+            return self.bounce(input);
+        };
+        if let Some(backlog) = frozen {
+            return backlog.push(input);
+        }
+        trace::enter(now - self.schedule.start, life.broker);
+        match input {
+            Input::Message(from, message) => plane.handle_message(BrokerId(from as i32), message, now),
+            Input::Link(peer, event) => plane.handle_link(BrokerId(peer as i32), event, now),
+            Input::Stored(store) => {
+                disk.quorum.apply(store.record).expect("each record continues the stored ones");
+                plane.handle_stored(store.id, now);
+            }
+            Input::FromShard(message) => plane.handle_shard(message, now),
+            Input::ClearLossyMarks => return disk.lossy.clear(),
+            Input::Shard(shard, input) => return self.run_shard(life, shard, input),
+        }
+        self.drain_plane(life.broker);
+    }
+
+    pub fn drain_plane(&mut self, broker: usize) {
+        let life = self.process(broker).life;
+        while let Some(output) = self.process(broker).plane.poll_output() {
+            match output {
+                Output::Send { to, message } => self.send(broker, to.0 as usize, message),
+                Output::SendOnce { endpoint, message, .. } => self.network.strays.push((endpoint, message)),
+                Output::Probe(peer) => self.probe(life, peer.0 as usize),
+                Output::Store(store) => {
+                    self.schedule.in_lane(Lane::QuorumDisk(life), ms(2), Event::Broker(life, Input::Stored(store)));
+                }
+                Output::ToShards(message) => self.tell_shards(life, &message),
+                Output::Reply(token, result) => {
+                    self.history.observe_reply(&result);
+                    assert!(self.replies.insert(token, result).is_none(), "request {token} was answered twice");
+                }
+                Output::Joined(cluster_id) => self.machines[broker].disk.cluster_id = cluster_id,
+                Output::LossesNoted => self.schedule.after(ms(5), Event::Broker(life, Input::ClearLossyMarks)),
+                Output::Fatal(cause) => panic!("broker {broker} gave up: {cause}"),
+            }
+        }
+    }
+
+    fn tell_shards(&mut self, life: Life, message: &ToShards) {
+        if let ToShards::Metadata(metadata) = message {
+            let previous = std::mem::replace(&mut self.process(life.broker).metadata, metadata.clone());
+            self.history.observe_metadata(&previous, metadata);
+        }
+        for shard in 0..self.process(life.broker).shards.len() {
+            let input = Input::Shard(shard, ShardInput::Control(message.clone()));
+            self.schedule.in_lane(Lane::ToShard(life, shard), ms(1) / 4, Event::Broker(life, input));
+        }
+    }
+}
