@@ -1,9 +1,14 @@
 //! Millrace's load generator, fault injector and audit, and the launcher of local clusters.
 
+pub mod audit;
 pub mod cluster;
+mod command;
+mod host;
 mod interrupt;
 pub mod payload;
 pub mod report;
+mod run;
+mod sweep;
 pub mod units;
 pub mod workload;
 
@@ -12,6 +17,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+pub use command::Command;
 pub use interrupt::Interrupt;
 
 fn split_setting(text: &str) -> Result<(&str, &str)> {

@@ -3,6 +3,7 @@
 mod client;
 mod cluster;
 mod consume;
+mod loadgen;
 mod produce;
 mod quorum;
 mod serve;
@@ -40,6 +41,8 @@ enum Command {
     Consume(consume::Args),
     /// Show the cluster's replicated state
     Quorum(quorum::Args),
+    /// Measure a cluster under load and faults, and audit every acknowledged record
+    Loadgen(loadgen::Args),
 }
 
 impl Command {
@@ -51,6 +54,7 @@ impl Command {
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Quorum(args) => quorum::run(args),
+            Self::Loadgen(args) => loadgen::run(args),
         }
     }
 }

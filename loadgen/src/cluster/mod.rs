@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use millrace_wire::client::{MetadataRequest, MetadataResponse, Request, Response};
+use millrace_client::{Admin, ClientConfig};
+use millrace_wire::client::{MetadataRequest, MetadataResponse};
 use millrace_wire::{BrokerId, Endpoint};
 
 pub use broker::Broker;
@@ -116,7 +117,7 @@ impl Cluster {
         for &id in &running {
             loop {
                 self.check_running()?;
-                let view = tokio::time::timeout(Duration::from_secs(1), metadata(&endpoints[id])).await;
+                let view = tokio::time::timeout(Duration::from_millis(500), metadata(&endpoints[id])).await;
                 if view.is_ok_and(|view| view.is_ok_and(is_complete)) {
                     break;
                 }
@@ -131,8 +132,12 @@ impl Cluster {
 
     /// Fails, with its last words, if a broker has ended by itself since the last call.
     pub fn check_running(&mut self) -> Result<()> {
+        self.check_running_except(|_| false)
+    }
+
+    pub(crate) fn check_running_except(&mut self, was_killed: impl Fn(BrokerId) -> bool) -> Result<()> {
         for (id, broker) in self.brokers.iter_mut().enumerate() {
-            if let Some(status) = broker.poll_exit() {
+            if let Some(status) = broker.poll_exit().filter(|_| !was_killed(BrokerId(id as i32))) {
                 bail!("broker {id} ended ({status}). From {}:\n{}", broker.log_file().display(), broker.log_tail());
             }
         }
@@ -196,18 +201,6 @@ fn once_released(take: impl Fn() -> io::Result<()>) -> io::Result<()> {
 }
 
 async fn metadata(endpoint: &Endpoint) -> Result<MetadataResponse> {
-    use millrace_wire::Message;
-    use millrace_wire::frame::{self, Greeting, Header, Limits, Port};
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
-    let mut stream = tokio::net::TcpStream::connect(endpoint.to_string()).await?;
-    stream.write_all(&Greeting::encode(Port::Client, None)).await?;
-    stream.write_all(&frame::encode(1, &Request::from(MetadataRequest::default()), 0)).await?;
-    let (mut greeting, mut header) = ([0; frame::GREETING_BYTES], [0; frame::HEADER_BYTES]);
-    stream.read_exact(&mut greeting).await?;
-    stream.read_exact(&mut header).await?;
-    let header = Header::decode(&header, Limits { body_bytes: 1 << 20, payload_bytes: 0 })?;
-    let mut body = vec![0; header.body_bytes];
-    stream.read_exact(&mut body).await?;
-    Response::decode(header.kind, &body)?.try_into().map_err(|other| anyhow!("unexpected answer {other:?}"))
+    let admin = Admin::connect(&ClientConfig::new(vec![endpoint.clone()])).await?;
+    Ok(admin.ask_broker(endpoint, MetadataRequest::default()).await?)
 }

@@ -3,6 +3,14 @@
 //! Times named `_s` count from the end of the warm-up. MB is 1,000,000 bytes. Fields are only ever added: a change of
 //! meaning raises `SCHEMA_VERSION`.
 
+mod compare;
+mod document;
+mod summary;
+#[cfg(test)]
+mod tests;
+mod thresholds;
+mod verdict;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -10,6 +18,9 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::workload::{FaultKind, Workload};
+pub use compare::compare;
+pub use document::Document;
+pub use thresholds::Thresholds;
 
 pub const SCHEMA_VERSION: u32 = 1;
 
@@ -201,6 +212,7 @@ sections! {
     }
 
     /// When each step was seen from outside, in milliseconds after the injection. None if it did not happen.
+    #[derive(Copy)]
     pub struct Anatomy {
         /// The victim's registration left the quorum.
         pub detection_ms: Option<f64>,
@@ -307,7 +319,11 @@ impl Report {
         serde_json::from_value(json).with_context(not_ours)
     }
 
-    pub fn fail(&mut self, outcome: Outcome, problem: String) {
+    pub fn longest_unavailable_ms(&self) -> Option<f64> {
+        self.faults.iter().map(|fault| fault.unavailable_ms).reduce(f64::max)
+    }
+
+    pub(crate) fn fail(&mut self, outcome: Outcome, problem: String) {
         self.outcome = self.outcome.max(outcome);
         self.problems.push(problem);
     }

@@ -47,8 +47,8 @@ impl FaultKind {
         matches!(self, Self::KillLeader | Self::KillFollower | Self::KillController)
     }
 
-    pub fn is_freeze(self) -> bool {
-        matches!(self, Self::FreezeLeader | Self::FreezeFollower)
+    pub fn is_cut(self) -> bool {
+        matches!(self, Self::CutLeader | Self::CutFollower)
     }
 }
 

@@ -1,0 +1,97 @@
+//! All the producers and consumers of a run.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use millrace_client::Producer;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use super::consume::{Ends, consume};
+use super::load::Load;
+use super::produce::{self, produce};
+use super::workers::Workers;
+use crate::audit::{self, Ledger, Reader, Reading, Source};
+use crate::report::Findings;
+use crate::workload::{Rate, Workload};
+
+/// Dropping it stops them all.
+pub(super) struct Clients {
+    pub load: Arc<Load>,
+    source: Source,
+    sending: Workers,
+    reading: Workers,
+    producers: Vec<JoinHandle<Ledger>>,
+    consumers: Vec<JoinHandle<Result<Vec<Reading>>>>,
+    ends: watch::Sender<Ends>,
+}
+
+impl Clients {
+    /// The clock starts once all have connected.
+    pub async fn start(source: Source, workload: &Workload) -> Result<Self> {
+        let consumer_count = workload.subscriptions * workload.consumers;
+        let (sending, reading) =
+            (Workers::new("producer", workload.producers)?, Workers::new("consumer", consumer_count)?);
+        let mut producers = Vec::<Producer>::new();
+        for id in 0..workload.producers {
+            let connecting = produce::connect(source.brokers.clone(), workload.clone(), source.topics.clone());
+            producers.push(sending.of(id).spawn(connecting).await??);
+        }
+        let mut readers = Vec::new();
+        for id in 0..consumer_count {
+            let connecting = Reader::connect(source.clone(), id % workload.consumers, workload.consumers);
+            readers.push(reading.of(id).spawn(connecting).await??);
+        }
+
+        let load = Load::begin(workload.clone(), source.topics.clone(), source.payloads.clone());
+        if let Rate::PerSecond(rate) = workload.rate {
+            load.keep_time(rate.get());
+        }
+        let ends = watch::Sender::default();
+        let start_producer = |(id, producer)| sending.of(id).spawn(produce(producer, id, load.clone()));
+        let producers = producers.into_iter().enumerate().map(start_producer).collect();
+        let start_consumer = |(id, reader)| reading.of(id).spawn(consume(reader, load.clone(), ends.subscribe()));
+        let consumers = readers.into_iter().enumerate().map(start_consumer).collect();
+        Ok(Self { load, source, sending, reading, producers, consumers, ends })
+    }
+
+    pub async fn finish_producing(&mut self) -> Result<Arc<[Ledger]>> {
+        let mut ledgers = Vec::new();
+        for producer in self.producers.drain(..) {
+            ledgers.push(producer.await?);
+        }
+        Ok(ledgers.into())
+    }
+
+    /// Lets the live consumers read up to `ends`. None if there are none.
+    pub async fn finish_consuming(&mut self, ends: &Ends, ledgers: &[Ledger]) -> Result<Option<Findings>> {
+        self.ends.send_replace(ends.clone());
+        let readings = gather(std::mem::take(&mut self.consumers)).await?;
+        Ok((!readings.is_empty()).then(|| audit::conclude(readings, ledgers, false)))
+    }
+
+    pub async fn read_back(&self, ends: &Ends, ledgers: &Arc<[Ledger]>) -> Result<Findings> {
+        let readers = self.load.workload.consumers;
+        let start = |place| {
+            let (source, ends, ledgers) = (self.source.clone(), ends.clone(), ledgers.clone());
+            let read =
+                async move { Reader::connect(source, place, readers).await?.finish(&ends, &ledgers, |_| ()).await };
+            self.reading.of(place).spawn(read)
+        };
+        Ok(audit::conclude(gather((0..readers).map(start).collect()).await?, ledgers, true))
+    }
+
+    /// The CPU time of the thread that has used most.
+    pub async fn busiest_thread(&self) -> Duration {
+        self.sending.busiest().await.max(self.reading.busiest().await)
+    }
+}
+
+async fn gather(readers: Vec<JoinHandle<Result<Vec<Reading>>>>) -> Result<Vec<Reading>> {
+    let mut readings = Vec::new();
+    for reader in readers {
+        readings.extend(reader.await??);
+    }
+    Ok(readings)
+}

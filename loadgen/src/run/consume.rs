@@ -1,0 +1,43 @@
+//! One live consumer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use millrace_client::Offset;
+use tokio::sync::watch;
+
+use super::load::Load;
+use crate::audit::{Handful, Reader, Reading};
+
+/// Where each partition ends. Empty until the producers have finished.
+pub(super) type Ends = Arc<[Offset]>;
+
+pub(super) async fn consume(
+    mut reader: Reader,
+    load: Arc<Load>,
+    mut ends: watch::Receiver<Ends>,
+) -> Result<Vec<Reading>> {
+    let measure = |handful: &Handful| {
+        let (now, mut tally) = (load.meter.now(), load.meter.tally());
+        handful.due_us.iter().for_each(|&due| tally.latencies.end_to_end.record(now.saturating_sub(due), 1));
+        tally.counts.consumed += handful.due_us.len() as u64;
+        tally.counts.passed += handful.passed;
+    };
+    let follow = async {
+        while !load.is_backlog_written(load.counts()) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        loop {
+            match reader.read(&[]).await {
+                Ok(handful) => measure(handful),
+                Err(error) => return error,
+            }
+        }
+    };
+    let ends = tokio::select! {
+        known = async { ends.wait_for(|ends| !ends.is_empty()).await.map(|ends| ends.clone()) } => known?,
+        error = follow => return Err(error),
+    };
+    reader.finish(&ends, &[], measure).await
+}

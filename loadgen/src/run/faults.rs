@@ -1,0 +1,153 @@
+//! One fault, from the choice of its victim to the cluster's recovery.
+
+use std::future::pending;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_lite::future::or;
+use millrace_client::BrokerId;
+use millrace_wire::client::MetadataResponse;
+use tokio::time::{sleep, timeout};
+
+use super::anatomy::Witness;
+use super::meter::{Micros, Outage, micros};
+use super::stage::Stage;
+use super::testbed::Wound;
+use super::victim::{self, partitions};
+use crate::report::{Anatomy, FaultReport, Outcome, Phases};
+use crate::workload::Fault;
+
+/// How much of the calm before and after a fault is measured for comparison.
+const CALM: Micros = 5_000_000;
+/// A broker that takes longer to answer has been harmed.
+const PROBE_LIMIT: Duration = Duration::from_millis(500);
+
+/// The fault's report, and its place among the meter's outages if it was injected.
+pub(super) async fn play(stage: &Stage, fault: Fault) -> (FaultReport, Option<usize>) {
+    let mut episode = Episode {
+        stage,
+        fault,
+        outage: None,
+        report: FaultReport {
+            kind: fault.kind,
+            at_s: fault.at.as_secs_f64(),
+            victim: None,
+            unavailable_ms: 0.0,
+            anatomy: Anatomy::default(),
+            latency_ms: Phases::default(),
+        },
+    };
+    if let Err(error) = episode.play().await {
+        stage.fail(Outcome::Broken, format!("{fault}: {error:#}"));
+    }
+    (episode.report, episode.outage)
+}
+
+/// Adds what the producers saw, which is known only once they have finished.
+pub(super) fn complete(report: &mut FaultReport, outage: &Outage) {
+    report.unavailable_ms = outage.longest_stall as f64 / 1e3;
+    report.anatomy.first_ack_ms = outage.resumed.map(|resumed| (resumed - outage.from) as f64 / 1e3);
+}
+
+struct Episode<'a> {
+    stage: &'a Stage,
+    fault: Fault,
+    outage: Option<usize>,
+    report: FaultReport,
+}
+
+impl Episode<'_> {
+    async fn play(&mut self) -> Result<()> {
+        let Self { stage, fault, .. } = *self;
+        let (load, warmup) = (&stage.load, micros(stage.load.workload.warmup));
+        let due = warmup + micros(fault.at);
+        stage.sleep_within_load(due.saturating_sub(CALM).max(warmup)).await;
+        let before = stage.open_window();
+        stage.sleep_within_load(due).await;
+        ensure!(load.end() > due, "it hit nothing, because the run stopped before its time");
+        let (view, wound, witness) = self.aim().await?;
+
+        self.report.latency_ms.before = stage.close_window(before).summary();
+        let during = stage.open_window();
+        let from = load.meter.now();
+        self.report.at_s = (from - warmup) as f64 / 1e6;
+        let outage = *self.outage.insert(load.meter.tally().begin_outage(from));
+        stage.progress.event(format_args!("{} hits broker {}", fault.kind, wound.broker));
+
+        let clock = || (load.meter.now() - from) as f64 / 1e3;
+        let mut anatomy = Anatomy::default();
+        let observation = async {
+            if let Some(witness) = witness {
+                witness.observe(&stage.topics.admin, &mut anatomy, clock).await;
+            }
+            pending().await
+        };
+        let outcome = or(self.harm_and_heal(&wound, &view, clock), observation).await;
+        let Anatomy { healed_ms, full_isr_ms, .. } = self.report.anatomy;
+        self.report.anatomy = Anatomy { healed_ms, full_isr_ms, ..anatomy };
+        load.meter.tally().outages[outage].until = Some(load.meter.now());
+        self.report.latency_ms.during = stage.close_window(during).summary();
+
+        if !outcome? && anatomy.detection_ms.or(anatomy.election_ms).is_none() {
+            self.report.victim = None;
+            bail!("it hit nothing: broker {} went on answering, and kept its session and its places", wound.broker);
+        }
+        let after = stage.open_window();
+        let later = load.workload.faults.iter().map(|other| warmup + micros(other.at)).find(|&at| at > due);
+        stage.sleep_within_load((load.meter.now() + CALM).min(later.unwrap_or(Micros::MAX))).await;
+        self.report.latency_ms.after = stage.close_window(after).summary();
+        Ok(())
+    }
+
+    async fn aim(&mut self) -> Result<(MetadataResponse, Wound, Option<Witness>)> {
+        let Stage { topics, testbed, .. } = self.stage;
+        let _turn = self.stage.aiming.lock().await;
+        self.stage.totals().await;
+        let (view, raft_leader) = (topics.view().await?, topics.admin.quorum_status().await?.leader);
+        let (kind, wounded) = (self.fault.kind, testbed.wounded());
+        let victim = victim::choose(kind.target(), &view, raft_leader, &wounded);
+        let victim = victim.context("it hit nothing, because no unharmed broker had that role")?;
+        let wound = Wound { kind, broker: BrokerId(victim.broker), endpoint: victim.address.parse()? };
+        let witness = Witness::call(&topics.admin, &view, wound.broker, &wounded).await?;
+        self.report.victim = Some(victim);
+        Ok((view, wound, witness))
+    }
+
+    /// Tells whether the victim was seen to be harmed.
+    async fn harm_and_heal(&mut self, wound: &Wound, view: &MetadataResponse, clock: impl Fn() -> f64) -> Result<bool> {
+        let Stage { topics, testbed, progress, .. } = self.stage;
+        let answers = async || {
+            timeout(PROBE_LIMIT, topics.admin.broker_status(&wound.endpoint, false)).await.is_ok_and(|it| it.is_ok())
+        };
+        let harmed = testbed.harm(wound).await;
+        // Our own signals are sure to land. The user's command may have done nothing.
+        let mut was_felt = testbed.is_local();
+        let probe = async {
+            while !was_felt {
+                was_felt = !answers().await;
+                sleep(PROBE_LIMIT / 10).await;
+            }
+            pending().await
+        };
+        or(sleep(if harmed.is_ok() { self.fault.length } else { Duration::ZERO }), probe).await;
+        harmed.and(testbed.heal(wound).await)?;
+        self.report.anatomy.healed_ms = Some(clock());
+
+        // After a quick restart, a view from before the failover would look whole too.
+        let epochs = |view: &MetadataResponse| partitions(view).map(|it| i64::from(it.partition_epoch.0)).sum::<i64>();
+        let must_change = was_felt && wound.kind.is_kill() && partitions(view).any(|it| it.isr.contains(&wound.broker));
+        let is_back = async |now: &MetadataResponse| {
+            (!must_change || epochs(now) > epochs(view))
+                && now.brokers.iter().any(|broker| broker.id == wound.broker)
+                && answers().await
+        };
+        let death = async {
+            self.stage.broker_death().await;
+            bail!("the cluster could not recover without the broker that ended")
+        };
+        or(topics.wait_until_whole(is_back), death).await?;
+        self.report.anatomy.full_isr_ms = Some(clock());
+        progress.event(format_args!("broker {} is back, and every ISR is full", wound.broker));
+        Ok(was_felt)
+    }
+}

@@ -1,0 +1,73 @@
+//! What the threads of one run share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::sync::Notify;
+
+use super::meter::{Counts, Meter, Micros, micros};
+use super::schedule::Schedule;
+use crate::payload::Payloads;
+use crate::workload::Workload;
+
+/// Records that fall due within this of each other are sent together.
+const SHORTEST_BEAT: Duration = Duration::from_micros(250);
+
+pub(super) struct Load {
+    pub workload: Workload,
+    pub topics: Vec<String>,
+    pub payloads: Arc<Payloads>,
+    pub meter: Meter,
+    pub started: SystemTime,
+    /// Rung when records fall due.
+    pub beat: Notify,
+    end: AtomicU64,
+}
+
+impl Load {
+    /// Starts the clock.
+    pub fn begin(workload: Workload, topics: Vec<String>, payloads: Arc<Payloads>) -> Arc<Self> {
+        let end = if workload.backlog_bytes > 0 { Micros::MAX } else { micros(workload.warmup + workload.duration) };
+        let (meter, started, beat) = (Meter::new(), SystemTime::now(), Notify::new());
+        Arc::new(Self { workload, topics, payloads, meter, started, beat, end: end.into() })
+    }
+
+    /// No record is due from this time on. With a backlog it is not known at first.
+    pub fn end(&self) -> Micros {
+        self.end.load(Ordering::Acquire)
+    }
+
+    pub fn end_by(&self, time: Micros) {
+        self.end.fetch_min(time, Ordering::AcqRel);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.meter.now() >= self.end()
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.meter.tally().counts
+    }
+
+    pub fn is_backlog_written(&self, counts: Counts) -> bool {
+        counts.acked * self.workload.size as u64 >= self.workload.backlog_bytes
+    }
+
+    /// Rings `beat` from a thread of its own. tokio's timers would add a millisecond or two to every latency.
+    pub fn keep_time(self: &Arc<Self>, rate: u64) {
+        let (load, everyone) = (Arc::downgrade(self), Schedule { rate, producer: 0, producers: 1 });
+        std::thread::spawn(move || {
+            while let Some(load) = load.upgrade() {
+                let now = load.meter.now();
+                let has_ended = now >= load.end();
+                load.beat.notify_waiters();
+                if has_ended {
+                    return;
+                }
+                let next = load.meter.instant(everyone.due(everyone.due_before(now + 1)));
+                std::thread::sleep(next.saturating_duration_since(Instant::now()).max(SHORTEST_BEAT));
+            }
+        });
+    }
+}

@@ -1,0 +1,201 @@
+//! Where producers and consumers put their measurements. Times are microseconds from the start of the load.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+
+use crate::report::{Latencies, Percentiles};
+
+pub(super) type Micros = u64;
+
+pub(super) struct Meter {
+    origin: Instant,
+    /// Taken once for each wake-up of a client, not for each record.
+    tally: Mutex<Tally>,
+}
+
+impl Meter {
+    pub fn new() -> Self {
+        Self { origin: Instant::now(), tally: Mutex::default() }
+    }
+
+    pub fn now(&self) -> Micros {
+        micros(self.origin.elapsed())
+    }
+
+    pub fn instant(&self, time: Micros) -> Instant {
+        self.origin + Duration::from_micros(time)
+    }
+
+    pub async fn sleep_until(&self, time: Micros) {
+        tokio::time::sleep_until(self.instant(time).into()).await;
+    }
+
+    pub fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) fn micros(duration: Duration) -> Micros {
+    duration.as_micros() as Micros
+}
+
+#[derive(Default)]
+pub(super) struct Tally {
+    /// Since the recorder last took them.
+    pub latencies: Histograms,
+    pub send_delay: Latency,
+    pub counts: Counts,
+    /// In the order of injection.
+    pub outages: Vec<Outage>,
+    pub first_failure: Option<String>,
+}
+
+impl Tally {
+    /// Returns its place in `outages`.
+    pub fn begin_outage(&mut self, from: Micros) -> usize {
+        self.outages.push(Outage { from, ..Outage::default() });
+        self.outages.len() - 1
+    }
+}
+
+/// Since the start of the load.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Counts {
+    pub sent: u64,
+    pub acked: u64,
+    pub failed: u64,
+    pub unsent: u64,
+    pub consumed: u64,
+    /// Like `consumed`, but with the records that were skipped, so that a loss does not look like lag.
+    pub passed: u64,
+}
+
+impl Counts {
+    pub fn lag(&self, subscriptions: usize) -> u64 {
+        self.passed.checked_div(subscriptions as u64).map_or(0, |passed| self.acked.saturating_sub(passed))
+    }
+}
+
+/// What producers saw around one fault.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Outage {
+    pub from: Micros,
+    /// None until the cluster has recovered.
+    pub until: Option<Micros>,
+    pub longest_stall: Micros,
+    /// When the slowest partition first acknowledged a record that was due after `from`.
+    pub resumed: Option<Micros>,
+}
+
+/// One partition, as one producer sees it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Pulse {
+    last_ack: Micros,
+    /// When the latest acknowledged record was due.
+    last_due: Micros,
+    /// When the oldest record that has been answered since `last_ack` was due. A failure does not end a stall.
+    waiting_since: Option<Micros>,
+}
+
+impl Pulse {
+    pub fn answered(&mut self, due: Micros) {
+        self.waiting_since.get_or_insert(due);
+    }
+
+    /// Records up to the one due at `last_due` were acknowledged.
+    pub fn acknowledged(&mut self, last_due: Micros, now: Micros, outages: &mut [Outage]) {
+        self.end_stall(now, outages);
+        for outage in outages.iter_mut().filter(|outage| self.last_due < outage.from && outage.from <= last_due) {
+            outage.resumed = outage.resumed.max(Some(now));
+        }
+        (self.last_ack, self.last_due) = (now, last_due);
+    }
+
+    /// Time in which nothing was due is no stall, or a low rate would look like an outage.
+    pub fn end_stall(&mut self, now: Micros, outages: &mut [Outage]) {
+        let Some(start) = self.waiting_since.take().map(|since| since.max(self.last_ack)) else { return };
+        for outage in outages.iter_mut().filter(|it| it.from <= now && it.until.is_none_or(|until| start <= until)) {
+            outage.longest_stall = outage.longest_stall.max(now.saturating_sub(start));
+        }
+    }
+}
+
+/// Microseconds, to three significant digits.
+#[derive(Clone)]
+pub(super) struct Latency(pub Histogram<u64>);
+
+impl Default for Latency {
+    fn default() -> Self {
+        Self(Histogram::new(3).expect("three digits are within the library's limit"))
+    }
+}
+
+impl Latency {
+    pub fn record(&mut self, latency: Micros, count: u64) {
+        self.0.record_n(latency, count).expect("the histogram grows to fit");
+    }
+
+    pub fn millis_at(&self, quantile: f64) -> f64 {
+        if self.0.is_empty() { 0.0 } else { self.0.value_at_quantile(quantile) as f64 / 1e3 }
+    }
+
+    pub fn percentiles(&self) -> Percentiles {
+        let [p50, p90, p99, p999] = [0.5, 0.9, 0.99, 0.999].map(|quantile| self.millis_at(quantile));
+        Percentiles { count: self.0.len(), p50, p90, p99, p999, max: self.0.max() as f64 / 1e3 }
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Histograms {
+    pub ack: Latency,
+    pub end_to_end: Latency,
+}
+
+impl Histograms {
+    pub fn add(&mut self, other: &Self) {
+        for (sum, part) in [(&mut self.ack, &other.ack), (&mut self.end_to_end, &other.end_to_end)] {
+            sum.0.add(&part.0).expect("the histogram grows to fit");
+        }
+    }
+
+    pub fn summary(&self) -> Latencies {
+        Latencies { ack: self.ack.percentiles(), end_to_end: self.end_to_end.percentiles() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each event is a record's due time, its time of answer, and whether it was acknowledged.
+    fn outage_seen(events: &[(Micros, Micros, bool)]) -> (Micros, Option<Micros>) {
+        let (mut pulse, mut outages) =
+            (Pulse::default(), [Outage { from: 1000, until: Some(2000), ..Outage::default() }]);
+        for &(due, now, is_acked) in events {
+            pulse.answered(due);
+            if is_acked {
+                pulse.acknowledged(due, now, &mut outages);
+            }
+        }
+        pulse.end_stall(9000, &mut outages);
+        (outages[0].longest_stall, outages[0].resumed)
+    }
+
+    #[test]
+    fn a_stall_runs_from_the_last_acknowledgement_to_the_next() {
+        assert_eq!(outage_seen(&[(980, 995, true), (990, 1400, true), (1010, 1401, true)]), (405, Some(1401)));
+    }
+
+    #[test]
+    fn idle_time_and_stalls_away_from_the_fault_do_not_count() {
+        assert_eq!(outage_seen(&[(0, 900, true), (1500, 1510, true), (2100, 5000, true)]), (10, Some(1510)));
+    }
+
+    #[test]
+    fn failures_do_not_end_a_stall_and_one_that_never_ends_is_counted() {
+        assert_eq!(outage_seen(&[(1100, 1300, false), (1200, 3100, true)]), (2000, Some(3100)));
+        assert_eq!(outage_seen(&[(1100, 1300, false)]), (7900, None));
+    }
+}

@@ -1,0 +1,150 @@
+//! One run: a cluster and fresh topics, the load with its faults, the audit, and the clean-up.
+//!
+//! Producers and consumers have threads of their own, and write to the `meter`. Everything else shares the main
+//! thread through the `stage`.
+
+mod accounts;
+mod anatomy;
+mod clients;
+mod conduct;
+mod consume;
+mod disk;
+mod faults;
+mod intervals;
+mod load;
+mod meter;
+mod produce;
+mod progress;
+mod recorder;
+mod schedule;
+mod stage;
+mod testbed;
+mod topics;
+mod victim;
+mod workers;
+
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Result, bail, ensure};
+use millrace_client::ClientConfig;
+use tokio::task::LocalSet;
+
+use crate::payload::Payloads;
+use crate::report::Report;
+use crate::workload::Workload;
+use crate::{Interrupt, units};
+pub(crate) use progress::Progress;
+use testbed::Testbed;
+use topics::Topics;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct Options {
+    /// Start this many brokers on this machine
+    #[arg(long, value_name = "N", required_unless_present = "brokers", conflicts_with = "brokers")]
+    local: Option<usize>,
+
+    /// Use a cluster that is running already
+    #[arg(long, short, value_name = "HOST:PORT[,...]")]
+    brokers: Option<ClientConfig>,
+
+    /// Where local brokers keep their data, in a new directory that is removed afterwards [default: the first of
+    /// $TMPDIR, /var/tmp and . that is on a disk]
+    #[arg(long, conflicts_with = "brokers")]
+    dir: Option<PathBuf>,
+
+    /// A setting for every local broker. May be repeated
+    #[arg(short = 'X', value_name = "KEY=VALUE", conflicts_with = "brokers")]
+    settings: Vec<String>,
+
+    /// With -b, the shell command that injects each fault. Its environment has MILLRACE_FAULT, MILLRACE_VICTIM_ID,
+    /// MILLRACE_VICTIM_HOST, MILLRACE_VICTIM_PORT and MILLRACE_TOPICS
+    #[arg(long, value_name = "COMMAND", conflicts_with = "local")]
+    fault_cmd: Option<String>,
+
+    /// The shell command that undoes it, in the same environment. It also runs if the run is interrupted
+    #[arg(long, value_name = "COMMAND", conflicts_with = "local", requires = "fault_cmd")]
+    heal_cmd: Option<String>,
+
+    /// Stop before all replicas together hold this much. A local run also stops before half of the free space
+    #[arg(long, value_parser = units::bytes, value_name = "BYTES")]
+    max_disk: Option<u64>,
+
+    /// Leave the topics, or the local brokers' directory, in place
+    #[arg(long)]
+    keep: bool,
+}
+
+/// Ctrl-C or SIGTERM ended the run.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub(crate) struct Interrupted;
+
+/// What a run is asked to do.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan<'a> {
+    pub options: &'a Options,
+    pub workload: &'a Workload,
+    pub interval_log: Option<&'a std::path::Path>,
+    pub progress: Progress,
+}
+
+/// Fails if the load could not begin. Whatever goes wrong after that is in the report.
+pub(crate) async fn run(plan: Plan<'_>, interrupt: &mut Interrupt) -> Result<Report> {
+    let Plan { options, workload, .. } = plan;
+    check_means(options, workload)?;
+    let payloads = Arc::new(Payloads::new(workload)?);
+    let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let name = format!("loadgen-{seconds}-{:06x}", fastrand::u32(..1 << 24));
+    let names: Vec<_> = (0..workload.topics).map(|number| format!("{name}-{number}")).collect();
+
+    let testbed = Rc::new(unless(interrupt, Testbed::open(options, &name, &names)).await?);
+    let topics = Rc::new(unless(interrupt, Topics::connect(&testbed.brokers, names)).await?);
+    let tasks = LocalSet::new();
+    let conducting = tasks.run_until(conduct::conduct(plan, payloads, testbed.clone(), topics.clone()));
+    let outcome = unless(interrupt, conducting).await;
+    drop(tasks);
+
+    let clean_up = async {
+        let mut left = testbed.close().await;
+        if !testbed.is_local() {
+            left.extend(topics.remove(options.keep).await);
+        }
+        Ok(left)
+    };
+    let left_behind = unless(interrupt, clean_up).await.unwrap_or_else(|_| {
+        vec![format!("perhaps a harmed broker and the topics {name}-*: the clean-up was interrupted")]
+    });
+    match outcome {
+        Ok(report) => Ok(Report { left_behind, ..report }),
+        Err(error) => {
+            left_behind.iter().for_each(|what| tracing::warn!("left behind: {what}"));
+            Err(testbed.check().err().filter(|_| !error.is::<Interrupted>()).unwrap_or(error))
+        }
+    }
+}
+
+fn check_means(options: &Options, workload: &Workload) -> Result<()> {
+    if options.local.is_none() {
+        match (workload.faults.is_empty(), options.fault_cmd.is_some()) {
+            (false, false) => bail!("with -b, a fault needs --fault-cmd: the generator signals only its own brokers"),
+            (true, true) => bail!("--fault-cmd needs a time to run at, such as --fault kill-leader@8s"),
+            _ => {}
+        }
+    }
+    for fault in &workload.faults {
+        ensure!(!fault.kind.is_cut() || options.local.is_none(), "{} needs -b and a --fault-cmd", fault.kind);
+    }
+    Ok(())
+}
+
+async fn unless<T>(interrupt: &mut Interrupt, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        () = interrupt.received() => Err(Interrupted.into()),
+        outcome = work => outcome,
+    }
+}

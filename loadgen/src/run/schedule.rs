@@ -1,0 +1,88 @@
+//! When each record is due, and which partition it goes to.
+
+use super::meter::Micros;
+use crate::workload::Keys;
+
+const KEYS: u32 = 10_000;
+
+/// One producer's share of a fixed rate. Record k of the run is due at k / rate, and the producers take turns.
+#[derive(Clone, Copy)]
+pub(super) struct Schedule {
+    pub rate: u64,
+    pub producer: u64,
+    pub producers: u64,
+}
+
+impl Schedule {
+    pub fn due(self, index: u64) -> Micros {
+        (u128::from(index * self.producers + self.producer) * 1_000_000 / u128::from(self.rate)) as Micros
+    }
+
+    /// How many of this producer's records are due before `time`.
+    pub fn due_before(self, time: Micros) -> u64 {
+        let all = (u128::from(time) * u128::from(self.rate)).div_ceil(1_000_000) as u64;
+        all.saturating_sub(self.producer).div_ceil(self.producers)
+    }
+}
+
+/// Spreads records over topics in turn, and within a topic in turn or by key.
+pub(super) struct Router {
+    keys: Keys,
+    topics: usize,
+    partitions: usize,
+    turn: usize,
+    random: fastrand::Rng,
+}
+
+pub(super) struct Route {
+    pub topic: usize,
+    pub index: usize,
+    pub key: Option<[u8; 4]>,
+}
+
+impl Router {
+    pub fn new(keys: Keys, topics: usize, partitions: usize, producer: usize) -> Self {
+        Self { keys, topics, partitions, turn: producer, random: fastrand::Rng::with_seed(producer as u64) }
+    }
+
+    pub fn next(&mut self) -> Route {
+        let (topic, round) = (self.turn % self.topics, self.turn / self.topics);
+        self.turn += 1;
+        let key = match self.keys {
+            Keys::None => return Route { topic, index: round % self.partitions, key: None },
+            Keys::RoundRobin => round as u32 % KEYS,
+            Keys::Random => self.random.u32(..KEYS),
+        };
+        let key = [1000, 100, 10, 1].map(|place| b'0' + (key / place % 10) as u8);
+        Route { topic, index: millrace_client::partition_for_key(&key, self.partitions) as usize, key: Some(key) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_producers_shares_add_up_to_the_rate() {
+        for (rate, producers) in [(1, 1), (7, 3), (20_000, 4), (3_000_001, 5)] {
+            let shares = (0..producers).map(|producer| Schedule { rate, producer, producers });
+            assert_eq!(shares.clone().map(|share| share.due_before(2_000_000)).sum::<u64>(), 2 * rate);
+            for (share, time) in shares.flat_map(|share| [900_000, 1_000_000, 1_234_567].map(|time| (share, time))) {
+                let count = share.due_before(time);
+                assert!(share.due(count - 1) < time && time <= share.due(count));
+            }
+        }
+    }
+
+    #[test]
+    fn every_partition_of_every_topic_gets_its_share() {
+        for keys in [Keys::None, Keys::RoundRobin, Keys::Random] {
+            let (mut router, mut counts) = (Router::new(keys, 2, 4, 1), [[0; 4]; 2]);
+            for route in (0..8000).map(|_| router.next()) {
+                assert_eq!(route.key.is_some(), keys != Keys::None);
+                counts[route.topic][route.index] += 1;
+            }
+            assert!(counts.as_flattened().iter().all(|count| (850..1150).contains(count)), "{keys:?}: {counts:?}");
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The topics that a run makes for itself.
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use millrace_client::{Admin, BrokerId, ClientConfig, ErrorCode, NewTopic, Offset, Position, Setting};
+use millrace_wire::client::MetadataResponse;
+
+use super::victim::partitions;
+use crate::workload::{Acks, Workload};
+
+/// How long replicas may take to join their ISRs, at the start and after a fault.
+const RECOVERY_LIMIT: Duration = Duration::from_secs(60);
+const RETENTION: &str = "retention.ms";
+/// Beyond the length of the run, so that the audit finds every record.
+const RETENTION_MARGIN: Duration = Duration::from_secs(3600);
+
+pub(super) struct Topics {
+    pub names: Vec<String>,
+    pub admin: Admin,
+    /// Those that may exist, and whether each expires its records.
+    made: RefCell<Vec<(String, bool)>>,
+}
+
+impl Topics {
+    pub async fn connect(brokers: &ClientConfig, names: Vec<String>) -> Result<Self> {
+        Ok(Self { names, admin: Admin::connect(brokers).await?, made: RefCell::default() })
+    }
+
+    /// Asks for a short retention unless the workload sets one, and does without it on brokers that have none.
+    pub async fn create(&self, workload: &Workload) -> Result<()> {
+        let mut expires = !workload.topic_settings.contains_key(RETENTION);
+        let retention = (workload.warmup + workload.duration + RETENTION_MARGIN).as_millis().to_string();
+        for name in &self.names {
+            loop {
+                let given = workload.topic_settings.clone().into_iter();
+                let settings = given.chain(expires.then(|| (RETENTION.to_owned(), retention.clone())));
+                let topic = NewTopic {
+                    name: name.clone(),
+                    partitions: workload.partitions as i32,
+                    replication_factor: workload.replicas.map_or(-1, |count| count.try_into().unwrap_or(i16::MAX)),
+                    settings: settings.map(|(name, value)| Setting { name, value }).collect(),
+                };
+                self.made.borrow_mut().push((name.clone(), expires));
+                let Err(error) = self.admin.create_topic(topic).await else { break };
+                if error.code().is_some() {
+                    self.made.borrow_mut().pop();
+                }
+                if !(std::mem::take(&mut expires) && error.code() == Some(ErrorCode::INVALID_CONFIG)) {
+                    return Err(error).with_context(|| format!("cannot create the topic {name}"));
+                }
+            }
+        }
+        self.wait_until_whole(async |_| true).await
+    }
+
+    /// The cluster's metadata, without other people's topics.
+    pub async fn view(&self) -> Result<MetadataResponse> {
+        let mut view = self.admin.metadata().await?;
+        view.topics.retain(|topic| self.names.contains(&topic.name));
+        Ok(view)
+    }
+
+    /// Waits until every partition has a leader and a full ISR, in a view that also passes `check`.
+    pub async fn wait_until_whole(&self, check: impl AsyncFn(&MetadataResponse) -> bool) -> Result<()> {
+        let deadline = Instant::now() + RECOVERY_LIMIT;
+        loop {
+            let obstacle = match self.view().await {
+                Ok(view) => {
+                    let short =
+                        partitions(&view).filter(|it| it.leader == BrokerId::NONE || it.isr.len() < it.replicas.len());
+                    let short = short.count();
+                    if short == 0 && view.topics.len() == self.names.len() && check(&view).await {
+                        return Ok(());
+                    }
+                    format!("{short} partitions lack a leader or a replica")
+                }
+                Err(error) => error.to_string(),
+            };
+            if Instant::now() >= deadline {
+                bail!("the cluster was not whole within {RECOVERY_LIMIT:?}: {obstacle}");
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// Where each partition ends. Under acks 0 and 1 the last records commit a moment after their acknowledgement.
+    pub async fn ends(&self, acks: Acks, acked: u64) -> Result<Vec<Offset>> {
+        let (mut known, mut unchanged_since) = (Vec::new(), Instant::now());
+        let deadline = Instant::now() + RECOVERY_LIMIT;
+        loop {
+            let mut ends = Vec::new();
+            for name in &self.names {
+                ends.extend(self.admin.list_offsets(name, Position::End).await?);
+            }
+            let patience = match (ends.iter().map(|end| end.0 as u64).sum::<u64>() >= acked, acks) {
+                (true, Acks::All) => return Ok(ends),
+                (true, _) => Duration::from_millis(200),
+                (false, _) => Duration::from_secs(3),
+            };
+            if ends != known {
+                (known, unchanged_since) = (ends, Instant::now());
+            }
+            if unchanged_since.elapsed() >= patience || Instant::now() >= deadline {
+                return Ok(known);
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Deletes them, unless they are to be kept. Returns what is left behind.
+    pub async fn remove(&self, keep: bool) -> Vec<String> {
+        let mut reason = keep.then(|| "--keep was given".to_owned());
+        let mut left = Vec::new();
+        for (name, expires) in self.made.take() {
+            if reason.is_none() {
+                let error = self.admin.delete_topic(&name).await.err();
+                let error = error.filter(|error| error.code() != Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
+                reason = error.map(|error| error.to_string());
+            }
+            if let Some(reason) = &reason {
+                let records = if expires { "which expire in about an hour" } else { "which were given no expiry" };
+                left.push(format!("the topic {name} and its records, {records}: {reason}"));
+            }
+        }
+        left
+    }
+}
