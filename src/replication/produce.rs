@@ -109,7 +109,8 @@ impl<L: ReplicaLog> Replicas<L> {
     fn append(&mut self, append: Append, now: Instant) -> Result<(), Refusal> {
         let Append { token, partition, mut batch, acks, deadline } = append;
         // Without a lease another broker may lead by now. Only followers could tell us, and only acks=all asks them.
-        let trusted = acks == Acks::All || self.has_lease(now);
+        let has_lease = self.has_lease(now);
+        let trusted = acks == Acks::All || has_lease;
         let Some(Replica { topic, settings, state, log, role: Role::Leader(leadership), .. }) =
             self.replicas.get_mut(&partition).filter(|_| trusted)
         else {
@@ -133,7 +134,9 @@ impl<L: ReplicaLog> Replicas<L> {
         if header.producer_id.0 >= 0 {
             let known = log.producer(header.producer_id);
             let start = if log.end_offset() == Offset(0) { Some(0) } else { self.refused.lowest(partition, &header) };
-            verdict = judge(&header, known.as_ref(), start)?;
+            // What looks like a gap may be stored by our successor, and a producer that believed in it would give up.
+            let unsure = |refusal: Refusal| ErrorCode::NOT_LEADER_OR_FOLLOWER.because(refusal.message);
+            verdict = judge(&header, known.as_ref(), start).map_err(|it| if has_lease { it } else { unsure(it) })?;
             self.refused.forget(partition, &header);
         }
         let (base_offset, next_offset) = match verdict {

@@ -134,6 +134,15 @@ fn without_a_lease_only_acks_all_and_reads_are_served() {
 }
 
 #[test]
+fn a_leader_that_may_be_deposed_does_not_call_a_sequence_out_of_order() {
+    let mut trio = Trio::new();
+    trio.nodes[0].handle_lease(trio.now);
+    let origin = Origin { producer_id: ProducerId(1), producer_epoch: ProducerEpoch(0), base_sequence: 7 };
+    let token = trio.send(0, Acks::All, origin, b"x");
+    assert_eq!(trio.answer(token), Some(Err(ErrorCode::NOT_LEADER_OR_FOLLOWER)));
+}
+
+#[test]
 fn an_idle_partition_needs_no_ticks_and_its_followers_know_the_watermark() {
     let mut trio = Trio::new();
     trio.produce(0);
