@@ -171,7 +171,7 @@ impl Controller {
 
     pub fn handle_written(&mut self, result: Result<Revision, WriteError>, now: Instant) {
         let summaries = self.writing.take().unwrap_or_default();
-        let Err(error) = result else { return summaries.iter().for_each(|summary| tracing::info!("{summary}")) };
+        let Err(error) = result else { return plan::log(&summaries) };
         tracing::warn!("a write of the controller with epoch {} failed: {error}", self.reign.epoch);
         // The first request may be the cause, and must not hold up the others. Its sender repeats it.
         self.requests.pop_front();

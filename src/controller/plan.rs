@@ -22,6 +22,17 @@ pub struct Write {
     pub summaries: Vec<String>,
 }
 
+/// The commands wait for this, so a write for thousands of partitions is told in full only at the debug level.
+pub fn log(summaries: &[String]) {
+    const MAX_LINES: usize = 100;
+    let (shown, rest) = summaries.split_at(summaries.len().min(MAX_LINES));
+    shown.iter().for_each(|summary| tracing::info!("{summary}"));
+    rest.iter().for_each(|summary| tracing::debug!("{summary}"));
+    if !rest.is_empty() {
+        tracing::info!("and {} more changes in the same write", rest.len());
+    }
+}
+
 impl Controller {
     /// Elections, and the ISR changes that deaths and losses call for. An empty write means that none is left.
     pub(super) fn plan_repairs(&mut self) -> Write {
