@@ -84,6 +84,9 @@ impl Formation {
             };
             format!("broker {id} at {endpoint} {state}")
         });
+        let unlisted = context.mirror.members.iter().filter(|member| !context.settings.is_voter(member.broker));
+        let described = described
+            .chain(unlisted.map(|it| format!("broker {} is a voter but not in controller.quorum.voters", it.broker)));
         let goal = if own.empty {
             "waiting for every voter to form a new cluster, or for the leader of an existing one"
         } else {

@@ -61,7 +61,7 @@ impl Leader {
         let owners: Vec<_> =
             context.mirror.sessions.values().map(|it| (it.opened_by.broker, it.opened_by.incarnation)).collect();
         for (broker, incarnation) in owners {
-            context.send(broker, SessionConfirm { term, incarnation, ..SessionConfirm::default() });
+            announce(term, broker, incarnation, context);
         }
         let mut leader = Self { term, ..Self::default() };
         leader.track_sessions(context);
@@ -72,11 +72,19 @@ impl Leader {
         self.timers.iter().filter(|(_, timer)| timer.health == Health::Suspect).map(|(broker, _)| *broker)
     }
 
-    pub fn handle_message(&mut self, from: BrokerId, message: QuorumMessage, member: &mut Member, context: &Context) {
+    pub fn handle_message(
+        &mut self,
+        from: BrokerId,
+        message: QuorumMessage,
+        member: &mut Member,
+        context: &mut Context,
+    ) {
         match message {
-            QuorumMessage::Heartbeat(heartbeat) if !is_twin(from, heartbeat.incarnation, context) => {
-                self.handle_heartbeat(from, heartbeat, context.now);
+            // A restarted non-voter has to find the leader before it can replace its old session.
+            QuorumMessage::Heartbeat(SessionHeartbeat { incarnation, .. }) if is_twin(from, incarnation, context) => {
+                announce(self.term, from, incarnation, context);
             }
+            QuorumMessage::Heartbeat(heartbeat) => self.handle_heartbeat(from, heartbeat, context.now),
             QuorumMessage::Watch(watch) if !is_twin(from, watch.incarnation, context) => {
                 self.watches.insert(from, watch.after);
             }
@@ -239,6 +247,10 @@ impl Leader {
             context.send(broker, answer);
         }
     }
+}
+
+fn announce(term: u64, to: BrokerId, incarnation: Incarnation, context: &mut Context) {
+    context.send(to, SessionConfirm { term, incarnation, ..SessionConfirm::default() });
 }
 
 fn new_timer(session: &SessionState, context: &Context) -> Timer {

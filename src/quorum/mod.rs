@@ -15,6 +15,8 @@ mod raft_log;
 mod raft_wire;
 mod storage;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod types;
 mod voter;

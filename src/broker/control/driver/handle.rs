@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use async_channel::{Receiver, Sender, bounded};
-use millrace_wire::{ErrorCode, Incarnation, Refusal};
+use millrace_wire::{ErrorCode, Incarnation};
 
 use crate::broker::link::{ControlRequest, ControlResult, FromShard};
 use crate::broker::peers::Local;
@@ -62,7 +62,7 @@ impl ControlHandle {
 
     /// Answered by `deadline`, or soon after.
     pub async fn ask(&self, request: ControlRequest, deadline: Instant) -> ControlResult {
-        let unanswered = |why: &str| Refusal { code: ErrorCode::REQUEST_TIMED_OUT, message: why.to_owned() };
+        let unanswered = |why: &str| ErrorCode::REQUEST_TIMED_OUT.because(why);
         let (reply, answer) = bounded(1);
         let call = Call { request, deadline, reply };
         if let Err(full) = self.calls.try_send(call) {
