@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
+use crate::html::{self, Run};
 use crate::report::{self, Document, Outcome, Report, Thresholds};
 use crate::run::{Interrupted, Options, Plan, Progress, run};
 use crate::workload::Flags;
@@ -87,15 +88,23 @@ struct Pages {
     /// Write the summary as Markdown
     #[arg(long, value_name = "FILE")]
     markdown: Option<PathBuf>,
+
+    /// Write one self-contained page with charts, in which several results are overlaid
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    /// Write the chart of throughput and latency over time as an image, of the first result if there are several
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
 }
 
 impl Pages {
     fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.markdown.iter()
+        self.markdown.iter().chain(&self.html).chain(&self.svg)
     }
 
     /// The summary gives way if a file has taken standard output.
-    fn publish(&self, documents: &[Document], is_stdout_taken: bool) -> Result<()> {
+    fn publish(&self, documents: &[Document], runs: &[Run], is_stdout_taken: bool) -> Result<()> {
         let joined = |render: fn(&Document) -> String| documents.iter().map(render).collect::<Vec<_>>().join("\n");
         let text = joined(Document::text);
         // A reader that has gone away must not cost the files or the exit status.
@@ -103,7 +112,9 @@ impl Pages {
             true => stderr().write_all(text.as_bytes()),
             false => stdout().write_all(text.as_bytes()),
         };
-        self.markdown.iter().try_for_each(|path| write(path, &joined(Document::markdown)))
+        self.markdown.iter().try_for_each(|path| write(path, &joined(Document::markdown)))?;
+        self.html.iter().try_for_each(|path| write(path, &html::page(runs)))?;
+        self.svg.iter().zip(runs).try_for_each(|(path, run)| write(path, &html::failover_chart(run)))
     }
 }
 
@@ -113,12 +124,14 @@ impl Command {
         let outcome = match &self.subcommand {
             None => tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(self.measure()),
             Some(Subcommand::Compare { base, new, tolerance, pages }) => {
-                let (document, outcome) = report::compare(&load(base)?, &load(new)?, *tolerance)?;
-                pages.publish(&[document], false).map(|()| outcome)
+                let (base, new) = (load(base)?, load(new)?);
+                let (document, outcome) = report::compare(&base, &new, *tolerance)?;
+                pages.publish(&[document], &Run::all(base.iter().chain(&new)), false).map(|()| outcome)
             }
             Some(Subcommand::Report { results, pages }) => {
-                let documents: Vec<_> = load(results)?.iter().map(|(_, report)| report.summary()).collect();
-                pages.publish(&documents, false).map(|()| Outcome::Passed)
+                let results = load(results)?;
+                let documents: Vec<_> = results.iter().map(|(_, report)| report.summary()).collect();
+                pages.publish(&documents, &Run::all(&results), false).map(|()| Outcome::Passed)
             }
         };
         match outcome {
@@ -145,7 +158,8 @@ impl Command {
         };
         report.warnings.extend(warnings);
         self.thresholds.apply(&mut report);
-        let published = self.pages.publish(&[report.summary()], self.json.as_deref().is_some_and(is_stdout));
+        let published =
+            self.pages.publish(&[report.summary()], &[Run::new(&report)], self.json.as_deref().is_some_and(is_stdout));
         if let Some(path) = &self.json {
             write(path, &(serde_json::to_string(&report)? + "\n"))?;
         }

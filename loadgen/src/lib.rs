@@ -4,6 +4,7 @@ pub mod audit;
 pub mod cluster;
 mod command;
 mod host;
+mod html;
 mod interrupt;
 pub mod payload;
 pub mod report;

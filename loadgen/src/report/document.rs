@@ -7,7 +7,7 @@ pub struct Document {
     blocks: Vec<Block>,
 }
 
-enum Block {
+pub(crate) enum Block {
     Heading(String),
     Facts(Vec<(&'static str, String)>),
     /// The first row is the header. Every column but the first holds figures.
@@ -15,11 +15,15 @@ enum Block {
 }
 
 impl Document {
-    pub(super) fn heading(&mut self, text: String) {
+    pub(crate) fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    pub(crate) fn heading(&mut self, text: String) {
         self.blocks.push(Block::Heading(text));
     }
 
-    pub(super) fn fact(&mut self, label: &'static str, text: impl Into<String>) {
+    pub(crate) fn fact(&mut self, label: &'static str, text: impl Into<String>) {
         match self.blocks.last_mut() {
             Some(Block::Facts(facts)) => facts.push((label, text.into())),
             _ => self.blocks.push(Block::Facts(vec![(label, text.into())])),

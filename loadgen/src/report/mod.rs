@@ -7,7 +7,7 @@ mod compare;
 mod document;
 mod summary;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod thresholds;
 mod verdict;
 
@@ -19,7 +19,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::workload::{FaultKind, Workload};
 pub use compare::compare;
+pub(crate) use document::Block;
 pub use document::Document;
+pub(crate) use summary::{figure, latency_table};
 pub use thresholds::Thresholds;
 
 pub const SCHEMA_VERSION: u32 = 1;
@@ -295,6 +297,15 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub(crate) fn verdict(self) -> &'static str {
+        match self {
+            Self::Passed => "PASSED",
+            Self::ThresholdMissed => "FAILED: a threshold was missed",
+            Self::Broken => "FAILED: the run was broken",
+            Self::AuditFailed => "FAILED: the audit found damage",
+        }
+    }
+
     /// 2 is taken by usage errors.
     pub fn exit_code(self) -> u8 {
         match self {

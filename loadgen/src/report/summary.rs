@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Document, FaultReport, Findings, Outcome, Percentiles, Report};
+use super::{Document, FaultReport, Findings, Percentiles, Report};
 use crate::units::show_bytes;
 use crate::workload::{Keys, name_of};
 
@@ -11,6 +11,24 @@ impl Report {
         let mut page = Document::default();
         page.heading(format!("Load test: {}", self.workload.name));
         self.describe_setup(&mut page);
+        self.describe_sweep(&mut page);
+        self.describe_load(&mut page);
+        latency_table(&mut page, &[("acknowledged", self.latency_ms.ack), ("end to end", self.latency_ms.end_to_end)]);
+        self.faults.iter().for_each(|fault| describe_fault(&mut page, fault));
+        self.describe_audit(&mut page);
+        page.heading(self.outcome.verdict().to_owned());
+        self.describe_problems(&mut page);
+        page
+    }
+
+    pub(crate) fn describe_problems(&self, page: &mut Document) {
+        self.problems.iter().for_each(|text| page.fact("Problem", text));
+        self.stopped_early.iter().for_each(|reason| page.fact("Warning", format!("Stopped early: {reason}.")));
+        self.warnings.iter().for_each(|text| page.fact("Warning", text));
+        self.left_behind.iter().for_each(|text| page.fact("Left behind", text));
+    }
+
+    pub(crate) fn describe_sweep(&self, page: &mut Document) {
         if !self.sweep.is_empty() {
             let rows = self.sweep.iter().map(|step| {
                 let verdict = if step.within_limit { "yes" } else { "no" };
@@ -18,24 +36,9 @@ impl Report {
             });
             page.table(&["rate tried", "records/s", "p99 ms", "within limit"], rows);
         }
-        self.describe_load(&mut page);
-        latency_table(&mut page, &[("acknowledged", self.latency_ms.ack), ("end to end", self.latency_ms.end_to_end)]);
-        self.faults.iter().for_each(|fault| describe_fault(&mut page, fault));
-        self.describe_audit(&mut page);
-        page.heading(match self.outcome {
-            Outcome::Passed => "PASSED".to_owned(),
-            Outcome::ThresholdMissed => "FAILED: a threshold was missed".to_owned(),
-            Outcome::Broken => "FAILED: the run was broken".to_owned(),
-            Outcome::AuditFailed => "FAILED: the audit found damage".to_owned(),
-        });
-        self.problems.iter().for_each(|text| page.fact("Problem", text));
-        self.stopped_early.iter().for_each(|reason| page.fact("Warning", format!("Stopped early: {reason}.")));
-        self.warnings.iter().for_each(|text| page.fact("Warning", text));
-        self.left_behind.iter().for_each(|text| page.fact("Left behind", text));
-        page
     }
 
-    fn describe_setup(&self, page: &mut Document) {
+    pub(crate) fn describe_setup(&self, page: &mut Document) {
         let Self { workload: load, cluster, host, .. } = self;
         let mut traffic = format!("{} records/s of {} bytes for {:?}", load.rate, load.size, load.duration);
         let extras = [
@@ -75,7 +78,7 @@ impl Report {
         );
     }
 
-    fn describe_load(&self, page: &mut Document) {
+    pub(crate) fn describe_load(&self, page: &mut Document) {
         let Self { throughput: rates, records, consumer_lag: lag, brokers, generator, .. } = self;
         page.heading(format!(
             "{:.0} records/s, {:.1} MB/s ({:.1} MB/s stored by all replicas)",
@@ -106,7 +109,7 @@ impl Report {
         );
     }
 
-    fn describe_audit(&self, page: &mut Document) {
+    pub(crate) fn describe_audit(&self, page: &mut Document) {
         page.heading(format!("Audit {}", if self.audit.passed { "passed" } else { "failed" }));
         let views = [("live consumers", &self.audit.live), ("log read back", &self.audit.log)];
         let views = views.into_iter().filter_map(|(name, findings)| Some((name, findings.as_ref()?)));
@@ -149,7 +152,7 @@ fn describe_fault(
     latency_table(page, &phases.map(|(name, latencies)| (name, latencies.ack)));
 }
 
-fn latency_table(page: &mut Document, rows: &[(&str, Percentiles)]) {
+pub(crate) fn latency_table(page: &mut Document, rows: &[(&str, Percentiles)]) {
     let row = |(name, it): &(&str, Percentiles)| {
         [name.to_string()].into_iter().chain([it.p50, it.p90, it.p99, it.p999, it.max].map(figure)).collect()
     };
@@ -169,7 +172,7 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 /// About three significant digits.
-pub(super) fn figure(value: f64) -> String {
+pub(crate) fn figure(value: f64) -> String {
     let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
     format!("{value:.decimals$}")
 }

@@ -1,7 +1,7 @@
 use super::*;
 
 /// A run of 1,000 records a second, whose p99.9 is twice its p99 and whose one fault cost ten times that.
-pub(super) fn report(p99: f64) -> Report {
+pub(crate) fn report(p99: f64) -> Report {
     let ack = Percentiles { count: 9, p50: 1.0, p90: 1.0, p99, p999: 2.0 * p99, max: 3.0 * p99 };
     let fault = FaultReport {
         kind: FaultKind::KillLeader,

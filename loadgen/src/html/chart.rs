@@ -1,0 +1,122 @@
+//! Draws a line chart as SVG. Places are given as percentages, so that a chart takes any width and its text keeps its size.
+
+use super::CHART_STYLE;
+use super::axis::Axis;
+use super::markup::{Text, each, key, series};
+
+/// The width of a mark's label for each character, in percent of a wide chart.
+const CHARACTER_PERCENT: f64 = 0.85;
+
+pub struct Chart {
+    pub title: String,
+    pub x: Axis,
+    pub y: Axis,
+    pub lines: Vec<Line>,
+    /// In the order of time.
+    pub marks: Vec<Mark>,
+}
+
+pub struct Line {
+    pub name: String,
+    /// A point without a value breaks the line.
+    pub points: Vec<(f64, Option<f64>)>,
+}
+
+/// A fault, in seconds.
+pub struct Mark {
+    /// Its place among the faults of its run, from 1.
+    pub number: usize,
+    pub label: String,
+    pub at: f64,
+    pub available_at: f64,
+    pub recovered_at: f64,
+}
+
+impl Chart {
+    pub fn figure(&self) -> String {
+        let keys = each(self.lines.iter().enumerate(), |(index, line)| key(index, &line.name));
+        let (title, plot) = (Text(&self.title), self.plot(r#"width="100%" height="100%""#));
+        format!(r#"<figure><figcaption><b>{title}</b>{keys}</figcaption><div class="frame">{plot}</div></figure>"#)
+    }
+
+    /// The labels lie outside the box that `place` gives.
+    fn plot(&self, place: &str) -> String {
+        let rows = each(&self.y.ticks, |(value, label)| {
+            let y = 100.0 - self.y.percent(*value);
+            format!(
+                r#"<line class="grid" x2="100%" y1="{y:.2}%" y2="{y:.2}%"/><text class="y" x="-8" y="{y:.2}%" dy="4">{label}</text>"#
+            )
+        });
+        let columns = each(&self.x.ticks, |(value, label)| {
+            let x = self.x.percent(*value);
+            format!(
+                r#"<line class="grid faint" x1="{x:.2}%" x2="{x:.2}%" y2="100%"/><text class="x" x="{x:.2}%" y="100%" dy="18">{label}</text>"#
+            )
+        });
+        // The first line is drawn last, and so lies on top.
+        let lines = each(self.lines.iter().enumerate().rev(), |(index, line)| {
+            format!(r#"<path class="line {}" d="{}"/>"#, series(index), self.path(line))
+        });
+        format!(
+            r#"<svg class="plot" {place} role="img" aria-label="{}">{rows}{columns}{}<svg viewBox="0 0 100 100" preserveAspectRatio="none">{lines}</svg></svg>"#,
+            Text(&self.title),
+            self.faults()
+        )
+    }
+
+    fn path(&self, line: &Line) -> String {
+        each(line.points.split(|(_, y)| y.is_none()), |stretch| {
+            each(stretch.iter().enumerate(), |(index, (x, y))| {
+                let (x, y) = (self.x.percent(*x), 100.0 - self.y.percent(y.unwrap_or(0.0)));
+                // A stroke of no length makes a lone point show as a dot.
+                if index == 0 { format!("M{x:.2} {y:.1}h0") } else { format!("L{x:.2} {y:.1}") }
+            })
+        })
+    }
+
+    fn faults(&self) -> String {
+        let bands = each(&self.marks, |mark| {
+            let x = self.x.percent(mark.at);
+            let band = |class, end| {
+                let width = (self.x.percent(end) - x).max(0.0);
+                format!(r#"<rect class="{class}" x="{x:.2}%" width="{width:.2}%" height="100%"/>"#)
+            };
+            let line = format!(r#"<line class="fault" x1="{x:.2}%" x2="{x:.2}%" y1="-18" y2="100%"/>"#);
+            band("degraded", mark.recovered_at) + &band("outage", mark.available_at) + &line
+        });
+        // Overlaid runs mostly have their faults at the same times, and one label serves them all.
+        let mut labelled: Vec<_> = self.marks.iter().map(|mark| (self.x.percent(mark.at), mark)).collect();
+        labelled.dedup_by(|later, earlier| later.0 - earlier.0 < 3.0);
+        let labels = each(labelled.iter().enumerate(), |(index, (x, mark))| {
+            let room = labelled.get(index + 1).map_or(100.0, |next| next.0) - x;
+            let fits = (mark.label.len() + 3) as f64 * CHARACTER_PERCENT < room;
+            let (number, words) = (mark.number, Text(if fits { &mark.label } else { "" }));
+            format!(
+                r#"<text class="mark" x="{x:.2}%" y="-8" dx="5">{number}<tspan class="wide" dx="5">{words}</tspan></text>"#
+            )
+        });
+        bands + &labels
+    }
+}
+
+/// A file of its own, with the charts one above the other.
+pub fn image(title: &str, charts: &[Chart]) -> String {
+    const PITCH: usize = 262;
+    let height = charts.len() * PITCH + 16;
+    let body = each(charts.iter().enumerate(), |(row, chart)| {
+        let top = row * PITCH + 30;
+        let keys = each(chart.lines.iter().enumerate(), |(index, line)| {
+            format!(r#"<tspan class="{}" dx="14">● {}</tspan>"#, series(index), Text(&line.name))
+        });
+        let plot = chart.plot(&format!(r#"x="72" y="{}" width="800" height="180""#, top + 34));
+        let title = Text(&chart.title);
+        format!(
+            r#"<text class="title" x="20" y="{top}">{title}</text><text class="keys" x="872" y="{top}">{keys}</text>{plot}"#
+        )
+    });
+    format!(
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="900" height="{height}" viewBox="0 0 900 {height}"><title>{}</title><style>{CHART_STYLE}</style><rect class="paper" width="100%" height="100%" rx="10"/>{body}</svg>
+"#,
+        Text(title)
+    )
+}
