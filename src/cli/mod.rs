@@ -3,6 +3,7 @@
 mod client;
 mod cluster;
 mod consume;
+mod doctor;
 mod loadgen;
 mod produce;
 mod quorum;
@@ -41,6 +42,8 @@ enum Command {
     Consume(consume::Args),
     /// Show the cluster's replicated state
     Quorum(quorum::Args),
+    /// Check that this host suits a broker, without changing it
+    Doctor(doctor::Args),
     /// Measure a cluster under load and faults, and audit every acknowledged record
     Loadgen(loadgen::Args),
 }
@@ -54,6 +57,7 @@ impl Command {
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Quorum(args) => quorum::run(args),
+            Self::Doctor(args) => doctor::run(args),
             Self::Loadgen(args) => loadgen::run(args),
         }
     }

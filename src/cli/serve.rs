@@ -17,8 +17,12 @@ pub struct Serve {
 }
 
 impl Serve {
+    pub fn config(&self) -> anyhow::Result<Config> {
+        Ok(Config::load(self.config.as_deref(), &self.overrides)?)
+    }
+
     pub fn run(self) -> anyhow::Result<()> {
-        let config = Config::load(self.config.as_deref(), &self.overrides)?;
+        let config = self.config()?;
         runtime::process::prepare();
         api::serve(config)
     }

@@ -10,6 +10,7 @@ pub mod probe;
 pub mod process;
 mod readiness;
 mod splice;
+pub mod survey;
 mod time;
 
 pub use budget::{Budget, Permit};

@@ -16,29 +16,17 @@ const MIN_KERNEL: (u32, u32) = (5, 8);
 const MIN_MEMLOCK_BYTES: u64 = 512 << 10;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;
 
-const RAISE_MEMLOCK: &str = "raise it to 8 MiB or more with `ulimit -l 8192`, `LimitMEMLOCK=8M` in the systemd unit, \
-                             or `docker run --ulimit memlock=8388608`";
-const MOVE_DATA: &str = "put log.dirs on ext4 or XFS: in Docker use a volume, not a bind mount from macOS or Windows, \
-                         and in WSL use a Linux directory, not /mnt/c";
+pub const RAISE_MEMLOCK: &str = "raise it to 8 MiB or more with `ulimit -l 8192`, `LimitMEMLOCK=8M` in the systemd \
+                                 unit, or `docker run --ulimit memlock=8388608`";
+pub const MOVE_DATA: &str = "put log.dirs on ext4 or XFS: in Docker use a volume, not a bind mount from macOS or \
+                             Windows, and in WSL use a Linux directory, not /mnt/c";
 
-/// Blocks, and is meant to run before any executor. `dir` must exist, and be locked by this process.
+/// Blocks, and is meant to run before any executor. `dir` must exist.
 pub fn check(dir: &Path) -> io::Result<Caching> {
-    check_kernel(&rustix::system::uname().release().to_string_lossy())?;
-    let limit = getrlimit(Resource::Memlock);
-    let _ = setrlimit(Resource::Memlock, Rlimit { current: limit.maximum, ..limit });
-    check_memlock(getrlimit(Resource::Memlock).current)?;
-    if let Err(error) = IoUring::new(2).and_then(|ring| ring.submit()) {
-        let disabled = fs::read_to_string("/proc/sys/kernel/io_uring_disabled").unwrap_or_default();
-        return Err(io::Error::other(explain_io_uring(&error, disabled.trim())));
-    }
-
-    let path = dir.join("probe.tmp");
-    let lacks = probe_filesystem(&path);
-    let _ = fs::remove_file(&path);
-    let Lacks { direct_io, preallocation } = lacks.map_err(|error| {
-        let fix = "check the directory's owner, permissions and free space";
-        io::Error::new(error.kind(), format!("cannot write {}: {error}; {fix}", path.display()))
-    })?;
+    kernel()?;
+    memlock()?;
+    io_uring()?;
+    let Lacks { direct_io, preallocation } = filesystem(dir)?;
     if preallocation {
         tracing::warn!("{} does not support fallocate, so appends are slower; {MOVE_DATA}", dir.display());
     }
@@ -47,31 +35,79 @@ pub fn check(dir: &Path) -> io::Result<Caching> {
     Ok(Caching::Buffered)
 }
 
-fn check_kernel(release: &str) -> io::Result<()> {
+/// Returns its release.
+pub fn kernel() -> Result<String, Unfit> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    check_kernel(&release).map(|()| release)
+}
+
+/// Raises this process's limit as far as it may go, and returns it. None is no limit.
+pub fn memlock() -> Result<Option<u64>, Unfit> {
+    let limit = getrlimit(Resource::Memlock);
+    let _ = setrlimit(Resource::Memlock, Rlimit { current: limit.maximum, ..limit });
+    let limit = getrlimit(Resource::Memlock).current;
+    check_memlock(limit).map(|()| limit)
+}
+
+pub fn io_uring() -> Result<(), Unfit> {
+    IoUring::new(2).and_then(|ring| ring.submit()).map(drop).map_err(|error| {
+        let disabled = fs::read_to_string("/proc/sys/kernel/io_uring_disabled").unwrap_or_default();
+        explain_io_uring(&error, disabled.trim())
+    })
+}
+
+pub fn filesystem(dir: &Path) -> Result<Lacks, Unfit> {
+    probe_filesystem(dir).map_err(|error| Unfit::unwritable(dir, &error))
+}
+
+/// Why a broker cannot run here.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}: {fix}")]
+pub struct Unfit {
+    pub cause: String,
+    pub fix: String,
+}
+
+impl Unfit {
+    pub(super) fn unwritable(dir: &Path, error: &io::Error) -> Self {
+        let fix = "check the directory's owner, permissions and free space".to_owned();
+        Self { cause: format!("cannot write in {}: {error}", dir.display()), fix }
+    }
+}
+
+impl From<Unfit> for io::Error {
+    fn from(unfit: Unfit) -> Self {
+        Self::other(unfit)
+    }
+}
+
+fn check_kernel(release: &str) -> Result<(), Unfit> {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
     match (numbers.next(), numbers.next()) {
-        (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < MIN_KERNEL => Err(io::Error::other(format!(
-            "the broker needs the io_uring of Linux {}.{} or later, and this is {release}: upgrade the kernel \
-             (on Windows, use WSL 2 and run `wsl --update`)",
-            MIN_KERNEL.0, MIN_KERNEL.1
-        ))),
+        (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < MIN_KERNEL => Err(Unfit {
+            cause: format!(
+                "the broker needs the io_uring of Linux {}.{} or later, and this is {release}",
+                MIN_KERNEL.0, MIN_KERNEL.1
+            ),
+            fix: "upgrade the kernel (on Windows, use WSL 2 and run `wsl --update`)".to_owned(),
+        }),
         _ => Ok(()),
     }
 }
 
-fn check_memlock(limit: Option<u64>) -> io::Result<()> {
+fn check_memlock(limit: Option<u64>) -> Result<(), Unfit> {
     match limit {
-        Some(bytes) if bytes < MIN_MEMLOCK_BYTES => Err(io::Error::other(format!(
-            "io_uring needs locked memory, and the memlock limit is only {} KiB: {RAISE_MEMLOCK}",
-            bytes >> 10
-        ))),
+        Some(bytes) if bytes < MIN_MEMLOCK_BYTES => Err(Unfit {
+            cause: format!("io_uring needs locked memory, and the memlock limit is only {} KiB", bytes >> 10),
+            fix: RAISE_MEMLOCK.to_owned(),
+        }),
         _ => Ok(()),
     }
 }
 
 /// `disabled` is the value of `kernel.io_uring_disabled`.
-fn explain_io_uring(error: &io::Error, disabled: &str) -> String {
-    let advice = match (error.raw_os_error(), disabled) {
+fn explain_io_uring(error: &io::Error, disabled: &str) -> Unfit {
+    let fix = match (error.raw_os_error(), disabled) {
         (Some(libc::ENOMEM), _) => format!("this user's memlock limit is used up; {RAISE_MEMLOCK}"),
         (Some(libc::EMFILE | libc::ENFILE), _) => "no descriptors are left; raise `ulimit -n`".to_owned(),
         (Some(libc::EPERM), "1" | "2") => {
@@ -82,18 +118,30 @@ fn explain_io_uring(error: &io::Error, disabled: &str) -> String {
               `--security-opt seccomp=unconfined`"
             .to_owned(),
     };
-    format!("io_uring is not available ({error}): {advice}")
+    Unfit { cause: format!("io_uring is not available ({error})"), fix }
 }
 
-#[derive(Debug)]
-struct Lacks {
+#[derive(Clone, Debug, Default)]
+pub struct Lacks {
     /// Why it cannot be used.
-    direct_io: Option<String>,
-    preallocation: bool,
+    pub direct_io: Option<String>,
+    pub preallocation: bool,
 }
 
-fn probe_filesystem(path: &Path) -> io::Result<Lacks> {
-    let file = File::create(path)?;
+/// A file without a name, so that nothing is left however the process ends.
+pub(super) fn scratch_file(dir: &Path, caching: Caching) -> io::Result<File> {
+    let flags = if caching == Caching::Direct { libc::O_DIRECT } else { 0 };
+    File::options().write(true).custom_flags(flags | libc::O_TMPFILE).open(dir).or_else(|_| {
+        // Not every filesystem has O_TMPFILE. One that refuses O_DIRECT creates the file all the same.
+        let path = dir.join(format!("probe-{:x}.tmp", super::process::random_seed()));
+        let file = File::options().write(true).create_new(true).custom_flags(flags).open(&path);
+        let _ = fs::remove_file(&path);
+        file
+    })
+}
+
+fn probe_filesystem(dir: &Path) -> io::Result<Lacks> {
+    let file = scratch_file(dir, Caching::Buffered)?;
     let preallocation = match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, 2 * BLOCK_BYTES) {
         Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::NOSYS) => true,
         allocated => allocated.map(|()| false)?,
@@ -106,7 +154,7 @@ fn probe_filesystem(path: &Path) -> io::Result<Lacks> {
     } else if u64::from(alignment) > BLOCK_BYTES {
         Some(format!("its device needs an alignment of {alignment} bytes, and the most supported is {BLOCK_BYTES}"))
     } else {
-        match write_directly(path) {
+        match write_directly(dir) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP)) => {
                 Some("its filesystem refuses direct writes".to_owned())
             }
@@ -116,8 +164,8 @@ fn probe_filesystem(path: &Path) -> io::Result<Lacks> {
     Ok(Lacks { direct_io, preallocation })
 }
 
-fn write_directly(path: &Path) -> io::Result<()> {
-    let file = File::options().write(true).custom_flags(libc::O_DIRECT).open(path)?;
+fn write_directly(dir: &Path) -> io::Result<()> {
+    let file = scratch_file(dir, Caching::Direct)?;
     let block = Buffer::from(&[0; BLOCK_BYTES as usize][..]);
     block.slices().try_for_each(|aligned| file.write_all_at(aligned, BLOCK_BYTES))
 }
@@ -160,7 +208,7 @@ mod tests {
             (libc::EPERM, "2", "sysctl -w"),
             (libc::ENOMEM, "0", "LimitMEMLOCK"),
         ] {
-            assert!(explain_io_uring(&io::Error::from_raw_os_error(code), disabled).contains(fix), "{code}");
+            assert!(explain_io_uring(&io::Error::from_raw_os_error(code), disabled).fix.contains(fix), "{code}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod data_loss;
+mod doctor;
 mod failover;
 mod harness;
 mod protocol;
@@ -10,3 +11,4 @@ mod sim;
 mod start_up;
 mod storage;
 mod topics;
+mod tuning;
