@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -56,6 +57,7 @@ struct Handle {
     endpoint: Endpoint,
     /// Bounded by the callers, each of which limits what it has in flight.
     outgoing: mpsc::UnboundedSender<Outgoing>,
+    greeted: Arc<AtomicBool>,
     _stop_on_drop: oneshot::Sender<()>,
 }
 
@@ -63,9 +65,9 @@ impl Connection {
     pub fn open(route: Route) -> Self {
         let (outgoing, queue) = mpsc::unbounded_channel();
         let (_stop_on_drop, stopped) = oneshot::channel();
-        let endpoint = route.endpoint.clone();
-        tokio::spawn(run(route, queue, stopped));
-        Self(Arc::new(Handle { endpoint, outgoing, _stop_on_drop }))
+        let (endpoint, greeted) = (route.endpoint.clone(), Arc::<AtomicBool>::default());
+        tokio::spawn(run(route, queue, greeted.clone(), stopped));
+        Self(Arc::new(Handle { endpoint, outgoing, greeted, _stop_on_drop }))
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -74,6 +76,10 @@ impl Connection {
 
     pub fn is_closed(&self) -> bool {
         self.0.outgoing.is_closed()
+    }
+
+    pub fn is_greeted(&self) -> bool {
+        self.0.greeted.load(Ordering::Relaxed)
     }
 
     /// Resolves once the broker has answered the greeting, which a frozen one does not.
@@ -130,10 +136,16 @@ impl Future for Call {
     }
 }
 
-async fn run(route: Route, mut queue: mpsc::UnboundedReceiver<Outgoing>, stopped: oneshot::Receiver<()>) {
+async fn run(
+    route: Route,
+    mut queue: mpsc::UnboundedReceiver<Outgoing>,
+    greeted: Arc<AtomicBool>,
+    stopped: oneshot::Receiver<()>,
+) {
     let awaited = Awaited::default();
     let traffic = async {
         let mut stream = timeout(GREETING_TIMEOUT, greet(&route)).await??;
+        greeted.store(true, Ordering::Relaxed);
         let (reader, writer) = stream.split();
         tokio::select! {
             error = read_responses(reader, &awaited) => error,

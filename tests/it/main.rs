@@ -1,6 +1,8 @@
 //! Tests of whole brokers and clusters, in one binary because linking is slow.
 
 mod bad_input;
+mod client;
+mod commands;
 mod data_loss;
 mod doctor;
 mod failover;

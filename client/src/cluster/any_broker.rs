@@ -91,7 +91,10 @@ impl Cluster {
                     return Ok(connection);
                 }
                 Err(error) => {
-                    self.disconnect(&route);
+                    // One that is still connecting may only be waiting for a slow name server.
+                    if connection.is_greeted() {
+                        self.disconnect(&route);
+                    }
                     faults.push(error.to_string());
                 }
             }

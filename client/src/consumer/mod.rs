@@ -14,11 +14,11 @@ use bytes::Bytes;
 use cursor::Cursor;
 use futures_lite::{Stream, StreamExt};
 use millrace_wire::batch::Headers;
-use millrace_wire::{Offset, PartitionId, TopicState};
+use millrace_wire::{Offset, PartitionId, TopicId, TopicState};
 use source::{Cursors, Source};
 use tokio::time::Sleep;
 
-use crate::cluster::{Cluster, View, Watchers};
+use crate::cluster::{Cluster, Watchers};
 use crate::connection::Route;
 use crate::{ClientConfig, Error, Position};
 
@@ -61,6 +61,7 @@ pub struct Consumer {
     cluster: Arc<Cluster>,
     _watchers: Watchers,
     view_changed: Pin<Box<dyn Future<Output = ()> + Send + Sync>>,
+    topic_ids: BTreeMap<Arc<str>, TopicId>,
     cursors: Cursors,
     sources: BTreeMap<Route, Source>,
     /// The partition whose turn it is.
@@ -78,6 +79,7 @@ impl Consumer {
             config,
             cluster,
             _watchers,
+            topic_ids: BTreeMap::new(),
             cursors: Cursors::new(),
             sources: BTreeMap::new(),
             current: PartitionId::default(),
@@ -105,8 +107,9 @@ impl Consumer {
     }
 
     pub fn unassign(&mut self, topic: &str, partition: i32) {
-        self.cursors.retain(|id, cursor| id.index != partition || *cursor.topic != *topic);
-        self.reroute();
+        if let Some(&topic) = self.topic_ids.get(topic) {
+            self.cursors.remove(&PartitionId { topic, index: partition });
+        }
     }
 
     /// The offset of the next record of an assigned partition.
@@ -125,16 +128,15 @@ impl Consumer {
     }
 
     fn cursor(&self, topic: &str, partition: i32) -> Option<&Cursor> {
-        self.cursors
-            .iter()
-            .find(|(id, cursor)| id.index == partition && *cursor.topic == *topic)
-            .map(|(_, found)| found)
+        self.cursors.get(&PartitionId { topic: *self.topic_ids.get(topic)?, index: partition })
     }
 
     async fn place(&mut self, topic: &TopicState, indexes: &[i32], from: Position) -> Result<Vec<Offset>, Error> {
         let offsets = self.cluster.offsets(topic, indexes, from).await?;
         let name = Arc::<str>::from(topic.name.as_str());
-        self.cursors.retain(|id, cursor| id.topic == topic.id || cursor.topic != name);
+        if let Some(deleted) = self.topic_ids.insert(name.clone(), topic.id).filter(|old| *old != topic.id) {
+            self.cursors.retain(|id, _| id.topic != deleted);
+        }
         for (&index, &offset) in indexes.iter().zip(&offsets) {
             self.cursors.insert(PartitionId { topic: topic.id, index }, Cursor::new(name.clone(), index, offset));
         }
@@ -144,7 +146,7 @@ impl Consumer {
 
     /// Groups the partitions by the shard that leads them. A shard with a new partition or epoch is asked afresh.
     fn reroute(&mut self) {
-        let view: Arc<View> = self.cluster.view();
+        let view = self.cluster.view();
         self.sources.values_mut().for_each(|source| source.members.clear());
         for (&id, cursor) in &mut self.cursors {
             let topic = view.topic(&cursor.topic).filter(|topic| topic.id == id.topic);
