@@ -1,14 +1,17 @@
 //! Single-threaded executors and their tasks.
 
 use std::cell::RefCell;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
-use std::sync::mpsc;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{io, panic, thread};
 
 use glommio::{LocalExecutor, LocalExecutorBuilder, Placement, PoolPlacement};
+
+use super::rescue::{Rescue, Watch};
 
 /// How long tasks may run before timers and sockets get a turn. glommio's default of 100 ms delays both by as much.
 const PREEMPT_AFTER: Duration = Duration::from_micros(250);
@@ -37,7 +40,7 @@ where
     F: Future<Output: Send + 'static>,
 {
     let (started, outcome) = mpsc::sync_channel(1);
-    let thread = thread::Builder::new().name(name.to_owned()).spawn(move || match build(cpu) {
+    let thread = thread::Builder::new().name(name.to_owned()).spawn(move || match Local::new(cpu, PREEMPT_AFTER) {
         Ok(executor) => {
             started.send(Ok(())).ok()?;
             Some(executor.run(async move { main().await }))
@@ -51,33 +54,77 @@ where
 
 /// Runs `future` on an unpinned executor on this thread, which must not already have one.
 pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
-    Ok(build(None)?.run(future))
+    Ok(Local::new(None, PREEMPT_AFTER)?.run(future))
 }
 
-fn build(cpu: Option<usize>) -> io::Result<LocalExecutor> {
-    let builder = LocalExecutorBuilder::new(cpu.map_or(Placement::Unbound, Placement::Fixed))
-        .preempt_timer(PREEMPT_AFTER)
-        .io_memory(LOCKED_BYTES)
-        .blocking_thread_pool_placement(PoolPlacement::Unbound(1));
-    builder.make().map_err(|error| io::Error::other(error.to_string()))
+thread_local!(static RESCUE: RefCell<Option<Arc<Rescue>>> = const { RefCell::new(None) });
+
+/// This thread's executor.
+struct Local {
+    /// Gives the rescue something to wake, even before the first task has run.
+    _idler: glommio::Task<()>,
+    executor: LocalExecutor,
+    rescue: Arc<Rescue>,
+}
+
+impl Local {
+    fn new(cpu: Option<usize>, preempt_after: Duration) -> io::Result<Self> {
+        let waker = Arc::new(OnceLock::new());
+        let builder = LocalExecutorBuilder::new(cpu.map_or(Placement::Unbound, Placement::Fixed))
+            .preempt_timer(preempt_after)
+            .io_memory(LOCKED_BYTES)
+            .blocking_thread_pool_placement(PoolPlacement::Unbound(1));
+        let executor = builder.make().map_err(|error| io::Error::other(error.to_string()))?;
+        let rescue = Rescue::start(waker.clone())?;
+        let _idler = executor.spawn(poll_fn(move |context| {
+            waker.get_or_init(|| context.waker().clone());
+            Poll::Pending
+        }));
+        Ok(Self { _idler, executor, rescue })
+    }
+
+    fn run<T>(self, future: impl Future<Output = T>) -> T {
+        RESCUE.set(Some(self.rescue.clone()));
+        self.executor.run(Watch::over(self.rescue.clone(), future).1)
+    }
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        self.rescue.stop();
+    }
 }
 
 /// Starts a task on this executor and lets it run to its end.
 pub fn spawn(future: impl Future<Output = ()> + 'static) {
-    drop(Task::spawn(future).0.detach());
+    drop(schedule(future).0.detach());
 }
 
 /// A task on this executor. Awaiting it gives its result, and dropping it cancels it.
 #[must_use = "dropping a task cancels it"]
-pub struct Task<T>(glommio::Task<T>);
+pub struct Task<T>(glommio::Task<T>, Arc<Watch>);
 
 impl<T: 'static> Task<T> {
     /// The future is first polled once the caller has given way, so the caller may hold a `RefCell` borrow.
     pub fn spawn(future: impl Future<Output = T> + 'static) -> Self {
-        // `spawn_local` would poll it before returning.
-        let task = glommio::spawn_local_into(future, glommio::TaskQueueHandle::default());
-        Self(task.expect("the default task queue always exists"))
+        let (task, watch) = schedule(future);
+        Self(task, watch)
     }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.1.mark_ready();
+    }
+}
+
+/// Every task must be made here, or it could be forgotten: see `rescue`.
+fn schedule<T: 'static>(future: impl Future<Output = T> + 'static) -> (glommio::Task<T>, Arc<Watch>) {
+    let rescue = RESCUE.with_borrow(Option::clone).expect("tasks are spawned on an executor");
+    let (watch, future) = Watch::over(rescue, future);
+    // `spawn_local` would poll it before returning.
+    let task = glommio::spawn_local_into(future, glommio::TaskQueueHandle::default());
+    (task.expect("the default task queue always exists"), watch)
 }
 
 impl<T> Future for Task<T> {
@@ -146,6 +193,21 @@ mod tests {
     fn a_cpu_that_does_not_exist_is_an_error() {
         let error = spawn_executor("shard-7", Some(100_000), || async {}).err().unwrap();
         assert!(error.to_string().contains("shard-7"), "{error}");
+    }
+
+    #[test]
+    fn a_time_slice_that_ends_before_any_task_has_run_loses_no_wake_up() {
+        let (done, finished) = mpsc::channel();
+        thread::spawn(move || {
+            Local::new(None, Duration::from_micros(40)).unwrap().run(async {
+                for _ in 0..500 {
+                    Task::spawn(unblock(|| ())).await.unwrap();
+                    crate::runtime::sleep(Duration::from_micros(100)).await;
+                }
+            });
+            done.send(()).unwrap();
+        });
+        finished.recv_timeout(Duration::from_secs(60)).unwrap();
     }
 
     #[test]

@@ -9,6 +9,7 @@ mod notify;
 pub mod probe;
 pub mod process;
 mod readiness;
+mod rescue;
 mod splice;
 pub mod survey;
 mod time;

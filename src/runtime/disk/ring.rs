@@ -14,18 +14,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use glommio::io::PollableFd;
 use io_uring::{IoUring, opcode, squeue, types};
 use rustc_hash::FxHashMap;
 
 use super::buffer::{Aligned, Buffer};
+use crate::runtime::readiness::readable;
+use crate::runtime::{Task, sleep};
 
 /// Linux's limit for one vectored write.
 const MAX_VECTORS: usize = 1024;
 
 pub(super) struct Ring {
     queues: Rc<Queues>,
-    _reaper: glommio::Task<()>,
+    _reaper: Task<()>,
 }
 
 struct Queues {
@@ -45,13 +46,13 @@ struct Operation<T: ?Sized> {
 impl Ring {
     pub fn new() -> io::Result<Self> {
         let ring = IoUring::builder().setup_cqsize(1024).build(32)?;
-        let watched = PollableFd::new(ring.as_raw_fd())?;
+        let watched = ring.as_raw_fd();
         let queues = Rc::new(Queues { ring: ring.into(), in_flight: RefCell::default(), next_id: Cell::new(0) });
         let reaped = queues.clone();
-        let reaper = glommio::spawn_local(async move {
+        let reaper = Task::spawn(async move {
             loop {
-                if watched.readable().await.is_err() {
-                    glommio::timer::sleep(std::time::Duration::from_millis(1)).await;
+                if readable(&watched).await.is_err() {
+                    sleep(std::time::Duration::from_millis(1)).await;
                 }
                 reaped.reap();
             }
