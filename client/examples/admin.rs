@@ -8,7 +8,13 @@ use millrace_client::{Admin, ErrorCode, NewTopic, Position};
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let brokers = std::env::args().nth(1).unwrap_or("127.0.0.1:9092".into()).parse()?;
     let admin = Admin::connect(&brokers).await?;
-    let topic = NewTopic { name: "greetings".into(), partitions: 3, replication_factor: -1, settings: Vec::new() };
+    let topic = NewTopic {
+        name: "greetings".into(),
+        partitions: 3,
+        replication_factor: -1,
+        settings: Vec::new(),
+        ..Default::default()
+    };
     match admin.create_topic(topic).await {
         Err(error) if error.code() == Some(ErrorCode::TOPIC_ALREADY_EXISTS) => {}
         created => created?,

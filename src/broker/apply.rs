@@ -41,7 +41,7 @@ pub fn apply<S: Logs>(
         ToShards::Resign => replicas.handle_resign(),
         ToShards::IsrRefused(proposal) => replicas.handle_isr_refused(proposal),
         ToShards::Metadata(metadata) => {
-            replicas.handle_brokers(metadata.brokers.iter().map(|(&id, broker)| (id, broker.info.shards)).collect());
+            replicas.handle_brokers(metadata.brokers.iter().map(|(&id, broker)| (id, broker.shards)).collect());
         }
         ToShards::LeaderAndIsr(topics) => topics.iter().for_each(|topic| assign(topic, replicas, logs, defaults)),
         ToShards::Delete(partitions) => {

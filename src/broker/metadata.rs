@@ -4,13 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use millrace_wire::client::BrokerInfo;
-use millrace_wire::{BrokerId, ClusterId, Endpoint, PartitionId, PartitionState, Revision, TopicId, TopicState};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LiveBroker {
-    pub info: BrokerInfo,
-    pub peer: Endpoint,
-}
+use millrace_wire::controller::BrokerAddresses;
+use millrace_wire::{BrokerId, ClusterId, PartitionId, PartitionState, Revision, TopicId, TopicState};
 
 /// Topics are shared between snapshots, so an update copies only the ones that it changes.
 #[derive(Clone, Debug, Default)]
@@ -19,13 +14,24 @@ pub struct Metadata {
     /// The quorum revision that the controller had reached. Zero until one has been heard from.
     pub revision: Revision,
     pub controller: Option<BrokerId>,
-    pub brokers: BTreeMap<BrokerId, LiveBroker>,
+    pub brokers: BTreeMap<BrokerId, BrokerAddresses>,
     /// Each topic's partitions are complete and in index order.
     pub topics: BTreeMap<TopicId, Arc<TopicState>>,
     pub topic_ids: BTreeMap<String, TopicId>,
 }
 
 impl Metadata {
+    /// A live broker as the clients of `listener` know it. None if it has no listener of that name.
+    pub fn broker_on(&self, id: BrokerId, listener: &str) -> Option<BrokerInfo> {
+        let BrokerAddresses { listeners, rack, shards, .. } = self.brokers.get(&id)?;
+        let endpoint = listeners.iter().find(|known| known.name == listener)?.endpoint.clone();
+        Some(BrokerInfo { id, endpoint, rack: rack.clone(), shards: *shards })
+    }
+
+    pub fn brokers_on(&self, listener: &str) -> Vec<BrokerInfo> {
+        self.brokers.keys().filter_map(|&id| self.broker_on(id, listener)).collect()
+    }
+
     pub fn topic_named(&self, name: &str) -> Option<&Arc<TopicState>> {
         self.topics.get(self.topic_ids.get(name)?)
     }

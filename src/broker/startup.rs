@@ -19,8 +19,10 @@ use crate::runtime::{self, Task, probe, process};
 const QUEUED_COMMANDS: usize = 256;
 const QUEUED_CONNECTIONS: usize = 256;
 
-/// Takes over a client's new connection, on the shard that it is given.
-pub type Accept = fn(&Rc<Shard>, Stream);
+/// Takes over a client's new connection, on the shard that it is given. The string names its listener.
+pub type Accept = fn(&Rc<Shard>, Stream, Arc<str>);
+
+type NamedListener = (Listener, Arc<str>);
 
 /// Runs a broker until SIGTERM or SIGINT, or until any part of it fails.
 pub fn run(mut config: Config, accept: Accept) -> Result<()> {
@@ -36,19 +38,21 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let (router, jobs) = Router::new(shards);
     let common = Arc::new(Common { config: config.clone(), router, control: control.clone() });
     let (finished, outcomes) = mpsc::channel();
-    let (mut links, mut clients) = (Vec::new(), Some(clients));
+    let (mut links, mut clients) = (Vec::new(), clients);
     for (((index, cpu), jobs), logs) in (0..).zip(cpus).zip(jobs).zip(logs) {
         let (commands, connections) = (bounded(QUEUED_COMMANDS), bounded(QUEUED_CONNECTIONS));
         let progress = Arc::new(Progress::default());
         links.push(ShardLink { commands: commands.0, connections: connections.0, progress: progress.clone() });
         let inputs = Inputs { commands: commands.1, connections: connections.1, jobs, progress };
-        let (common, finished, clients) = (common.clone(), finished.clone(), clients.take());
+        let (common, finished, clients) = (common.clone(), finished.clone(), std::mem::take(&mut clients));
         runtime::spawn_executor(&format!("shard-{index}"), cpu, async move || {
             let serve = async {
                 let settings = StoreSettings::new(shards, common.config.cache_bytes);
                 let store = Store::open(disk::open(caching)?, &common.config.log_dir, index, settings, logs);
                 let shard = Shard::new(index, common, store);
-                let _accepting = clients.map(|listener| Task::spawn(accept_clients(shard.clone(), listener, accept)));
+                let accepting = |(socket, name)| Task::spawn(accept_clients(shard.clone(), socket, name, accept));
+                let _accepting: Vec<_> = clients.into_iter().map(accepting).collect();
+                let _announcing = (index == 0).then(|| Task::spawn(announce(shard.clone())));
                 shard.run(inputs).await
             };
             _ = finished.send(serve.await.with_context(|| format!("shard {index} has failed")));
@@ -71,15 +75,16 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     outcomes.iter().take(usize::from(shards) + 1).collect()
 }
 
-/// Also replaces a port of 0 by the one that the kernel chose.
-fn bind(config: &mut Config) -> Result<(Listener, Listener)> {
-    let clients = Listener::bind(&config.listener).context("cannot take clients (see the setting listeners)")?;
+/// Also replaces a peer port of 0 by the one that the kernel chose.
+fn bind(config: &mut Config) -> Result<(Vec<NamedListener>, Listener)> {
+    let clients = config.listeners.iter().map(|listener| {
+        let socket = Listener::bind(&listener.address).context("cannot take clients (see the setting listeners)")?;
+        Ok((socket, listener.name.as_str().into()))
+    });
+    let clients = clients.collect::<Result<_>>()?;
     let peers = Listener::bind(&config.peer_listener)
         .context("cannot take peers (see the settings controller.quorum.voters and peer.listener)")?;
     config.peer_listener.port = peers.local_addr()?.port();
-    if config.advertised.port == 0 {
-        config.advertised.port = clients.local_addr()?.port();
-    }
     Ok((clients, peers))
 }
 
@@ -102,20 +107,20 @@ fn recover(
     Ok((by_shard, lossy))
 }
 
-/// Deals connections out to the shards in turn.
-async fn accept_clients(shard: Rc<Shard>, listener: Listener, accept: Accept) {
+async fn announce(shard: Rc<Shard>) {
     let Common { config, router, .. } = &*shard.common;
-    let announce = async {
-        shard.metadata_where(|revision| revision > Revision(0)).await;
-        let (broker, shards) = (config.broker_id, router.shards());
-        tracing::info!("broker {broker} is ready on {}, with {shards} shard(s)", config.advertised);
-    };
-    let deal = async {
-        for next in (0..router.shards()).cycle() {
-            let stream = listener.accept().await;
-            router.send(next, move |shard| accept(shard, stream)).await;
-            runtime::yield_if_needed().await;
-        }
-    };
-    futures_lite::future::zip(announce, deal).await;
+    shard.metadata_where(|revision| revision > Revision(0)).await;
+    let addresses: Vec<_> = config.listeners.iter().map(|listener| listener.advertised.to_string()).collect();
+    let (broker, addresses, shards) = (config.broker_id, addresses.join(" and "), router.shards());
+    tracing::info!("broker {broker} is ready on {addresses}, with {shards} shard(s)");
+}
+
+/// Deals connections out to the shards in turn.
+async fn accept_clients(shard: Rc<Shard>, listener: Listener, name: Arc<str>, accept: Accept) {
+    let router = &shard.common.router;
+    for next in (0..router.shards()).cycle() {
+        let (stream, name) = (listener.accept().await, name.clone());
+        router.send(next, move |shard| accept(shard, stream, name)).await;
+        runtime::yield_if_needed().await;
+    }
 }

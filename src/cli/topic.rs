@@ -58,7 +58,9 @@ pub fn run(Args { brokers, action }: Args) -> Result<()> {
             Action::Create { name, partitions, replication_factor, config } => {
                 let settings = config.into_iter().map(|(name, value)| Setting { name, value }).collect();
                 let (partitions, replication_factor) = (partitions.unwrap_or(-1), replication_factor.unwrap_or(-1));
-                admin.create_topic(NewTopic { name, partitions, replication_factor, settings }).await?;
+                admin
+                    .create_topic(NewTopic { name, partitions, replication_factor, settings, ..Default::default() })
+                    .await?;
             }
             Action::List { format } => {
                 let mut names = admin.list_topics().await?.into_iter().map(|topic| topic.name);

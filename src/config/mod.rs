@@ -1,5 +1,7 @@
 //! A broker's settings, and those that a topic can override.
 
+mod describe;
+mod listeners;
 mod properties;
 mod table;
 #[cfg(test)]
@@ -8,12 +10,15 @@ mod topic;
 mod value;
 mod values;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use millrace_wire::{BrokerId, Endpoint};
 
+pub use describe::{Described, Layer, Source};
+pub use listeners::Listener;
 pub use topic::{Durability, TopicSettings};
 use values::{Scope, Values};
 
@@ -26,10 +31,8 @@ pub struct ConfigError(String);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub broker_id: BrokerId,
-    /// Where clients are accepted. An empty host is every interface.
-    pub listener: Endpoint,
-    /// The address that clients are told.
-    pub advertised: Endpoint,
+    /// Where clients are accepted. Never empty.
+    pub listeners: Vec<Listener>,
     /// Where other brokers are accepted. The port is 0, for any, in a cluster of one that nobody can join.
     pub peer_listener: Endpoint,
     /// Sorted by id, and never empty.
@@ -53,6 +56,8 @@ pub struct Config {
     /// For each shard: the tail cache.
     pub cache_bytes: usize,
     pub topic_defaults: TopicSettings,
+    /// The settings that were given, as they were written.
+    pub given: BTreeMap<&'static str, String>,
 }
 
 /// Where shards run.
@@ -86,28 +91,25 @@ impl Config {
     pub fn peer_advertised(&self) -> Endpoint {
         match self.voters.iter().find(|(id, _)| *id == self.broker_id) {
             Some((_, endpoint)) => endpoint.clone(),
-            None => reachable(&self.peer_listener, || self.advertised.host.clone()),
+            None => reachable(&self.peer_listener, || self.listeners[0].advertised.host.clone()),
         }
     }
 
     fn resolve(values: &Values) -> Result<Self, ConfigError> {
         let broker_id = values.get(&table::BROKER_ID)?;
-        let listener = values.get(&table::LISTENERS)?;
-        let advertised = values.given(&table::ADVERTISED)?.unwrap_or_else(|| reachable(&listener, host_name));
-        let (voters, peer_listener) = resolve_peers(values, broker_id, &advertised)?;
-        let share_a_host = listener.host == peer_listener.host || is_wildcard(&listener) || is_wildcard(&peer_listener);
-        if listener.port == peer_listener.port && share_a_host {
+        let (listeners, for_peers) = listeners::resolve(values)?;
+        let (voters, peer_listener) = resolve_peers(values, broker_id, for_peers, &listeners[0].advertised)?;
+        if listeners.iter().any(|listener| listeners::share_a_port(&listener.address, &peer_listener)) {
             return Err(ConfigError(format!(
                 "listeners and this broker's peer address both use port {}: give controller.quorum.voters or \
                  peer.listener a port of its own",
-                listener.port
+                peer_listener.port
             )));
         }
         let log_dir = values.get(&table::LOG_DIRS)?;
         Ok(Self {
             broker_id,
-            listener,
-            advertised,
+            listeners,
             peer_listener,
             rack: values.given(&table::RACK)?,
             metadata_log_dir: values.given(&table::METADATA_LOG_DIR)?.unwrap_or_else(|| log_dir.clone()),
@@ -125,6 +127,7 @@ impl Config {
             client_memory_bytes: values.get(&table::CLIENT_MEMORY_BYTES)?,
             cache_bytes: values.get(&table::CACHE_BYTES)?,
             topic_defaults: TopicSettings::resolve(values, None)?,
+            given: values.texts(),
         })
     }
 }
@@ -133,9 +136,10 @@ impl Config {
 fn resolve_peers(
     values: &Values,
     broker_id: BrokerId,
+    named: Option<Endpoint>,
     advertised: &Endpoint,
 ) -> Result<(Vec<(BrokerId, Endpoint)>, Endpoint), ConfigError> {
-    let given = values.given(&table::PEER_LISTENER)?;
+    let given = values.given(&table::PEER_LISTENER)?.or(named);
     let Some(voters) = values.given(&table::VOTERS)? else {
         let listener = given.unwrap_or(Endpoint { host: "127.0.0.1".to_owned(), port: 0 });
         return Ok((vec![(broker_id, reachable(&listener, || advertised.host.clone()))], listener));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use millrace_wire::{BrokerId, Endpoint};
 
 use super::value::{self, Parsed, hours, milliseconds, number};
-use super::{Cpus, Durability};
+use super::{Cpus, Durability, listeners};
 
 const INT_MAX: u64 = i32::MAX as u64;
 const MIB: u64 = 1 << 20;
@@ -45,15 +45,20 @@ const BLANK: Row = Row { name: "", alias: None, topic: None, default: None };
 table! {
     /// Unique in the cluster, and fixed for the life of the data directory.
     BROKER_ID: BrokerId = "broker.id", alias "node.id", default "0" => value::broker_id;
-    /// Where clients connect: one address. An empty host or `0.0.0.0` is every interface.
-    LISTENERS: Endpoint = "listeners", default "PLAINTEXT://127.0.0.1:9092" => value::listener;
-    /// The address that clients are told. By default `listeners`, with the machine's name in place of a wildcard.
-    ADVERTISED: Endpoint = "advertised.listeners" => value::advertised;
+    /// Where clients connect, as `NAME://HOST:PORT,...`. An empty host or `0.0.0.0` is every interface.
+    LISTENERS: Vec<(String, Endpoint)> = "listeners", default "PLAINTEXT://127.0.0.1:9092" => listeners::addresses;
+    /// The address that each listener's clients are told. By default its own, with the machine's name in place of a
+    /// wildcard. A client is told only of the brokers that have a listener named like the one that it came in on.
+    ADVERTISED: Vec<(String, Endpoint)> = "advertised.listeners" => listeners::advertised;
+    /// `NAME:PLAINTEXT,...`, for each listener that is not named `PLAINTEXT`. There is no other protocol.
+    PROTOCOL_MAP: Vec<(String, String)> = "listener.security.protocol.map" => listeners::protocols;
+    /// The entry of `listeners` that is not for clients, and stands for `peer.listener`.
+    CONTROLLER_LISTENERS: Vec<String> = "controller.listener.names" => listeners::names;
     /// The quorum's 1, 3 or 5 voters, as `ID@HOST:PORT,...`, the same on every broker. By default this broker alone.
     VOTERS: Vec<(BrokerId, Endpoint)> = "controller.quorum.voters" => value::voters;
     /// Where other brokers connect, as `HOST:PORT`. By default a voter's entry in `controller.quorum.voters`, or a
     /// free loopback port if that is not set. A broker that is not a voter must set it.
-    PEER_LISTENER: Endpoint = "peer.listener" => value::listener;
+    PEER_LISTENER: Endpoint = "peer.listener" => listeners::peer;
     /// A label that is shown with the broker's registration.
     RACK: String = "broker.rack" => |text| Ok(text.to_owned());
     /// The data directory: only one. A relative path starts at the working directory.

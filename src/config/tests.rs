@@ -17,7 +17,7 @@ fn topic(base: &TopicSettings, name: &str, value: &str) -> Result<TopicSettings,
 #[test]
 fn no_settings_make_a_cluster_of_one_on_loopback() {
     let config = Config::default();
-    assert_eq!(config.advertised.to_string(), "127.0.0.1:9092");
+    assert_eq!(config.listeners[0].advertised.to_string(), "127.0.0.1:9092");
     assert_eq!(config.voters, [(BrokerId(0), config.peer_listener.clone())]);
     assert_eq!((config.default_replication_factor, &config.metadata_log_dir), (1, &PathBuf::from("data")));
     assert_eq!(config.topic_defaults.segment_age, Duration::from_hours(168));
@@ -36,11 +36,28 @@ fn overrides_win_over_the_file_and_errors_name_the_line() {
 
 #[test]
 fn wildcards_are_listened_on_but_never_advertised() {
-    assert_eq!(load(&["listeners=PLAINTEXT://:1"]).unwrap().advertised, Endpoint { host: host_name(), port: 1 });
+    assert_eq!(
+        load(&["listeners=PLAINTEXT://:1"]).unwrap().listeners[0].advertised,
+        Endpoint { host: host_name(), port: 1 }
+    );
     let peer =
         |id| load(&[VOTERS, id, "advertised.listeners=d:1", "peer.listener=0.0.0.0:7"]).unwrap().peer_advertised();
     assert_eq!(peer("broker.id=1").to_string(), "b:9093");
     assert_eq!(peer("broker.id=5").to_string(), "d:7");
+}
+
+#[test]
+fn each_named_listener_has_its_own_advertised_address_and_one_may_be_for_peers() {
+    let config = load(&[
+        "listeners=inside://a:1, OUTSIDE://:2, CONTROLLER://a:3",
+        "advertised.listeners=OUTSIDE://nat:20,CONTROLLER://a:3",
+        "listener.security.protocol.map=INSIDE:PLAINTEXT,OUTSIDE:PLAINTEXT,SSL:SSL",
+        "controller.listener.names=CONTROLLER",
+    ])
+    .unwrap();
+    let show = |Listener { name, address, advertised }: &Listener| format!("{name} {address} {advertised}");
+    assert_eq!(config.listeners.iter().map(show).collect::<Vec<_>>(), ["INSIDE a:1 a:1", "OUTSIDE :2 nat:20"]);
+    assert_eq!(config.peer_listener.to_string(), "a:3");
 }
 
 #[test]
@@ -67,7 +84,11 @@ fn a_bad_setting_is_named_with_its_fix() {
         (&["log.dirs=\"/a\""], "quotes"),
         (&["log.dirs=~/a"], "write the path out"),
         (&["listeners=SSL://a:1"], "PLAINTEXT://HOST:PORT"),
-        (&["listeners=PLAINTEXT://:9092,CONTROLLER://:9093"], "one address"),
+        (&["listeners=PLAINTEXT://:9092,OUTSIDE://:9093"], "add OUTSIDE:PLAINTEXT"),
+        (&["listeners=A://:1", "listener.security.protocol.map=A:SSL"], "would use SSL"),
+        (&["listeners=a:1,b:2"], "a name of its own"),
+        (&["listeners="], "none for clients"),
+        (&["advertised.listeners=OUTSIDE://a:1"], "use the same names"),
         (&["advertised.listeners=PLAINTEXT://0.0.0.0:1"], "clients can dial"),
         (&["controller.quorum.voters=a:1"], "ID@HOST:PORT"),
         (&["controller.quorum.voters=0@a:1,1@b:1"], "1, 3 or 5"),

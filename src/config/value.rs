@@ -44,7 +44,7 @@ pub(super) fn durability(text: &str) -> Parsed<Durability> {
     }
 }
 
-fn list(text: &str) -> Vec<&str> {
+pub(super) fn list(text: &str) -> Vec<&str> {
     text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
 }
 
@@ -59,25 +59,9 @@ pub(super) fn directory(text: &str) -> Parsed<PathBuf> {
     }
 }
 
-fn endpoint(text: &str) -> Option<Endpoint> {
+pub(super) fn endpoint(text: &str) -> Option<Endpoint> {
     let is_host = |host: &str| host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:%".contains(&byte));
     text.parse().ok().filter(|endpoint: &Endpoint| endpoint.port != 0 && is_host(&endpoint.host))
-}
-
-pub(super) fn listener(text: &str) -> Parsed<Endpoint> {
-    let [listener] = list(text)[..] else {
-        return Err("give one address; a voter takes its peer port from controller.quorum.voters".to_owned());
-    };
-    match listener.split_once("://").unwrap_or(("PLAINTEXT", listener)) {
-        (protocol, address) if protocol.eq_ignore_ascii_case("PLAINTEXT") => endpoint(address),
-        _ => None,
-    }
-    .ok_or_else(|| "give PLAINTEXT://HOST:PORT, with a port from 1 to 65535".to_owned())
-}
-
-pub(super) fn advertised(text: &str) -> Parsed<Endpoint> {
-    let endpoint = listener(text)?;
-    if is_wildcard(&endpoint) { Err("give a host that clients can dial".to_owned()) } else { Ok(endpoint) }
 }
 
 pub(super) fn voters(text: &str) -> Parsed<Vec<(BrokerId, Endpoint)>> {

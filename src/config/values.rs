@@ -76,6 +76,12 @@ impl Values {
         if unknown.is_empty() { Ok(Self(values)) } else { Err(ConfigError(unknown.join("\n"))) }
     }
 
+    /// The values that are not empty, by the row's name.
+    pub fn texts(&self) -> BTreeMap<&'static str, String> {
+        let texts = self.0.iter().map(|(&name, entry)| (name, entry.value.trim().to_owned()));
+        texts.filter(|(_, text)| !text.is_empty()).collect()
+    }
+
     /// An empty value unsets a setting that has no fixed default.
     pub fn given<T>(&self, key: &Key<T>) -> Result<Option<T>, ConfigError> {
         let Some(entry) = self.0.get(key.row.name) else { return Ok(None) };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_wire::controller::{BrokerAddresses, PlacedPartition};
+use millrace_wire::controller::{BrokerAddresses, NamedEndpoint, PlacedPartition};
 use millrace_wire::{
     BrokerEpoch, BrokerId, PartitionId, PartitionState, Placement, Revision, Setting, TopicId, TopicState,
 };
@@ -71,7 +71,12 @@ impl Brokers {
     pub fn addresses(&self) -> Vec<BrokerAddresses> {
         let describe = |(id, Broker { node, .. }): (_, &Broker)| BrokerAddresses {
             id,
-            endpoint: node.endpoint.clone(),
+            listeners: node
+                .listeners
+                .clone()
+                .into_iter()
+                .map(|(name, endpoint)| NamedEndpoint { name, endpoint })
+                .collect(),
             peer: node.peer.clone(),
             rack: node.rack.clone(),
             shards: node.shards,

@@ -1,8 +1,8 @@
 //! Whether a topic can be made, and the nodes that make it.
 
-use millrace_wire::common::check_topic_name;
+use millrace_wire::common::{ReplicaSet, check_topic_name};
 use millrace_wire::controller::CreateTopic;
-use millrace_wire::{ErrorCode, NewTopic, Refusal, TopicId};
+use millrace_wire::{BrokerId, ErrorCode, NewTopic, Refusal, TopicId};
 
 use super::cluster::Cluster;
 use super::nodes::{self, ConfigNode, CountNode, TopicNode};
@@ -21,6 +21,11 @@ pub fn check_new_topic(topic: &NewTopic, defaults: &TopicSettings) -> Result<(),
     if bytes > MAX_SETTINGS_BYTES {
         let message = format!("the topic's settings take {bytes} bytes, and the limit is {MAX_SETTINGS_BYTES}");
         return Err(ErrorCode::INVALID_CONFIG.because(message));
+    }
+    let assigned: usize = topic.assignments.iter().map(|set| set.brokers.len().max(1)).sum();
+    if assigned > MAX_CLUSTER_PARTITIONS {
+        let message = format!("the assignments list {assigned} replicas, and the limit is {MAX_CLUSTER_PARTITIONS}");
+        return Err(ErrorCode::INVALID_REPLICA_ASSIGNMENT.because(message));
     }
     defaults.with(&topic.settings).map(drop)
 }
@@ -45,11 +50,21 @@ pub fn create(
         return Err(ErrorCode::TOPIC_ALREADY_EXISTS.because(message));
     }
 
-    let partitions = count_partitions(cluster, settings, topic.partitions)?;
     let live: Vec<_> = cluster.brokers.live().map(|(id, _)| id).collect();
-    let replicas = count_replicas(live.len(), settings, topic.replication_factor)?;
     let internal = placement::is_internal(name);
-    let assignments = placement::place(&live, if internal { 0 } else { placed }, partitions, replicas);
+    let first = if internal { 0 } else { placed };
+    let assignments = if topic.assignments.is_empty() {
+        let partitions = count_partitions(cluster, settings, topic.partitions)?;
+        placement::place(&live, first, partitions, count_replicas(live.len(), settings, topic.replication_factor)?)
+    } else {
+        count_partitions(cluster, settings, topic.assignments.len().try_into().unwrap_or(i32::MAX))?;
+        check_assignments(topic, &live)?;
+        placement::place_as_given(live.len(), first, &topic.assignments)
+    };
+    if topic.validate_only {
+        return Ok(Progress::Done(TopicId::NONE));
+    }
+    let (partitions, replicas) = (assignments.len(), assignments[0].replicas.len());
 
     let config = topic.settings.iter().map(|setting| (setting.name.clone(), setting.value.clone())).collect();
     let mut ops = vec![
@@ -63,6 +78,28 @@ pub fn create(
     ops.extend((!internal).then(|| nodes::set(nodes::PLACED.to_owned(), &count)));
     let summary = format!("created the topic {name} with {partitions} partitions and replication factor {replicas}");
     Ok(Progress::Write { ops, summary })
+}
+
+fn check_assignments(topic: &NewTopic, live: &[BrokerId]) -> Result<(), Refusal> {
+    if (topic.partitions, topic.replication_factor) != (-1, -1) {
+        let message = "a topic with assignments takes its counts from them: give -1 for both";
+        return Err(ErrorCode::INVALID_REQUEST.because(message));
+    }
+    for (index, ReplicaSet { brokers }) in topic.assignments.iter().enumerate() {
+        let fault = if brokers.is_empty() {
+            "has no replicas".to_owned()
+        } else if brokers.len() != topic.assignments[0].brokers.len() {
+            "does not have as many replicas as partition 0".to_owned()
+        } else if let Some(broker) = brokers.iter().find(|broker| !live.contains(broker)) {
+            format!("is assigned to broker {broker}, which is not live")
+        } else if (1..brokers.len()).any(|position| brokers[..position].contains(&brokers[position])) {
+            "is assigned to one broker twice".to_owned()
+        } else {
+            continue;
+        };
+        return Err(ErrorCode::INVALID_REPLICA_ASSIGNMENT.because(format!("partition {index} {fault}")));
+    }
+    Ok(())
 }
 
 fn count_partitions(cluster: &Cluster, settings: &Settings, asked: i32) -> Result<usize, Refusal> {

@@ -27,6 +27,7 @@ use crate::quorum::{Change, Op, Tree, WriteError};
 use cluster::{Brokers, Cluster};
 pub use creation::check_new_topic;
 use nodes::{BadNode, Subject};
+pub use placement::is_internal;
 use plan::Write;
 use queue::{Queue, View};
 use survey::Survey;

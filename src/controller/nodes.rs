@@ -66,7 +66,8 @@ pub struct EpochNode {
 /// A broker's registration. Its broker epoch is the revision that created the node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerNode {
-    pub endpoint: Endpoint,
+    /// The addresses that clients are told, by listener name.
+    pub listeners: BTreeMap<String, Endpoint>,
     pub peer: Endpoint,
     pub rack: Option<String>,
     pub shards: u16,

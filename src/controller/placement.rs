@@ -1,5 +1,6 @@
 //! Which brokers hold a new topic's replicas.
 
+use millrace_wire::common::ReplicaSet;
 use millrace_wire::{BrokerId, Placement};
 
 use super::nodes::Assignment;
@@ -19,6 +20,15 @@ pub fn place(brokers: &[BrokerId], placed: u64, partitions: usize, replicas: usi
         }
     };
     (placed..).take(partitions).map(assign).collect()
+}
+
+/// The user has chosen the brokers. Shards still follow the running count.
+pub fn place_as_given(brokers: usize, placed: u64, given: &[ReplicaSet]) -> Vec<Assignment> {
+    let assign = |(count, set): (u64, &ReplicaSet)| Assignment {
+        replicas: set.brokers.clone(),
+        placement: Placement { count, brokers: brokers as u32 },
+    };
+    (placed..).zip(given).map(assign).collect()
 }
 
 #[cfg(test)]

@@ -109,6 +109,11 @@ impl Log {
         self.0.undisturbed(async || self.0.read(from, self.end_offset(), max_bytes, true, false).await).await
     }
 
+    /// Of any record, committed or not. Negative if none has one.
+    pub fn max_timestamp(&self) -> i64 {
+        self.0.state.borrow().segments.iter().map(|segment| segment.extent.latest.timestamp).max().unwrap_or(-1)
+    }
+
     /// The offset and timestamp of the first record below `below` whose timestamp is `timestamp` or later.
     pub async fn offset_for_time(&self, timestamp: i64, below: Offset) -> io::Result<Option<(Offset, i64)>> {
         self.0.undisturbed(async || self.0.offset_for_time(timestamp, below).await).await

@@ -223,6 +223,10 @@ impl<L: ReplicaLog> Replicas<L> {
         }
     }
 
+    pub fn leader_epoch(&self, id: PartitionId) -> LeaderEpoch {
+        self.replicas.get(&id).map_or(LeaderEpoch::NONE, |replica| replica.state.leader_epoch)
+    }
+
     /// Whether no client can have seen a higher watermark than this leader's, here or on another broker.
     pub fn check_watermark_is_current(&self, id: PartitionId, now: Instant) -> Result<(), ErrorCode> {
         match self.replicas.get(&id) {

@@ -38,9 +38,10 @@ fn bad_greetings_and_frames_close_only_their_own_connection() {
 
     let mut damaged = metadata_frame(0);
     *damaged.last_mut().unwrap() ^= 1;
-    for (endpoint, port, other) in
-        [(config.listener, Port::Client, Port::Peer), (config.peer_listener, Port::Peer, Port::Client)]
-    {
+    for (endpoint, port, other) in [
+        (config.listeners[0].address.clone(), Port::Client, Port::Peer),
+        (config.peer_listener, Port::Peer, Port::Client),
+    ] {
         let greeting = Greeting::encode(port, None);
         let inputs = [
             b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n".to_vec(),

@@ -360,7 +360,7 @@ fn an_admin_manages_a_topic_through_its_deletion_and_clients_follow() {
             .unwrap();
         let before = admin.quorum_watch("/brokers", Revision(0)).await.unwrap();
         let settings = vec![Setting { name: "durability".into(), value: "written".into() }];
-        let new = NewTopic { name: "t".into(), partitions: 2, replication_factor: -1, settings };
+        let new = NewTopic { name: "t".into(), partitions: 2, replication_factor: -1, settings, ..Default::default() };
         admin.create_topic(new.clone()).await.unwrap();
         assert_eq!(admin.create_topic(new.clone()).await.unwrap_err().code(), Some(ErrorCode::TOPIC_ALREADY_EXISTS));
         let changes = admin.quorum_watch("/brokers/topics", before.revision).await.unwrap().changes;

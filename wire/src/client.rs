@@ -10,6 +10,8 @@ use crate::{
 pub const EARLIEST: i64 = -2;
 /// `OffsetQuery::timestamp` for the high watermark.
 pub const LATEST: i64 = -1;
+/// `OffsetQuery::timestamp` for the first record that has the largest timestamp.
+pub const MAX_TIMESTAMP: i64 = -3;
 
 tables! {
     pub struct ErrorResponse: ErrorResponseArgs {
@@ -116,6 +118,7 @@ tables! {
         code: ErrorCode,
         offset: Offset,
         timestamp: i64,
+        leader_epoch: LeaderEpoch,
     }
 
     pub struct ListOffsetsResponse: ListOffsetsResponseArgs {

@@ -49,11 +49,17 @@ tables! {
         partitions: Vec<PartitionState>,
     }
 
+    pub struct ReplicaSet: ReplicaSetArgs {
+        brokers: Vec<BrokerId>,
+    }
+
     pub struct NewTopic: NewTopicArgs {
         name: String,
         partitions: i32,
         replication_factor: i16,
         settings: Vec<Setting>,
+        assignments: Vec<ReplicaSet>,
+        validate_only: bool,
     }
 }
 

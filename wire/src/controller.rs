@@ -17,9 +17,14 @@ tables! {
         placement: Placement,
     }
 
+    pub struct NamedEndpoint: NamedEndpointArgs {
+        name: String,
+        endpoint: Endpoint,
+    }
+
     pub struct BrokerAddresses: BrokerAddressesArgs {
         id: BrokerId,
-        endpoint: Endpoint,
+        listeners: Vec<NamedEndpoint>,
         peer: Endpoint,
         rack: Option<String>,
         shards: u16,

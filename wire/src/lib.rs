@@ -12,6 +12,7 @@ pub mod frame;
 #[rustfmt::skip]
 mod generated;
 mod ids;
+pub mod kafka;
 pub mod peer;
 pub mod quorum;
 

@@ -41,6 +41,7 @@ impl Topics {
                     partitions: workload.partitions as i32,
                     replication_factor: workload.replicas.map_or(-1, |count| count.try_into().unwrap_or(i16::MAX)),
                     settings: settings.map(|(name, value)| Setting { name, value }).collect(),
+                    ..Default::default()
                 };
                 self.made.borrow_mut().push((name.clone(), expires));
                 let Err(error) = self.admin.create_topic(topic).await else { break };

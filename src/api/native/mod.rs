@@ -1,33 +1,65 @@
 //! Millrace's own client protocol, as `docs/protocol.md` describes it.
 
-mod connection;
 mod requests;
 
 use std::io;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_wire::frame::{Greeting, Port};
+use futures_lite::future::BoxedLocal;
+use millrace_wire::frame::{GREETING_BYTES, Greeting, Limits, Port};
 
+use self::requests::Client;
+use super::connection::{self, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
+use crate::broker::ops::MAX_FETCH_BYTES;
 use crate::broker::shard::Shard;
-use crate::runtime;
+use crate::runtime::framed::{Frame, FrameReader};
 use crate::runtime::net::Stream;
+use crate::runtime::{self, Budget, Permit};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Answers a new connection's greeting, and moves it to the shard that it asks for.
-pub async fn greet(shard: Rc<Shard>, stream: Stream) {
-    let Ok(Ok(bytes)) = runtime::timeout(GREETING_TIMEOUT, stream.read_array()).await else { return };
-    let greeting = Greeting::decode(Port::Client, &bytes);
+/// Answers the greeting that began with `first`, and moves the connection to the shard that it asks for.
+pub async fn greet(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: [u8; 4]) -> io::Result<()> {
+    let rest = runtime::timeout(GREETING_TIMEOUT, stream.read_array::<{ GREETING_BYTES - 4 }>()).await;
+    let bytes = [&first[..], &rest.map_err(|_| io::ErrorKind::TimedOut)??].concat();
+    let greeting = Greeting::decode(Port::Client, bytes.first_chunk().expect("both parts were read"));
     // A client with stale metadata may name a shard that is gone. Any other serves it too.
     let asked = greeting.as_ref().ok().and_then(|greeting| greeting.shard);
     let home = asked.filter(|&asked| asked < shard.common.router.shards()).unwrap_or(shard.index);
     // Even a refused client gets our greeting, from which it can tell its user what is wrong.
     let answered = stream.write_all(&Greeting::encode(Port::Client, Some(home))).await;
-    match greeting.map_err(io::Error::other).and(answered) {
-        Ok(()) => {
-            shard.common.router.send(home, |shard| runtime::spawn(connection::serve(shard.clone(), stream))).await
-        }
-        Err(error) => tracing::warn!("closing the connection from {}: {error}", stream.peer_addr()),
+    greeting.map_err(invalid).and(answered)?;
+    shard.common.router.send(home, |shard| runtime::spawn(serve(shard.clone(), stream, listener))).await;
+    Ok(())
+}
+
+async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>) {
+    let limits = Limits { body_bytes: MAX_BODY_BYTES, payload_bytes: shard.common.config.request_max_bytes };
+    let client = Rc::new(Client { shard: shard.clone(), listener, unsent: Budget::new(2 * MAX_FETCH_BYTES) });
+    connection::serve(shard, stream.clone(), Native { reader: FrameReader::new(stream, limits), client }).await;
+}
+
+struct Native {
+    reader: FrameReader,
+    client: Rc<Client>,
+}
+
+impl Protocol for Native {
+    const ORDERED: bool = false;
+    type Frame = Frame;
+
+    async fn announce(&mut self) -> io::Result<Option<Cost>> {
+        let header = self.reader.header().await?;
+        Ok(header.map(|header| Cost { weight: header.body_bytes, payload_bytes: header.payload_bytes }))
+    }
+
+    async fn receive(&mut self) -> io::Result<Frame> {
+        Ok(self.reader.frame().await?.expect("its header has been read"))
+    }
+
+    async fn start(&mut self, frame: Frame, memory: Option<Permit>) -> io::Result<BoxedLocal<Reply>> {
+        Ok(requests::start(&self.client, frame, memory).await)
     }
 }

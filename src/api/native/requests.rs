@@ -1,57 +1,51 @@
 //! From each native request to the broker's operation, and back to a response.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::BytesMut;
 use futures_lite::future::{BoxedLocal, FutureExt};
 use millrace_wire::client::*;
-use millrace_wire::{ErrorCode, ProducerEpoch, Refusal};
+use millrace_wire::{ErrorCode, Message, ProducerEpoch, Refusal, frame};
 
+use crate::api::connection::Reply;
 use crate::broker::link::{ControlReply, ControlRequest};
 use crate::broker::ops::deadline_in;
 use crate::broker::shard::Shard;
-use crate::runtime::{Budget, Chunk, Permit};
+use crate::runtime::framed::Frame;
+use crate::runtime::{Budget, Permit};
 
-pub enum Reply {
-    Plain(Response),
-    Fetched {
-        response: Response,
-        chunks: Vec<Chunk>,
-        _unsent: Permit,
-    },
-    Silence,
-    /// A producer that asked for no answers learns of an error only by losing its connection.
-    HangUp(String),
+/// What a request needs to know of its connection.
+pub struct Client {
+    pub shard: Rc<Shard>,
+    pub listener: Arc<str>,
+    /// Fetched batches that are not yet sent.
+    pub unsent: Budget,
 }
 
-impl From<Refusal> for Reply {
-    fn from(refusal: Refusal) -> Self {
-        Self::Plain(refusal.into())
-    }
+fn plain(id: u64, response: impl Into<Response>) -> Reply {
+    Reply::plain(frame::encode(id, &response.into(), 0))
 }
 
-/// Does what must happen in the order of arrival. The future that it returns does the rest.
-pub async fn start(
-    shard: &Rc<Shard>,
-    request: Result<Request, Refusal>,
-    payload: BytesMut,
-    memory: Option<Permit>,
-    unsent: &Budget,
-) -> BoxedLocal<Reply> {
+pub async fn start(client: &Rc<Client>, frame: Frame, memory: Option<Permit>) -> BoxedLocal<Reply> {
+    let (Frame { header, body, payload }, shard) = (frame, &client.shard);
+    let (id, request) = (header.request_id, Request::decode(header.kind, &body));
     let started = match request {
-        Ok(Request::Produce(request)) => produce(shard, request, payload, memory).await,
+        Ok(Request::Produce(request)) => produce(shard, id, request, payload, memory).await,
         Ok(_) if !payload.is_empty() => Err(ErrorCode::INVALID_REQUEST.because("only a produce request has a payload")),
         Ok(request) => {
-            let (shard, unsent) = (shard.clone(), unsent.clone());
-            Ok(async move { answer(&shard, request, &unsent).await.unwrap_or_else(Reply::from) }.boxed_local())
+            let client = client.clone();
+            Ok(async move { answer(&client, id, request).await.unwrap_or_else(|refusal| plain(id, refusal)) }
+                .boxed_local())
         }
-        Err(refusal) => Err(refusal),
+        Err(error) => Err(ErrorCode::INVALID_REQUEST.because(error.to_string())),
     };
-    started.unwrap_or_else(|refusal| async { refusal.into() }.boxed_local())
+    started.unwrap_or_else(|refusal| async move { plain(id, refusal) }.boxed_local())
 }
 
 async fn produce(
     shard: &Rc<Shard>,
+    id: u64,
     request: ProduceRequest,
     mut payload: BytesMut,
     memory: Option<Permit>,
@@ -67,7 +61,7 @@ async fn produce(
     let reply = async move {
         let partitions = results.await;
         if acks != Acks::None {
-            return Reply::Plain(ProduceResponse { partitions }.into());
+            return plain(id, ProduceResponse { partitions });
         }
         partitions
             .into_iter()
@@ -77,22 +71,25 @@ async fn produce(
     Ok(reply.boxed_local())
 }
 
-async fn answer(shard: &Rc<Shard>, request: Request, unsent: &Budget) -> Result<Reply, Refusal> {
+async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Refusal> {
+    let Client { shard, listener, unsent } = client;
     let ask = |request, timeout_ms| shard.common.control.ask(request, deadline_in(timeout_ms));
     let deleting = matches!(request, Request::DeleteTopic(_));
     let reply = match request {
         Request::Produce(_) => unreachable!("`start` takes these"),
         Request::Fetch(request) => {
-            let (fetched, _unsent) = shard.fetch(request, unsent).await?;
-            let response = FetchResponse { partitions: fetched.iter().map(|part| part.result).collect() }.into();
-            let chunks = fetched.into_iter().flat_map(|part| part.chunks).collect();
-            return Ok(Reply::Fetched { response, chunks, _unsent });
+            let (fetched, permit) = shard.fetch(request.into(), unsent).await?;
+            let response = FetchResponse { partitions: fetched.iter().map(|part| part.result).collect() };
+            let bytes = fetched.iter().map(|part| part.result.length as usize).sum();
+            let head = frame::encode(id, &Response::from(response), bytes);
+            let chunks = fetched.into_iter().flat_map(|part| part.chunks).map(|chunk| (head.len(), chunk)).collect();
+            return Ok(Reply::Frame { head, chunks, _unsent: Some(permit) });
         }
-        Request::Metadata(request) => return Ok(Reply::Plain(shard.describe(request).await.into())),
-        Request::BrokerStatus(request) => return Ok(Reply::Plain(shard.status(request.with_replicas).await.into())),
+        Request::Metadata(request) => return Ok(plain(id, shard.describe(request, listener).await)),
+        Request::BrokerStatus(request) => return Ok(plain(id, shard.status(request.with_replicas).await)),
         Request::ListOffsets(request) => {
             let partitions = shard.list_offsets(request.partitions).await?;
-            return Ok(Reply::Plain(ListOffsetsResponse { partitions }.into()));
+            return Ok(plain(id, ListOffsetsResponse { partitions }));
         }
         Request::InitProducer(request) => ask(ControlRequest::NewProducerId, request.timeout_ms),
         Request::CreateTopic(request) => ask(ControlRequest::CreateTopic(request.topic), request.timeout_ms),
@@ -103,7 +100,7 @@ async fn answer(shard: &Rc<Shard>, request: Request, unsent: &Budget) -> Result<
             ask(ControlRequest::QuorumWatch(request), max_wait_ms)
         }
     };
-    Ok(Reply::Plain(match reply.await? {
+    let response: Response = match reply.await? {
         ControlReply::Topic(id) if deleting => DeleteTopicResponse { id }.into(),
         ControlReply::Topic(id) => CreateTopicResponse { id }.into(),
         ControlReply::ProducerId(producer_id) => {
@@ -112,5 +109,6 @@ async fn answer(shard: &Rc<Shard>, request: Request, unsent: &Budget) -> Result<
         ControlReply::QuorumRead(response) => response.into(),
         ControlReply::QuorumWatch(response) => response.into(),
         ControlReply::QuorumStatus(response) => response.into(),
-    }))
+    };
+    Ok(plain(id, response))
 }

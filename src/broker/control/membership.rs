@@ -28,7 +28,7 @@ pub struct Membership {
 impl Membership {
     pub fn new(config: &Config, identity: &Identity) -> Self {
         let mut node = BrokerNode {
-            endpoint: config.advertised.clone(),
+            listeners: config.listeners.iter().map(|own| (own.name.clone(), own.advertised.clone())).collect(),
             peer: config.peer_advertised(),
             rack: config.rack.clone(),
             shards: identity.shards,

@@ -158,7 +158,8 @@ impl Requests {
                 && *request == answer.request
             {
                 *stage = if answer.code.is_ok() {
-                    Stage::Publishing { id: answer.id, present: matches!(message, ToController::CreateTopic(_)) }
+                    let present = matches!(message, ToController::CreateTopic(create) if !create.topic.validate_only);
+                    Stage::Publishing { id: answer.id, present }
                 } else {
                     Stage::Finished(Err(answer.code.because(&answer.message)))
                 };

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use millrace_wire::client::BrokerInfo;
-use millrace_wire::controller::{BrokerAddresses, UpdateMetadata};
+use millrace_wire::controller::UpdateMetadata;
 use millrace_wire::{BrokerId, ClusterId, TopicState};
 
-use crate::broker::metadata::{LiveBroker, Metadata};
+use crate::broker::metadata::Metadata;
 
 #[derive(Default)]
 pub struct View {
@@ -40,11 +39,8 @@ impl View {
 }
 
 fn apply(metadata: &mut Metadata, update: &UpdateMetadata) {
-    let live = |BrokerAddresses { id, endpoint, peer, rack, shards }| {
-        (id, LiveBroker { info: BrokerInfo { id, endpoint, rack, shards }, peer })
-    };
     metadata.revision = update.revision;
-    metadata.brokers = update.brokers.iter().cloned().map(live).collect();
+    metadata.brokers = update.brokers.iter().map(|broker| (broker.id, broker.clone())).collect();
     for deleted in &update.deleted {
         if let Some(topic) = metadata.topics.remove(&deleted.id) {
             metadata.topic_ids.remove(&topic.name);

@@ -16,7 +16,8 @@ use crate::runtime;
 const AUTO_CREATE_MS: u32 = 2000;
 
 impl Shard {
-    pub async fn describe(self: &Rc<Self>, mut request: MetadataRequest) -> MetadataResponse {
+    /// `listener` names the one that the client came in on.
+    pub async fn describe(self: &Rc<Self>, mut request: MetadataRequest, listener: &str) -> MetadataResponse {
         request.topics.sort_unstable();
         request.topics.dedup();
         let mut refused = FxHashMap::default();
@@ -33,7 +34,7 @@ impl Shard {
             cluster_id: metadata.cluster_id,
             revision: metadata.revision,
             controller: metadata.controller.unwrap_or(BrokerId::NONE),
-            brokers: metadata.brokers.values().map(|broker| broker.info.clone()).collect(),
+            brokers: metadata.brokers_on(listener),
             topics: Vec::new(),
             missing: Vec::new(),
         };
@@ -58,7 +59,7 @@ impl Shard {
             if self.metadata().topic_named(name).is_some() || check_topic_name(name).is_err() {
                 continue;
             }
-            let topic = NewTopic { name: name.clone(), partitions: -1, replication_factor: -1, settings: Vec::new() };
+            let topic = NewTopic { name: name.clone(), partitions: -1, replication_factor: -1, ..Default::default() };
             if let Err(Refusal { code, message }) =
                 self.common.control.ask(ControlRequest::CreateTopic(topic), deadline).await
             {
@@ -71,7 +72,7 @@ impl Shard {
         refused
     }
 
-    pub(in crate::broker) async fn metadata_where(&self, wanted: impl Fn(Revision) -> bool) {
+    pub async fn metadata_where(&self, wanted: impl Fn(Revision) -> bool) {
         let watch = self.watchers.watch(vec![Interest::Metadata]);
         while !wanted(self.metadata().revision) {
             watch.changed().await;

@@ -5,10 +5,10 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use millrace_wire::client::{FetchPartition, FetchRequest, FetchResult};
-use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
+use millrace_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId, Refusal};
 use rustc_hash::FxHashMap;
 
-use super::{check_distinct, deadline_in};
+use super::{EpochEnd, EpochQuery, check_distinct, deadline_in};
 use crate::broker::shard::{Interest, Shard};
 use crate::log::Log;
 use crate::runtime::{self, Budget, Chunk, Permit};
@@ -16,28 +16,57 @@ use crate::runtime::{self, Budget, Chunk, Permit};
 /// The most that one response carries, as with Kafka's `fetch.max.bytes`.
 pub const MAX_FETCH_BYTES: usize = 55 << 20;
 
+pub struct Fetch {
+    pub max_wait_ms: u32,
+    pub min_bytes: u32,
+    pub max_bytes: u32,
+    pub partitions: Vec<Wanted>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub partition: PartitionId,
+    pub leader_epoch: LeaderEpoch,
+    pub offset: Offset,
+    pub max_bytes: u32,
+    /// Of the last batch that the client has read, or `NONE` for no check.
+    pub last_epoch: LeaderEpoch,
+}
+
+impl From<FetchRequest> for Fetch {
+    fn from(FetchRequest { max_wait_ms, min_bytes, max_bytes, partitions }: FetchRequest) -> Self {
+        let last_epoch = LeaderEpoch::NONE;
+        let wanted = |FetchPartition { partition, leader_epoch, offset, max_bytes }| Wanted {
+            partition,
+            leader_epoch,
+            offset,
+            max_bytes,
+            last_epoch,
+        };
+        Self { max_wait_ms, min_bytes, max_bytes, partitions: partitions.into_iter().map(wanted).collect() }
+    }
+}
+
 pub struct Fetched {
     pub result: FetchResult,
     pub chunks: Vec<Chunk>,
+    /// What the client has read is not this log's history, and must be dropped from here on.
+    pub diverged: Option<EpochEnd>,
     /// A limit cut it short, so waiting would not add to it.
     limited: bool,
 }
 
 impl Fetched {
-    fn failed(partition: PartitionId, code: ErrorCode) -> Self {
+    pub fn failed(partition: PartitionId, code: ErrorCode) -> Self {
         let result =
             FetchResult { partition, code, start_offset: Offset::NONE, high_watermark: Offset::NONE, length: 0 };
-        Self { result, chunks: Vec::new(), limited: false }
+        Self { result, chunks: Vec::new(), diverged: None, limited: false }
     }
 }
 
 impl Shard {
     /// The results, in the request's order. What they keep alive is charged to `unsent` until the permit is dropped.
-    pub async fn fetch(
-        self: &Rc<Self>,
-        request: FetchRequest,
-        unsent: &Budget,
-    ) -> Result<(Vec<Fetched>, Permit), Refusal> {
+    pub async fn fetch(self: &Rc<Self>, request: Fetch, unsent: &Budget) -> Result<(Vec<Fetched>, Permit), Refusal> {
         check_distinct(request.partitions.iter().map(|wanted| wanted.partition))?;
         let deadline = deadline_in(request.max_wait_ms);
         let max_bytes = MAX_FETCH_BYTES.min(request.max_bytes as usize);
@@ -46,7 +75,7 @@ impl Shard {
             let permit = unsent.acquire(max_bytes).await;
             let fetched = self.read_everywhere(&request.partitions, max_bytes).await;
             let bytes: usize = fetched.iter().map(|part| part.result.length as usize).sum();
-            let is_final = |part: &Fetched| part.limited || !part.result.code.is_ok();
+            let is_final = |part: &Fetched| part.limited || part.diverged.is_some() || !part.result.code.is_ok();
             if expired || bytes >= request.min_bytes as usize || fetched.iter().any(is_final) {
                 return Ok((fetched, permit));
             }
@@ -57,7 +86,19 @@ impl Shard {
         }
     }
 
-    async fn read_everywhere(self: &Rc<Self>, wanted: &[FetchPartition], max_bytes: usize) -> Vec<Fetched> {
+    /// For a connection that has one fetch at a time, and so needs no budget. If all the partitions belong to one
+    /// shard, the whole of it happens there, waiting included.
+    pub async fn fetch_alone(self: &Rc<Self>, request: Fetch) -> Result<Vec<Fetched>, Refusal> {
+        let metadata = self.metadata();
+        let owner = |wanted: &Wanted| metadata.partition(wanted.partition).map(|state| self.owner(state.placement));
+        let mut owners = request.partitions.iter().map(owner);
+        let sole = owners.next().flatten().filter(|&first| owners.all(|other| other == Some(first)));
+        drop(metadata);
+        let fetch = |shard: Rc<Self>| async move { Ok(shard.fetch(request, &Budget::new(0)).await?.0) };
+        self.submit(sole.unwrap_or(self.index), fetch).await.result().await
+    }
+
+    async fn read_everywhere(self: &Rc<Self>, wanted: &[Wanted], max_bytes: usize) -> Vec<Fetched> {
         let (groups, unknown) = self.route(wanted.to_vec(), |wanted| wanted.partition);
         let mut fetched: Vec<_> = unknown
             .iter()
@@ -79,7 +120,7 @@ impl Shard {
         fetched
     }
 
-    async fn read_here(self: Rc<Self>, wanted: Vec<FetchPartition>, max_bytes: usize) -> Vec<Fetched> {
+    async fn read_here(self: Rc<Self>, wanted: Vec<Wanted>, max_bytes: usize) -> Vec<Fetched> {
         let mut fetched = Vec::with_capacity(wanted.len());
         let mut taken = 0;
         for wanted in wanted {
@@ -92,12 +133,20 @@ impl Shard {
         fetched
     }
 
-    async fn read_partition(&self, wanted: FetchPartition, room: usize, is_first: bool) -> Result<Fetched, ErrorCode> {
-        let FetchPartition { partition, offset, .. } = wanted;
+    async fn read_partition(&self, wanted: Wanted, room: usize, is_first: bool) -> Result<Fetched, ErrorCode> {
+        let Wanted { partition, leader_epoch, offset, last_epoch, .. } = wanted;
         let log = self.log_for(&wanted)?;
         let (start_offset, high_watermark) = (log.start_offset(), log.high_watermark());
         let result = FetchResult { partition, code: ErrorCode::NONE, start_offset, high_watermark, length: 0 };
-        let mut fetched = Fetched { result, chunks: Vec::new(), limited: false };
+        let mut fetched = Fetched { result, chunks: Vec::new(), diverged: None, limited: false };
+        if last_epoch.0 >= 0 && offset >= start_offset {
+            let (epoch, end) = self.epoch_end(EpochQuery { partition, leader_epoch, asked: last_epoch })?;
+            if end == Offset::NONE {
+                return Err(ErrorCode::OFFSET_OUT_OF_RANGE);
+            } else if epoch < last_epoch || end < offset {
+                return Ok(Fetched { diverged: Some((epoch, end)), ..fetched });
+            }
+        }
         // An offset past a new leader's watermark may have been read from the old one, so only the end is the limit.
         if offset < start_offset || offset > log.end_offset() {
             fetched.result.code = ErrorCode::OFFSET_OUT_OF_RANGE;
@@ -116,12 +165,12 @@ impl Shard {
         Ok(fetched)
     }
 
-    fn log_for(&self, wanted: &FetchPartition) -> Result<Log, ErrorCode> {
+    fn log_for(&self, wanted: &Wanted) -> Result<Log, ErrorCode> {
         self.replicas.borrow().led_log(wanted.partition, wanted.leader_epoch).cloned()
     }
 
     /// Ends when any partition's high watermark is no longer the one seen, or its leader has changed.
-    async fn wait_everywhere(self: &Rc<Self>, seen: Vec<(FetchPartition, Offset)>) {
+    async fn wait_everywhere(self: &Rc<Self>, seen: Vec<(Wanted, Offset)>) {
         let (groups, unknown) = self.route(seen, |(wanted, _)| wanted.partition);
         if !unknown.is_empty() {
             return;
@@ -137,7 +186,7 @@ impl Shard {
         .await;
     }
 
-    async fn wait_here(self: Rc<Self>, seen: Vec<(FetchPartition, Offset)>) {
+    async fn wait_here(self: Rc<Self>, seen: Vec<(Wanted, Offset)>) {
         let unchanged =
             |(wanted, seen): &(_, Offset)| self.log_for(wanted).is_ok_and(|log| log.high_watermark() == *seen);
         if seen.iter().all(unchanged) {

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use millrace_wire::{ErrorCode, PartitionId, Refusal};
 use rustc_hash::FxHashSet;
 
-pub use self::fetch::{Fetched, MAX_FETCH_BYTES};
+pub use self::fetch::{Fetch, Fetched, MAX_FETCH_BYTES, Wanted};
+pub use self::offsets::{EpochEnd, EpochQuery};
 use super::shard::Shard;
 
 /// No request waits longer, whatever it asks for.

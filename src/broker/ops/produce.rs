@@ -32,7 +32,8 @@ impl Shard {
             result(partition, Err(ProduceError { refusal: self.unknown(partition), maybe_written: false }))
         };
         let mut results: Vec<_> = unknown.iter().map(refuse).collect();
-        self.note_unrouted(unknown).await;
+        let header = |(partition, batch): (_, BytesMut)| Some((partition, BatchHeader::parse(&batch).ok()?));
+        self.note_unrouted(unknown.into_iter().filter_map(header).collect()).await;
 
         let mut parts = Vec::with_capacity(groups.len());
         for (owner, batches) in groups {
@@ -65,9 +66,7 @@ impl Shard {
     }
 
     /// Any shard may turn out to lead these partitions, and must not let the producer's next batch overtake this one.
-    async fn note_unrouted(self: &Rc<Self>, batches: Batches) {
-        let header = |(partition, batch): (_, BytesMut)| Some((partition, BatchHeader::parse(&batch).ok()?));
-        let refused: Vec<_> = batches.into_iter().filter_map(header).collect();
+    pub async fn note_unrouted(self: &Rc<Self>, refused: Vec<(PartitionId, BatchHeader)>) {
         if refused.is_empty() {
             return;
         }

@@ -30,6 +30,8 @@ use crate::replication::{self, Output, Replicas, StreamId};
 use crate::runtime::framed::SentBytes;
 use crate::runtime::{self, Budget, Notify, Task};
 
+const FETCH_SESSION_BYTES: usize = 32 << 20;
+
 /// What all of a broker's shards have in common.
 pub struct Common {
     pub config: Config,
@@ -53,6 +55,8 @@ pub struct Shard {
     pub unanswered: Budget,
     /// Clients' large frames, while they are read.
     pub arriving: Budget,
+    /// What Kafka clients' fetch sessions remember.
+    pub sessions: Budget,
     pub(super) replicas: RefCell<Replicas<Log>>,
     pub(super) answers: Answers,
     pub(super) watchers: Watchers,
@@ -74,6 +78,7 @@ impl Shard {
             index,
             unanswered: Budget::new(common.config.client_memory_bytes),
             arriving: Budget::new(common.config.client_memory_bytes),
+            sessions: Budget::new(FETCH_SESSION_BYTES),
             replicas: RefCell::new(Replicas::new(common.config.broker_id, common.config.replica_lag_max)),
             common,
             counters: Cell::default(),

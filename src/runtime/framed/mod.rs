@@ -7,7 +7,7 @@ mod writer;
 
 use millrace_wire::frame::Limits;
 
-pub use reader::{Frame, FrameReader};
+pub use reader::{Frame, FrameReader, Source};
 pub use writer::{FrameWriter, SentBytes};
 
 use super::net::Stream;

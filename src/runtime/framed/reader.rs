@@ -33,7 +33,7 @@ pub struct FrameReader {
 
 impl FrameReader {
     pub fn new(stream: Stream, limits: Limits) -> Self {
-        let source = Source { stream, staged: Vec::with_capacity(STAGING_BYTES), taken: 0 };
+        let source = Source::new(stream);
         Self { source, limits, raw_header: Vec::new(), body: Vec::new(), payload: Vec::new() }
     }
 
@@ -82,7 +82,8 @@ fn invalid(error: FrameError) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, error)
 }
 
-struct Source {
+/// The bytes of a stream, for any kind of frame.
+pub struct Source {
     stream: Stream,
     staged: Vec<u8>,
     /// How much of `staged` has been handed on.
@@ -90,8 +91,12 @@ struct Source {
 }
 
 impl Source {
-    /// Appends to `part` until it has `length` bytes.
-    async fn fill(&mut self, part: &mut Vec<u8>, length: usize) -> io::Result<()> {
+    pub fn new(stream: Stream) -> Self {
+        Self { stream, staged: Vec::with_capacity(STAGING_BYTES), taken: 0 }
+    }
+
+    /// Appends to `part` until it has `length` bytes. Cancel-safe.
+    pub async fn fill(&mut self, part: &mut Vec<u8>, length: usize) -> io::Result<()> {
         while part.len() < length {
             let missing = length - part.len();
             if part.len() == part.capacity() {

@@ -23,7 +23,13 @@ impl Cluster {
     pub fn try_create(&self, name: &str, partitions: i32, replicas: i16, settings: &[&str]) -> Result<TopicId> {
         let settings = settings.iter().map(|text| text.split_once('=').unwrap());
         let settings = settings.map(|(name, value)| Setting { name: name.into(), value: value.into() }).collect();
-        let topic = NewTopic { name: name.to_owned(), partitions, replication_factor: replicas, settings };
+        let topic = NewTopic {
+            name: name.to_owned(),
+            partitions,
+            replication_factor: replicas,
+            settings,
+            ..Default::default()
+        };
         Ok(self.call::<CreateTopicResponse>(CreateTopicRequest { topic, timeout_ms: 20_000 })?.id)
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use millrace::broker::control::Output;
 use millrace::broker::link::{ControlReply, ControlRequest, ControlResult, ToShards};
 use millrace::broker::metadata::Metadata;
-use millrace::config::Config;
+use millrace::config::{Config, Listener};
 use millrace_wire::{BrokerId, Endpoint, NewTopic, Setting, TopicId};
 
 use super::checks::History;
@@ -31,7 +31,7 @@ pub struct World {
 
 pub fn new_topic(name: &str, partitions: i32, replication_factor: i16, settings: &[(&str, &str)]) -> NewTopic {
     let settings = settings.iter().map(|&(name, value)| Setting { name: name.into(), value: value.into() }).collect();
-    NewTopic { name: name.into(), partitions, replication_factor, settings }
+    NewTopic { name: name.into(), partitions, replication_factor, settings, ..Default::default() }
 }
 
 impl World {
@@ -41,7 +41,11 @@ impl World {
         let endpoint = |broker, port| Endpoint { host: format!("broker-{broker}"), port };
         let config = |broker| Config {
             broker_id: BrokerId(broker as i32),
-            advertised: endpoint(broker, 9092),
+            listeners: vec![Listener {
+                name: "PLAINTEXT".into(),
+                address: endpoint(broker, 9092),
+                advertised: endpoint(broker, 9092),
+            }],
             peer_listener: endpoint(broker, 9093),
             voters: (0..voters).map(|voter| (BrokerId(voter as i32), endpoint(voter, 9093))).collect(),
             replica_lag_max: ms(800),

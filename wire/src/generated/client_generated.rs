@@ -2034,7 +2034,7 @@ impl<'a> OffsetQuery<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(OffsetQuery::VT_LEADER_EPOCH, Some(-1)).unwrap()}
   }
-  /// -2 for the first offset, -1 for the high watermark, else milliseconds since 1970.
+  /// -2 for the first offset, -1 for the high watermark, -3 for the latest timestamp, else milliseconds since 1970.
   #[inline]
   pub fn timestamp(&self) -> i64 {
     // Safety:
@@ -2230,6 +2230,7 @@ impl<'a> OffsetResult<'a> {
   pub const VT_CODE: ::flatbuffers::VOffsetT = 6;
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 8;
   pub const VT_TIMESTAMP: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2243,6 +2244,7 @@ impl<'a> OffsetResult<'a> {
     let mut builder = OffsetResultBuilder::new(_fbb);
     builder.add_timestamp(args.timestamp);
     builder.add_offset(args.offset);
+    builder.add_leader_epoch(args.leader_epoch);
     if let Some(x) = args.partition { builder.add_partition(x); }
     builder.add_code(args.code);
     builder.finish()
@@ -2278,6 +2280,14 @@ impl<'a> OffsetResult<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i64>(OffsetResult::VT_TIMESTAMP, Some(0)).unwrap()}
   }
+  /// Of the record at `offset`, or the current one if there is none yet.
+  #[inline]
+  pub fn leader_epoch(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(OffsetResult::VT_LEADER_EPOCH, Some(-1)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OffsetResult<'_> {
@@ -2290,6 +2300,7 @@ impl ::flatbuffers::Verifiable for OffsetResult<'_> {
      .visit_field::<i16>("code", Self::VT_CODE, false)?
      .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<i64>("timestamp", Self::VT_TIMESTAMP, false)?
+     .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
      .finish();
     Ok(())
   }
@@ -2299,6 +2310,7 @@ pub struct OffsetResultArgs<'a> {
     pub code: i16,
     pub offset: i64,
     pub timestamp: i64,
+    pub leader_epoch: i32,
 }
 impl<'a> Default for OffsetResultArgs<'a> {
   #[inline]
@@ -2308,6 +2320,7 @@ impl<'a> Default for OffsetResultArgs<'a> {
       code: 0,
       offset: 0,
       timestamp: 0,
+      leader_epoch: -1,
     }
   }
 }
@@ -2334,6 +2347,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OffsetResultBuilder<'a, 'b, A
     self.fbb_.push_slot::<i64>(OffsetResult::VT_TIMESTAMP, timestamp, 0);
   }
   #[inline]
+  pub fn add_leader_epoch(&mut self, leader_epoch: i32) {
+    self.fbb_.push_slot::<i32>(OffsetResult::VT_LEADER_EPOCH, leader_epoch, -1);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OffsetResultBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OffsetResultBuilder {
@@ -2355,6 +2372,7 @@ impl ::core::fmt::Debug for OffsetResult<'_> {
       ds.field("code", &self.code());
       ds.field("offset", &self.offset());
       ds.field("timestamp", &self.timestamp());
+      ds.field("leader_epoch", &self.leader_epoch());
       ds.finish()
   }
 }

@@ -825,6 +825,103 @@ impl ::core::fmt::Debug for TopicState<'_> {
       ds.finish()
   }
 }
+pub enum ReplicaSetOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReplicaSet<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReplicaSet<'a> {
+  type Inner = ReplicaSet<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReplicaSet<'a> {
+  pub const VT_BROKERS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReplicaSet { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReplicaSetArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReplicaSet<'bldr>> {
+    let mut builder = ReplicaSetBuilder::new(_fbb);
+    if let Some(x) = args.brokers { builder.add_brokers(x); }
+    builder.finish()
+  }
+
+
+  /// The first is the preferred leader.
+  #[inline]
+  pub fn brokers(&self) -> Option<::flatbuffers::Vector<'a, i32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(ReplicaSet::VT_BROKERS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReplicaSet<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("brokers", Self::VT_BROKERS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReplicaSetArgs<'a> {
+    pub brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+}
+impl<'a> Default for ReplicaSetArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReplicaSetArgs {
+      brokers: None,
+    }
+  }
+}
+
+pub struct ReplicaSetBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicaSetBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_brokers(&mut self, brokers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReplicaSet::VT_BROKERS, brokers);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReplicaSetBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReplicaSetBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReplicaSet<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReplicaSet<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReplicaSet");
+      ds.field("brokers", &self.brokers());
+      ds.finish()
+  }
+}
 pub enum NewTopicOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -845,6 +942,8 @@ impl<'a> NewTopic<'a> {
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
   pub const VT_REPLICATION_FACTOR: ::flatbuffers::VOffsetT = 8;
   pub const VT_SETTINGS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ASSIGNMENTS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_VALIDATE_ONLY: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -856,10 +955,12 @@ impl<'a> NewTopic<'a> {
     args: &'args NewTopicArgs<'args>
   ) -> ::flatbuffers::WIPOffset<NewTopic<'bldr>> {
     let mut builder = NewTopicBuilder::new(_fbb);
+    if let Some(x) = args.assignments { builder.add_assignments(x); }
     if let Some(x) = args.settings { builder.add_settings(x); }
     builder.add_partitions(args.partitions);
     if let Some(x) = args.name { builder.add_name(x); }
     builder.add_replication_factor(args.replication_factor);
+    builder.add_validate_only(args.validate_only);
     builder.finish()
   }
 
@@ -894,6 +995,22 @@ impl<'a> NewTopic<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting>>>>(NewTopic::VT_SETTINGS, None)}
   }
+  /// Each partition's brokers, in place of the two counts, which must then be -1. Empty leaves them to the controller.
+  #[inline]
+  pub fn assignments(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ReplicaSet<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ReplicaSet>>>>(NewTopic::VT_ASSIGNMENTS, None)}
+  }
+  /// Checks everything and creates nothing. The id in the answer is all zeros.
+  #[inline]
+  pub fn validate_only(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(NewTopic::VT_VALIDATE_ONLY, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for NewTopic<'_> {
@@ -906,6 +1023,8 @@ impl ::flatbuffers::Verifiable for NewTopic<'_> {
      .visit_field::<i32>("partitions", Self::VT_PARTITIONS, false)?
      .visit_field::<i16>("replication_factor", Self::VT_REPLICATION_FACTOR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Setting>>>>("settings", Self::VT_SETTINGS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ReplicaSet>>>>("assignments", Self::VT_ASSIGNMENTS, false)?
+     .visit_field::<bool>("validate_only", Self::VT_VALIDATE_ONLY, false)?
      .finish();
     Ok(())
   }
@@ -915,6 +1034,8 @@ pub struct NewTopicArgs<'a> {
     pub partitions: i32,
     pub replication_factor: i16,
     pub settings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting<'a>>>>>,
+    pub assignments: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ReplicaSet<'a>>>>>,
+    pub validate_only: bool,
 }
 impl<'a> Default for NewTopicArgs<'a> {
   #[inline]
@@ -924,6 +1045,8 @@ impl<'a> Default for NewTopicArgs<'a> {
       partitions: -1,
       replication_factor: -1,
       settings: None,
+      assignments: None,
+      validate_only: false,
     }
   }
 }
@@ -950,6 +1073,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NewTopicBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NewTopic::VT_SETTINGS, settings);
   }
   #[inline]
+  pub fn add_assignments(&mut self, assignments: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ReplicaSet<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NewTopic::VT_ASSIGNMENTS, assignments);
+  }
+  #[inline]
+  pub fn add_validate_only(&mut self, validate_only: bool) {
+    self.fbb_.push_slot::<bool>(NewTopic::VT_VALIDATE_ONLY, validate_only, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NewTopicBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     NewTopicBuilder {
@@ -971,6 +1102,8 @@ impl ::core::fmt::Debug for NewTopic<'_> {
       ds.field("partitions", &self.partitions());
       ds.field("replication_factor", &self.replication_factor());
       ds.field("settings", &self.settings());
+      ds.field("assignments", &self.assignments());
+      ds.field("validate_only", &self.validate_only());
       ds.finish()
   }
 }

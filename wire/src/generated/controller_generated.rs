@@ -238,6 +238,119 @@ impl ::core::fmt::Debug for PlacedPartition<'_> {
       ds.finish()
   }
 }
+pub enum NamedEndpointOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct NamedEndpoint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for NamedEndpoint<'a> {
+  type Inner = NamedEndpoint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> NamedEndpoint<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    NamedEndpoint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args NamedEndpointArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<NamedEndpoint<'bldr>> {
+    let mut builder = NamedEndpointBuilder::new(_fbb);
+    if let Some(x) = args.endpoint { builder.add_endpoint(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(NamedEndpoint::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn endpoint(&self) -> Option<Endpoint<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(NamedEndpoint::VT_ENDPOINT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for NamedEndpoint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct NamedEndpointArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
+}
+impl<'a> Default for NamedEndpointArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    NamedEndpointArgs {
+      name: None,
+      endpoint: None,
+    }
+  }
+}
+
+pub struct NamedEndpointBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NamedEndpointBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NamedEndpoint::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_endpoint(&mut self, endpoint: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(NamedEndpoint::VT_ENDPOINT, endpoint);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NamedEndpointBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    NamedEndpointBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<NamedEndpoint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for NamedEndpoint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("NamedEndpoint");
+      ds.field("name", &self.name());
+      ds.field("endpoint", &self.endpoint());
+      ds.finish()
+  }
+}
 pub enum BrokerAddressesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -255,7 +368,7 @@ impl<'a> ::flatbuffers::Follow<'a> for BrokerAddresses<'a> {
 
 impl<'a> BrokerAddresses<'a> {
   pub const VT_ID: ::flatbuffers::VOffsetT = 4;
-  pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LISTENERS: ::flatbuffers::VOffsetT = 6;
   pub const VT_PEER: ::flatbuffers::VOffsetT = 8;
   pub const VT_RACK: ::flatbuffers::VOffsetT = 10;
   pub const VT_SHARDS: ::flatbuffers::VOffsetT = 12;
@@ -272,7 +385,7 @@ impl<'a> BrokerAddresses<'a> {
     let mut builder = BrokerAddressesBuilder::new(_fbb);
     if let Some(x) = args.rack { builder.add_rack(x); }
     if let Some(x) = args.peer { builder.add_peer(x); }
-    if let Some(x) = args.endpoint { builder.add_endpoint(x); }
+    if let Some(x) = args.listeners { builder.add_listeners(x); }
     builder.add_id(args.id);
     builder.add_shards(args.shards);
     builder.finish()
@@ -286,13 +399,13 @@ impl<'a> BrokerAddresses<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(BrokerAddresses::VT_ID, Some(0)).unwrap()}
   }
-  /// For clients.
+  /// For clients, by listener.
   #[inline]
-  pub fn endpoint(&self) -> Option<Endpoint<'a>> {
+  pub fn listeners(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NamedEndpoint<'a>>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(BrokerAddresses::VT_ENDPOINT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NamedEndpoint>>>>(BrokerAddresses::VT_LISTENERS, None)}
   }
   #[inline]
   pub fn peer(&self) -> Option<Endpoint<'a>> {
@@ -324,7 +437,7 @@ impl ::flatbuffers::Verifiable for BrokerAddresses<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<i32>("id", Self::VT_ID, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NamedEndpoint>>>>("listeners", Self::VT_LISTENERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("peer", Self::VT_PEER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("rack", Self::VT_RACK, false)?
      .visit_field::<u16>("shards", Self::VT_SHARDS, false)?
@@ -334,7 +447,7 @@ impl ::flatbuffers::Verifiable for BrokerAddresses<'_> {
 }
 pub struct BrokerAddressesArgs<'a> {
     pub id: i32,
-    pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
+    pub listeners: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NamedEndpoint<'a>>>>>,
     pub peer: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
     pub rack: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub shards: u16,
@@ -344,7 +457,7 @@ impl<'a> Default for BrokerAddressesArgs<'a> {
   fn default() -> Self {
     BrokerAddressesArgs {
       id: 0,
-      endpoint: None,
+      listeners: None,
       peer: None,
       rack: None,
       shards: 0,
@@ -362,8 +475,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerAddressesBuilder<'a, 'b
     self.fbb_.push_slot::<i32>(BrokerAddresses::VT_ID, id, 0);
   }
   #[inline]
-  pub fn add_endpoint(&mut self, endpoint: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(BrokerAddresses::VT_ENDPOINT, endpoint);
+  pub fn add_listeners(&mut self, listeners: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<NamedEndpoint<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(BrokerAddresses::VT_LISTENERS, listeners);
   }
   #[inline]
   pub fn add_peer(&mut self, peer: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
@@ -396,7 +509,7 @@ impl ::core::fmt::Debug for BrokerAddresses<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("BrokerAddresses");
       ds.field("id", &self.id());
-      ds.field("endpoint", &self.endpoint());
+      ds.field("listeners", &self.listeners());
       ds.field("peer", &self.peer());
       ds.field("rack", &self.rack());
       ds.field("shards", &self.shards());

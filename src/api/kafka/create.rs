@@ -1,0 +1,82 @@
+//! CreateTopics.
+
+use std::time::Instant;
+
+use millrace_wire::common::ReplicaSet;
+use millrace_wire::kafka::*;
+use millrace_wire::{ErrorCode, NewTopic, Refusal, Setting};
+use rustc_hash::FxHashMap;
+
+use super::configs;
+use crate::broker::link::{ControlReply, ControlRequest};
+use crate::broker::ops::deadline_in;
+use crate::broker::shard::Shard;
+
+/// For a request without a timeout, whose client still needs to hear of errors.
+const DEFAULT_TIMEOUT_MS: u32 = 30_000;
+/// Each has all its settings listed in the response.
+const MAX_TOPICS: usize = 10_000;
+
+pub async fn topics(shard: &Shard, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    let deadline = deadline_in(if request.timeout_ms > 0 { request.timeout_ms as u32 } else { DEFAULT_TIMEOUT_MS });
+    let mut mentions = FxHashMap::<String, usize>::default();
+    request.topics.iter().for_each(|topic| *mentions.entry(topic.name.clone()).or_default() += 1);
+
+    let (mut response, count) = (CreateTopicsResponse::default(), request.topics.len());
+    for topic in request.topics {
+        let name = topic.name.clone();
+        let result = match mentions.remove(&name) {
+            None => continue,
+            Some(2..) => Err(ErrorCode::INVALID_REQUEST.because("the request names this topic more than once")),
+            _ if count > MAX_TOPICS => {
+                Err(ErrorCode::INVALID_REQUEST.because(format!("the limit is {MAX_TOPICS} topics")))
+            }
+            _ => create(shard, topic, request.validate_only, deadline).await,
+        };
+        let refused =
+            |Refusal { code, message }| CreatedTopic { name, code, message: Some(message), ..Default::default() };
+        response.topics.push(result.unwrap_or_else(refused));
+    }
+    response
+}
+
+async fn create(
+    shard: &Shard,
+    topic: CreatableTopic,
+    validate_only: bool,
+    deadline: Instant,
+) -> Result<CreatedTopic, Refusal> {
+    let (topic, config) = (new_topic(topic, validate_only)?, &shard.common.config);
+    let reply = shard.common.control.ask(ControlRequest::CreateTopic(topic.clone()), deadline).await?;
+    let ControlReply::Topic(id) = reply else { unreachable!("a creation is answered with a topic's id") };
+
+    let (partitions, replication_factor) = match (shard.metadata().topics.get(&id), topic.assignments.first()) {
+        (Some(made), _) => (made.partitions.len() as i32, made.partitions[0].replicas.len() as i16),
+        (None, Some(first)) => (topic.assignments.len() as i32, first.brokers.len() as i16),
+        (None, None) => (
+            if topic.partitions == -1 { config.num_partitions } else { topic.partitions },
+            if topic.replication_factor == -1 { config.default_replication_factor } else { topic.replication_factor },
+        ),
+    };
+    let configs = config.describe_topic(&topic.settings, replication_factor as usize).into_iter().map(|setting| {
+        let DescribedConfig { name, value, source, .. } = configs::config(setting, false);
+        CreatedConfig { name, value, source, ..Default::default() }
+    });
+    let configs = Some(configs.collect());
+    Ok(CreatedTopic { name: topic.name, id, partitions, replication_factor, configs, ..Default::default() })
+}
+
+fn new_topic(topic: CreatableTopic, validate_only: bool) -> Result<NewTopic, Refusal> {
+    let CreatableTopic { name, partitions, replication_factor, mut assignments, configs } = topic;
+    assignments.sort_by_key(|assignment| assignment.index);
+    if !assignments.iter().zip(0..).all(|(assignment, index)| assignment.index == index) {
+        return Err(ErrorCode::INVALID_REPLICA_ASSIGNMENT.because("partitions must be numbered from 0, without gaps"));
+    }
+    let assignments = assignments.into_iter().map(|assignment| ReplicaSet { brokers: assignment.brokers }).collect();
+    let setting = |CreatableConfig { name, value }| match value {
+        Some(value) => Ok(Setting { name, value }),
+        None => Err(ErrorCode::INVALID_CONFIG.because(format!("the topic setting {name:?} has a null value"))),
+    };
+    let settings = configs.into_iter().map(setting).collect::<Result<_, _>>()?;
+    Ok(NewTopic { name, partitions, replication_factor, settings, assignments, validate_only })
+}

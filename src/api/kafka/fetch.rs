@@ -1,0 +1,102 @@
+//! Fetch. The response is encoded around its batches, which go to the socket as they are stored.
+
+use millrace_wire::kafka::*;
+use millrace_wire::{ErrorCode, PartitionId};
+
+use super::partitions::{self, Hints};
+use super::session::{Entry, Topic};
+use super::{Client, respond, unsigned};
+use crate::api::connection::Reply;
+use crate::broker::metadata::Metadata;
+use crate::broker::ops::{Fetch, Fetched, Wanted};
+
+pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -> Reply {
+    let refuse = |code| respond(exchange, &FetchResponse { code, ..Default::default() });
+    let by_id = exchange.version >= 13;
+    let [max_wait_ms, min_bytes, max_bytes] = [request.max_wait_ms, request.min_bytes, request.max_bytes].map(unsigned);
+    let mut session = match client.sessions.open(request, by_id) {
+        Ok(session) => session,
+        Err(code) => return refuse(code),
+    };
+    let (mut response, incremental) =
+        (FetchResponse { session_id: session.id, ..Default::default() }, session.incremental);
+    let (entries, turns) = session.in_turn();
+
+    let resolved = resolve(&client.shard.metadata(), &entries, by_id);
+    let partitions: Vec<_> = resolved.iter().flatten().copied().collect();
+    let max_wait_ms = if partitions.len() < entries.len() { 0 } else { max_wait_ms };
+    let mut fetched = match client.shard.fetch_alone(Fetch { max_wait_ms, min_bytes, max_bytes, partitions }).await {
+        Ok(fetched) => fetched.into_iter(),
+        Err(refusal) => return refuse(refusal.code),
+    };
+
+    let (mut hints, mut batches) = (Hints::new(client), Vec::new());
+    for ((topic, entry), wanted) in entries.into_iter().zip(resolved) {
+        let unknown = || Fetched::failed(PartitionId::default(), ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
+        let fetched = wanted.and_then(|_| fetched.next()).unwrap_or_else(unknown);
+        let answer = answer(entry.wanted.index, &fetched, exchange.version, &mut hints);
+        if !entry.is_news(&answer, turns) && incremental {
+            continue;
+        }
+        batches.push(fetched.chunks);
+        match response.topics.last_mut().filter(|last| last.id == topic.id && last.name == *topic.name) {
+            Some(last) => last.partitions.push(answer),
+            None => response.topics.push(FetchedTopic {
+                name: topic.name.to_string(),
+                id: topic.id,
+                partitions: vec![answer],
+            }),
+        }
+    }
+    client.sessions.keep(session);
+
+    response.node_endpoints = hints.endpoints();
+    let Encoded { bytes, gaps } = exchange.encode_response(&response);
+    let chunks =
+        gaps.into_iter().zip(batches).flat_map(|(gap, chunks)| chunks.into_iter().map(move |chunk| (gap, chunk)));
+    Reply::Frame { head: bytes, chunks: chunks.collect(), _unsent: None }
+}
+
+/// None for each partition of a topic whose name is unknown.
+fn resolve(metadata: &Metadata, entries: &[(&Topic, &mut Entry)], by_id: bool) -> Vec<Option<Wanted>> {
+    let resolve = |(topic, entry): &(&Topic, &mut Entry)| {
+        let FetchPartition { index, current_leader_epoch, offset, last_fetched_epoch, max_bytes, .. } = entry.wanted;
+        let partition = if by_id {
+            PartitionId { topic: topic.id, index }
+        } else {
+            partitions::named(metadata, &topic.name, index)?
+        };
+        let max_bytes = unsigned(max_bytes);
+        Some(Wanted {
+            partition,
+            leader_epoch: current_leader_epoch,
+            offset,
+            max_bytes,
+            last_epoch: last_fetched_epoch,
+        })
+    };
+    entries.iter().map(resolve).collect()
+}
+
+fn answer(index: i32, fetched: &Fetched, version: i16, hints: &mut Hints) -> FetchedPartition {
+    let Fetched { result, diverged, .. } = fetched;
+    let code = match version {
+        ..6 => partitions::by_name(partitions::without_storage_error(result.code)),
+        6..13 => partitions::by_name(result.code),
+        _ => result.code,
+    };
+    if !code.is_ok() {
+        // Earlier versions could name the leader, but not its address.
+        let current_leader = if version >= 16 { hints.leader(result.partition, code) } else { Default::default() };
+        return FetchedPartition { index, code, current_leader, ..Default::default() };
+    }
+    FetchedPartition {
+        index,
+        high_watermark: result.high_watermark,
+        last_stable_offset: result.high_watermark,
+        log_start_offset: result.start_offset,
+        records: Records::Gap(result.length as usize),
+        diverging_epoch: diverged.map(|(epoch, end_offset)| EpochEnd { epoch, end_offset }).unwrap_or_default(),
+        ..Default::default()
+    }
+}

@@ -1,0 +1,163 @@
+//! Kafka's client protocol. `docs/kafka-compatibility.md` lists what is served and how it differs.
+//!
+//! Kafka takes a connection's requests one at a time, and clients rely on each seeing the effects of those before it.
+//! So it is here, except that a run of produce requests is at work together.
+
+mod cluster;
+mod configs;
+mod create;
+mod fetch;
+mod offsets;
+mod partitions;
+mod produce;
+mod session;
+
+use std::future::ready;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use futures_lite::future::{BoxedLocal, FutureExt};
+use millrace_wire::kafka::{APIS, ApiVersionsRequest, Call, Exchange, Field, ProduceRequest, Request};
+use millrace_wire::{ErrorCode, Revision};
+
+use self::produce::Unnamed;
+use self::session::Sessions;
+use super::connection::{self, ALONE, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
+use crate::broker::shard::Shard;
+use crate::runtime::framed::Source;
+use crate::runtime::net::Stream;
+use crate::runtime::{self, Permit};
+
+const SIZE_BYTES: usize = 4;
+/// The API key, its version and the correlation id.
+const HEADER_BYTES: usize = 8;
+/// Array elements in one request: twice the most partitions that a cluster has.
+const MAX_ENTRIES: usize = 200_000;
+/// A broker that knows nothing of its cluster can only mislead a client, which does better to try another.
+const FIRST_METADATA_WAIT: Duration = Duration::from_secs(2);
+
+/// Serves a connection whose first request has the size `first`.
+pub async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: [u8; SIZE_BYTES]) -> io::Result<()> {
+    let known = runtime::timeout(FIRST_METADATA_WAIT, shard.metadata_where(|revision| revision > Revision(0))).await;
+    known.map_err(|_| io::Error::other("this broker has not yet heard from a controller"))?;
+    let client = Rc::new(Client { sessions: Sessions::new(shard.sessions.clone()), shard: shard.clone(), listener });
+    let kafka =
+        Kafka { source: Source::new(stream.clone()), prefix: first.into(), client, unnamed: Unnamed::default() };
+    connection::serve(shard, stream, kafka).await;
+    Ok(())
+}
+
+/// What a request needs to know of its connection.
+struct Client {
+    shard: Rc<Shard>,
+    listener: Arc<str>,
+    sessions: Sessions,
+}
+
+struct Kafka {
+    source: Source,
+    /// The size and header of the request in progress.
+    prefix: Vec<u8>,
+    client: Rc<Client>,
+    unnamed: Unnamed,
+}
+
+struct Frame {
+    key: i16,
+    version: i16,
+    correlation_id: i32,
+    rest: BytesMut,
+}
+
+impl Kafka {
+    /// Negative sizes are taken as very large ones.
+    fn size(&self) -> usize {
+        (&self.prefix[..]).get_u32() as usize
+    }
+}
+
+impl Protocol for Kafka {
+    const ORDERED: bool = true;
+    type Frame = Frame;
+
+    async fn announce(&mut self) -> io::Result<Option<Cost>> {
+        match self.source.fill(&mut self.prefix, SIZE_BYTES).await {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && self.prefix.is_empty() => return Ok(None),
+            result => result?,
+        }
+        let (size, limit) = (self.size(), self.client.shard.common.config.request_max_bytes);
+        if !(HEADER_BYTES..=limit).contains(&size) {
+            let range = format!("from {HEADER_BYTES} to {limit} (socket.request.max.bytes)");
+            return Err(invalid(format!("a Kafka request has the size {size}, which is not {range}")));
+        }
+        self.source.fill(&mut self.prefix, SIZE_BYTES + HEADER_BYTES).await?;
+        match (&self.prefix[SIZE_BYTES..]).get_i16() {
+            // Its weight stands for its response, which can be about this large.
+            key if key == ProduceRequest::API.key => Ok(Some(Cost { weight: size / 4, payload_bytes: size })),
+            _ if size <= MAX_BODY_BYTES => Ok(Some(Cost { weight: ALONE, payload_bytes: 0 })),
+            key => Err(invalid(format!("a request for Kafka API {key} has {size} bytes, over {MAX_BODY_BYTES}"))),
+        }
+    }
+
+    async fn receive(&mut self) -> io::Result<Frame> {
+        let (mut rest, length) = (Vec::new(), self.size() - HEADER_BYTES);
+        self.source.fill(&mut rest, length).await?;
+        let mut header = &self.prefix[SIZE_BYTES..];
+        let (key, version, correlation_id) = (header.get_i16(), header.get_i16(), header.get_i32());
+        self.prefix.clear();
+        Ok(Frame { key, version, correlation_id, rest: Bytes::from(rest).into() })
+    }
+
+    async fn start(&mut self, frame: Frame, memory: Option<Permit>) -> io::Result<BoxedLocal<Reply>> {
+        let Frame { key, version, correlation_id, rest } = frame;
+        let Some(&api) = APIS.iter().find(|api| api.key == key) else {
+            return Err(invalid(format!("it asked for Kafka API {key}, which this broker does not serve")));
+        };
+        let (exchange, name) = (Exchange { api, version, correlation_id }, api.name);
+        if !api.versions.contains(&version) {
+            if api == ApiVersionsRequest::API {
+                let response = cluster::api_versions(ErrorCode::UNSUPPORTED_VERSION);
+                return Ok(ready(respond(Exchange { version: 0, ..exchange }, &response)).boxed_local());
+            }
+            let (oldest, newest) = (api.versions.start(), api.versions.end());
+            return Err(invalid(format!("it sent version {version} of Kafka's {name}, not {oldest} to {newest}")));
+        }
+        // Produce requests pile up, so each may list little more than it has batches for.
+        let entries = if api == ProduceRequest::API { MAX_ENTRIES.min(64 + rest.len() / 32) } else { MAX_ENTRIES };
+        let malformed = |cause| invalid(format!("its Kafka {name} request of version {version} is malformed: {cause}"));
+        Ok(match exchange.decode_request(rest, entries).map_err(malformed)? {
+            Request::Produce(request) => {
+                produce::start(&self.client, &mut self.unnamed, exchange, request, memory).await?
+            }
+            request => answer(self.client.clone(), exchange, request).boxed_local(),
+        })
+    }
+}
+
+async fn answer(client: Rc<Client>, exchange: Exchange, request: Request) -> Reply {
+    let (shard, version) = (&client.shard, exchange.version);
+    match request {
+        Request::Produce(_) => unreachable!("`start` takes these"),
+        Request::Fetch(request) => fetch::fetch(&client, exchange, request).await,
+        Request::ListOffsets(request) => respond(exchange, &offsets::list(shard, version, request).await),
+        Request::OffsetForLeaderEpoch(request) => respond(exchange, &offsets::epoch_ends(shard, request).await),
+        Request::ApiVersions(_) => respond(exchange, &cluster::api_versions(ErrorCode::NONE)),
+        Request::Metadata(request) => respond(exchange, &cluster::metadata(&client, version, request).await),
+        Request::DescribeCluster(request) => respond(exchange, &cluster::describe(&client, &request)),
+        Request::InitProducerId(request) => respond(exchange, &produce::init(shard, &request).await),
+        Request::CreateTopics(request) => respond(exchange, &create::topics(shard, request).await),
+        Request::DescribeConfigs(request) => respond(exchange, &configs::describe(shard, request)),
+    }
+}
+
+fn respond(exchange: Exchange, response: &impl Field) -> Reply {
+    Reply::plain(exchange.encode_response(response).bytes)
+}
+
+/// Kafka's sizes and times are signed.
+fn unsigned(value: i32) -> u32 {
+    value.max(0) as u32
+}

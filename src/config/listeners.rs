@@ -1,0 +1,110 @@
+//! Named listeners: where clients are accepted, and which address each of them is told.
+
+use millrace_wire::Endpoint;
+
+use super::value::{Parsed, endpoint, list};
+use super::values::Values;
+use super::{ConfigError, host_name, is_wildcard, reachable, table};
+
+const PLAINTEXT: &str = "PLAINTEXT";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listener {
+    /// In upper case. A client is told the other brokers' listeners of the same name.
+    pub name: String,
+    /// An empty host is every interface.
+    pub address: Endpoint,
+    pub advertised: Endpoint,
+}
+
+/// The clients' listeners, and the address of the one that `controller.listener.names` gives to peers.
+pub(super) fn resolve(values: &Values) -> Result<(Vec<Listener>, Option<Endpoint>), ConfigError> {
+    let for_peers = values.given(&table::CONTROLLER_LISTENERS)?.unwrap_or_default();
+    let protocols = values.given(&table::PROTOCOL_MAP)?.unwrap_or_default();
+    let mut advertised = values.given(&table::ADVERTISED)?.unwrap_or_default();
+    advertised.retain(|(name, _)| !for_peers.contains(name));
+
+    let (mut listeners, mut peers) = (Vec::new(), None);
+    for (name, address) in values.get(&table::LISTENERS)? {
+        let protocol = protocols.iter().find(|(mapped, _)| *mapped == name).map(|(_, protocol)| protocol.as_str());
+        check_protocol(&name, protocol, for_peers.contains(&name)).map_err(ConfigError)?;
+        if for_peers.contains(&name) {
+            peers.get_or_insert(address);
+            continue;
+        }
+        let given = advertised.extract_if(.., |(known, _)| *known == name).next().map(|(_, address)| address);
+        listeners.push(Listener {
+            advertised: reachable(given.as_ref().unwrap_or(&address), host_name),
+            name,
+            address,
+        });
+    }
+    let fault = match advertised.first() {
+        _ if listeners.is_empty() => "listeners has none for clients: add PLAINTEXT://HOST:PORT".to_owned(),
+        Some((name, _)) => format!("advertised.listeners names {name}, and listeners does not: use the same names"),
+        None => return Ok((listeners, peers)),
+    };
+    Err(ConfigError(fault))
+}
+
+/// A name is never taken for plain text unless the user said so.
+fn check_protocol(name: &str, mapped: Option<&str>, for_peers: bool) -> Result<(), String> {
+    match mapped.unwrap_or(name) {
+        PLAINTEXT => Ok(()),
+        protocol if mapped.is_some() || matches!(name, "SSL" | "SASL_SSL" | "SASL_PLAINTEXT") => Err(format!(
+            "the listener {name} would use {protocol}, which is not supported: give PLAINTEXT://HOST:PORT in listeners"
+        )),
+        _ if for_peers => Ok(()),
+        _ => Err(format!(
+            "the listener {name} has no protocol: add {name}:PLAINTEXT to listener.security.protocol.map, or name it \
+             in controller.listener.names if it is for other brokers"
+        )),
+    }
+}
+
+pub(super) fn share_a_port(one: &Endpoint, other: &Endpoint) -> bool {
+    one.port == other.port && (one.host == other.host || is_wildcard(one) || is_wildcard(other))
+}
+
+pub(super) fn addresses(text: &str) -> Parsed<Vec<(String, Endpoint)>> {
+    let mut addresses: Vec<(String, Endpoint)> = Vec::new();
+    for item in list(text) {
+        let (name, address) = item.split_once("://").unwrap_or((PLAINTEXT, item));
+        let Some(address) = endpoint(address).filter(|_| !name.is_empty()) else {
+            return Err("give PLAINTEXT://HOST:PORT, with a port from 1 to 65535".to_owned());
+        };
+        let name = name.to_ascii_uppercase();
+        if addresses.iter().any(|(earlier, _)| *earlier == name) {
+            return Err(format!("give {item:?} a name of its own, as NAME://HOST:PORT"));
+        }
+        addresses.push((name, address));
+    }
+    Ok(addresses)
+}
+
+pub(super) fn advertised(text: &str) -> Parsed<Vec<(String, Endpoint)>> {
+    let addresses = addresses(text)?;
+    let is_undialable = |(_, address): &(_, Endpoint)| !address.host.is_empty() && is_wildcard(address);
+    if addresses.iter().any(is_undialable) {
+        Err("give a host that clients can dial".to_owned())
+    } else {
+        Ok(addresses)
+    }
+}
+
+pub(super) fn peer(text: &str) -> Parsed<Endpoint> {
+    match &addresses(text)?[..] {
+        [(name, address)] if name == PLAINTEXT => Ok(address.clone()),
+        _ => Err("give one address, as HOST:PORT".to_owned()),
+    }
+}
+
+pub(super) fn names(text: &str) -> Parsed<Vec<String>> {
+    Ok(list(text).into_iter().map(str::to_ascii_uppercase).collect())
+}
+
+pub(super) fn protocols(text: &str) -> Parsed<Vec<(String, String)>> {
+    let pair =
+        |item: &String| item.split_once(':').map(|(name, protocol)| (name.trim().into(), protocol.trim().into()));
+    names(text)?.iter().map(pair).collect::<Option<_>>().ok_or_else(|| "give NAME:PLAINTEXT,...".to_owned())
+}

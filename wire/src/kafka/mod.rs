@@ -1,0 +1,140 @@
+//! Kafka's wire protocol: the requests that the broker serves, in the versions that it serves.
+//!
+//! The codec is our own for two reasons. It checks every length and count against the bytes present before anything
+//! is allocated, and it never copies record batches: a request's are split off its frame, and a response leaves gaps
+//! for them. Names follow Kafka's message definitions. All integers are big-endian.
+
+#[macro_use]
+mod codec;
+
+mod admin;
+mod cluster;
+mod data;
+#[cfg(test)]
+mod tests;
+
+use std::ops::RangeInclusive;
+
+use bytes::BytesMut;
+
+pub use self::admin::*;
+pub use self::cluster::*;
+pub use self::codec::{Encoded, Field, Malformed, Reader, Records, Writer};
+pub use self::data::*;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Api {
+    pub key: i16,
+    pub name: &'static str,
+    pub versions: RangeInclusive<i16>,
+    first_flexible: i16,
+}
+
+/// The body of a request.
+pub trait Call: Field {
+    const API: &'static Api;
+    type Response: Field;
+}
+
+macro_rules! apis {
+    ($($key:literal $name:ident($request:ident) -> $response:ident, $versions:expr, flexible from $flexible:literal;)*) => {
+        $(impl Call for $request {
+            const API: &'static Api =
+                &Api { key: $key, name: stringify!($name), versions: $versions, first_flexible: $flexible };
+            type Response = $response;
+        })*
+
+        pub const APIS: &[&Api] = &[$($request::API),*];
+
+        #[derive(Debug)]
+        pub enum Request {
+            $($name($request),)*
+        }
+
+        impl Request {
+            fn read(api: &Api, reader: &mut Reader) -> Result<Self, Malformed> {
+                match api.key {
+                    $($key => Field::read(reader).map(Self::$name),)*
+                    _ => unreachable!("every `Api` is made by this macro"),
+                }
+            }
+        }
+    };
+}
+
+apis! {
+    // Versions 0 to 2 only ever get an error, but librdkafka before 2.11.1 does not compress unless they are offered.
+    0 Produce(ProduceRequest) -> ProduceResponse, 0..=11, flexible from 9;
+    1 Fetch(FetchRequest) -> FetchResponse, 4..=17, flexible from 12;
+    2 ListOffsets(ListOffsetsRequest) -> ListOffsetsResponse, 1..=7, flexible from 6;
+    3 Metadata(MetadataRequest) -> MetadataResponse, 0..=12, flexible from 9;
+    18 ApiVersions(ApiVersionsRequest) -> ApiVersionsResponse, 0..=4, flexible from 3;
+    19 CreateTopics(CreateTopicsRequest) -> CreateTopicsResponse, 0..=7, flexible from 5;
+    22 InitProducerId(InitProducerIdRequest) -> InitProducerIdResponse, 0..=4, flexible from 2;
+    23 OffsetForLeaderEpoch(OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse, 2..=4, flexible from 4;
+    32 DescribeConfigs(DescribeConfigsRequest) -> DescribeConfigsResponse, 0..=4, flexible from 4;
+    60 DescribeCluster(DescribeClusterRequest) -> DescribeClusterResponse, 0..=1, flexible from 0;
+}
+
+/// What a request and its response have in common.
+#[derive(Clone, Copy, Debug)]
+pub struct Exchange {
+    pub api: &'static Api,
+    pub version: i16,
+    pub correlation_id: i32,
+}
+
+impl Exchange {
+    fn is_flexible(self) -> bool {
+        self.version >= self.api.first_flexible
+    }
+
+    /// A client must be able to read the header of an ApiVersions response before it knows the version.
+    fn response_header_is_flexible(self) -> bool {
+        self.is_flexible() && self.api.key != ApiVersionsRequest::API.key
+    }
+
+    /// `rest` is what follows the correlation id. Its arrays may have `max_entries` elements in all.
+    ///
+    /// Bytes after the end are ignored, as Kafka does and some clients need.
+    pub fn decode_request(self, rest: BytesMut, max_entries: usize) -> Result<Request, Malformed> {
+        let mut reader = Reader { input: rest, version: self.version, flexible: false, entries: max_entries };
+        // The client id, which is not compact in any version.
+        Option::<String>::read(&mut reader)?;
+        reader.flexible = self.is_flexible();
+        reader.tags(|_, _| Ok(()))?;
+        Request::read(self.api, &mut reader)
+    }
+
+    pub fn encode_response(self, response: &impl Field) -> Encoded {
+        let mut writer = Writer::frame(self.version);
+        self.correlation_id.write(&mut writer);
+        writer.flexible = self.response_header_is_flexible();
+        writer.tags(&[]);
+        writer.flexible = self.is_flexible();
+        response.write(&mut writer);
+        writer.finish()
+    }
+
+    pub fn encode_request(self, client_id: &str, request: &impl Field) -> Encoded {
+        let mut writer = Writer::frame(self.version);
+        self.api.key.write(&mut writer);
+        self.version.write(&mut writer);
+        self.correlation_id.write(&mut writer);
+        client_id.to_owned().write(&mut writer);
+        writer.flexible = self.is_flexible();
+        writer.tags(&[]);
+        request.write(&mut writer);
+        writer.finish()
+    }
+
+    /// `rest` is what follows the correlation id.
+    pub fn decode_response<T: Field>(self, rest: BytesMut) -> Result<T, Malformed> {
+        let flexible = self.response_header_is_flexible();
+        let mut reader = Reader { entries: rest.len(), input: rest, version: self.version, flexible };
+        reader.tags(|_, _| Ok(()))?;
+        reader.flexible = self.is_flexible();
+        let response = T::read(&mut reader)?;
+        if reader.input.is_empty() { Ok(response) } else { Err(Malformed::BadLength) }
+    }
+}
