@@ -18,12 +18,12 @@ use crate::broker::data_dir::DataDir;
 use crate::broker::link::{ControlResult, FromShard, ToShards};
 use crate::broker::peers::{Connection, Links, PeerEvent};
 use crate::config::Config;
-use crate::quorum::{self, LinkEvent, Quorum, StoreId};
+use crate::quorum::{self, LinkEvent, Quorum};
 use crate::runtime;
 use crate::runtime::net::Listener;
 use crate::runtime::process::random_seed;
 pub use files::ClearLossy;
-use files::Files;
+use files::{Done, Files};
 use handle::Call;
 pub use handle::{ControlHandle, ControlInbox};
 pub use shards::Progress;
@@ -94,7 +94,7 @@ pub async fn run(setup: Setup) -> Result<()> {
 
 enum Event {
     Stop,
-    Stored(Result<StoreId>),
+    Disk(Result<Done>),
     Peer(PeerEvent<Message>),
     Shard(FromShard),
     Call(Call),
@@ -119,7 +119,7 @@ impl Driver {
     async fn run(mut self) -> Result<()> {
         loop {
             while let Some(output) = self.plane.poll_output() {
-                self.carry_out(output).await?;
+                self.carry_out(output)?;
             }
             self.inbox.set_sessions_expired(self.plane.sessions_expired());
             if self.stop_by.is_some_and(|limit| self.plane.is_withdrawn() || limit <= Instant::now()) {
@@ -152,7 +152,7 @@ impl Driver {
         }
 
         from(&self.inbox.stop, self.stop_by.is_none(), |()| Event::Stop)
-            .or(from(&self.files.stored, true, Event::Stored))
+            .or(from(&self.files.done, true, Event::Disk))
             .or(from(&self.peer_events, true, Event::Peer))
             .or(from(&self.inbox.from_shards, true, Event::Shard))
             .or(from(&self.inbox.calls, self.calls.len() < MAX_OPEN_CALLS, Event::Call))
@@ -165,7 +165,11 @@ impl Driver {
                 self.stop_by = Some(now + STOP_PATIENCE);
                 self.plane.withdraw(now);
             }
-            Event::Stored(id) => self.plane.handle_stored(id?, now),
+            Event::Disk(done) => match done? {
+                Done::Stored(id) => self.plane.handle_stored(id, now),
+                // No record is written to a directory that does not yet say which cluster it belongs to.
+                Done::Joined => self.shards.iter_mut().for_each(Shard::release),
+            },
             Event::Peer(PeerEvent::Message(from, message)) => self.plane.handle_message(from, message, now),
             Event::Peer(PeerEvent::Link(peer, event)) => {
                 if let LinkEvent::Up { incarnation, .. } = event {
@@ -183,7 +187,7 @@ impl Driver {
         Ok(())
     }
 
-    async fn carry_out(&mut self, output: Output) -> Result<()> {
+    fn carry_out(&mut self, output: Output) -> Result<()> {
         match output {
             Output::Send { to, message } => {
                 if let Some(endpoint) = self.plane.quorum().endpoint(to) {
@@ -203,8 +207,7 @@ impl Driver {
                 _ = self.calls.remove(&token).map(|reply| reply.try_send(result));
             }
             Output::Joined(cluster_id) => {
-                // The one wait in this loop. It writes once in a directory's life, before the broker has any role.
-                self.files.join_cluster(cluster_id).await?;
+                self.files.join_cluster(cluster_id);
                 self.inbox.local.cluster_id.get_or_init(|| cluster_id);
             }
             Output::LossesNoted => self.files.clear_lossy(),

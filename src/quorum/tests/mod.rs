@@ -5,6 +5,7 @@ mod cluster;
 mod elections;
 mod membership;
 mod sessions;
+mod storage;
 mod writes;
 
 use std::time::Duration;

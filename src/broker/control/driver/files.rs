@@ -20,10 +20,17 @@ const QUORUM_DIR: &str = "quorum";
 /// Clears the durable marks of the replicas that were reported as lossy.
 pub type ClearLossy = Box<dyn FnOnce(Rc<dyn Disk>) -> Io<()> + Send>;
 
+pub(super) enum Done {
+    /// Every store up to this one is durable.
+    Stored(StoreId),
+    /// The data directory is tied to the cluster.
+    Joined,
+}
+
 pub(super) struct Files {
-    /// The latest store that is durable, or any failure of the disk.
-    pub stored: Receiver<Result<StoreId>>,
-    results: Sender<Result<StoreId>>,
+    /// After an error, nothing more can be written.
+    pub done: Receiver<Result<Done>>,
+    results: Sender<Result<Done>>,
     stores: Sender<Store>,
     disk: Rc<dyn Disk>,
     data_dir: Arc<Mutex<DataDir>>,
@@ -39,8 +46,8 @@ impl Files {
         let disk = disk::open(Caching::Buffered)?;
         // The quorum bounds its unfinished stores itself.
         let (stores, queued) = async_channel::unbounded();
-        let (results, stored) = async_channel::bounded(1);
-        let files = Self { stored, results, stores, disk, data_dir, clear_lossy: Some(clear_lossy) };
+        let (results, done) = async_channel::bounded(1);
+        let files = Self { done, results, stores, disk, data_dir, clear_lossy: Some(clear_lossy) };
         if config.voters.iter().all(|(id, _)| *id != config.broker_id) {
             return Ok((files, Stored::new(0)));
         }
@@ -70,13 +77,16 @@ impl Files {
     }
 
     pub fn store(&self, store: Store) {
-        // It is closed only after a failure, which `stored` reports.
+        // It is closed only after a failure, which `done` reports.
         _ = self.stores.try_send(store);
     }
 
-    pub async fn join_cluster(&self, cluster_id: ClusterId) -> Result<()> {
-        let data_dir = self.data_dir.clone();
-        unblock(move || lock(&data_dir).join_cluster(cluster_id)).await?
+    pub fn join_cluster(&self, cluster_id: ClusterId) {
+        let (data_dir, results) = (self.data_dir.clone(), self.results.clone());
+        spawn(async move {
+            let joined = unblock(move || lock(&data_dir).join_cluster(cluster_id)).await;
+            _ = results.send(joined.unwrap_or_else(|error| Err(error.into())).map(|()| Done::Joined)).await;
+        });
     }
 
     pub fn clear_lossy(&mut self) {
@@ -91,7 +101,7 @@ impl Files {
 }
 
 /// Whatever arrives during one write goes into the next, under one sync.
-async fn write_all(mut storage: Storage, queued: Receiver<Store>, results: &Sender<Result<StoreId>>) -> Result<()> {
+async fn write_all(mut storage: Storage, queued: Receiver<Store>, results: &Sender<Result<Done>>) -> Result<()> {
     while let Ok(Store { mut id, record }) = queued.recv().await {
         let mut records = vec![record];
         while let Ok(store) = queued.try_recv() {
@@ -99,7 +109,7 @@ async fn write_all(mut storage: Storage, queued: Receiver<Store>, results: &Send
             records.push(store.record);
         }
         storage = storage.write(records).await.context("cannot write the quorum's log")?;
-        _ = results.send(Ok(id)).await;
+        _ = results.send(Ok(Done::Stored(id))).await;
     }
     Ok(())
 }

@@ -53,19 +53,22 @@ pub(super) struct Shard {
     progress: Arc<Progress>,
     last_seen: u64,
     silent_checks: u32,
-    _draining: Task<()>,
+    draining: Option<Task<()>>,
 }
 
 impl Shard {
+    /// Commands wait in the backlog until `release`.
     pub fn new(channel: Sender<ToShards>, progress: Arc<Progress>) -> Self {
-        let backlog = Rc::new(Backlog::default());
-        let draining = Task::spawn(drain(backlog.clone(), channel.clone()));
-        Self { channel, backlog, progress, last_seen: 0, silent_checks: 0, _draining: draining }
+        Self { channel, backlog: Rc::default(), progress, last_seen: 0, silent_checks: 0, draining: None }
+    }
+
+    pub fn release(&mut self) {
+        self.draining.get_or_insert_with(|| Task::spawn(drain(self.backlog.clone(), self.channel.clone())));
     }
 
     pub fn send(&self, mut command: ToShards) {
         let mut commands = self.backlog.commands.borrow_mut();
-        if commands.is_empty() && !self.backlog.sending.get() {
+        if self.draining.is_some() && commands.is_empty() && !self.backlog.sending.get() {
             match self.channel.try_send(command) {
                 Err(TrySendError::Full(returned)) => command = returned,
                 Ok(()) | Err(TrySendError::Closed(_)) => return,
@@ -107,15 +110,17 @@ mod tests {
     use crate::runtime::block_on;
 
     #[test]
-    fn a_full_channel_keeps_the_order_and_only_the_newest_lease() {
+    fn waiting_commands_keep_their_order_and_only_the_newest_lease() {
         let test = async {
             let (sender, receiver) = async_channel::bounded(1);
-            let shard = Shard::new(sender, Arc::default());
+            let mut shard = Shard::new(sender, Arc::default());
             let (early, late) = (Instant::now(), Instant::now() + CHECK_INTERVAL);
             let registered = ToShards::Registered(BrokerEpoch(1));
             for command in [ToShards::Resign, ToShards::Lease(early), registered, ToShards::Lease(late)] {
                 shard.send(command);
             }
+            assert!(receiver.is_empty());
+            shard.release();
             assert!(matches!(receiver.recv().await, Ok(ToShards::Resign)));
             assert!(matches!(receiver.recv().await, Ok(ToShards::Registered(_))));
             assert!(matches!(receiver.recv().await, Ok(ToShards::Lease(until)) if until == late));
