@@ -21,6 +21,8 @@ mod shard;
 mod state;
 mod store;
 mod tail;
+#[cfg(test)]
+mod tests;
 mod truncate;
 mod wait;
 mod walker;

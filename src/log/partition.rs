@@ -167,10 +167,10 @@ impl Partition {
 
     pub fn advance_durable(&self, mark: Mark) {
         let mut state = self.state.borrow_mut();
-        if mark > state.durable && !self.deleted.get() {
+        if mark > state.durable {
             state.durable = mark;
             self.shard.checkpoints.note_change();
-            if !self.announced.replace(true) {
+            if !self.deleted.get() && !self.announced.replace(true) {
                 self.shard.emit(LogEvent::Durable(self.identity.partition));
             }
         }

@@ -57,13 +57,7 @@ impl Partition {
                 None => state.segments[state.find_segment(from)].base.offset,
             }
         };
-        let mut walker = self.walker_before(base, from).await?;
-        let first = loop {
-            match self.intact_header(&mut walker, base).await? {
-                header if header.next_offset() > from => break header,
-                header => walker.skip(&header),
-            }
-        };
+        let (mut walker, first) = self.find_batch(base, from, drop).await?;
         if first.next_offset() > below || (first.size > max_bytes && !at_least_one) {
             return Ok(Read::empty(from));
         }
@@ -130,18 +124,31 @@ impl Partition {
         }
     }
 
-    /// Walks the written part of a segment, from the last index point whose batch ends by `offset`.
-    pub async fn walker_before(self: &Rc<Self>, base: Offset, offset: Offset) -> io::Result<Walker> {
+    /// Walks to the written batch that holds `offset`. `passed` sees those from the last index point before it.
+    pub async fn find_batch(
+        self: &Rc<Self>,
+        base: Offset,
+        offset: Offset,
+        mut passed: impl FnMut(BatchHeader),
+    ) -> io::Result<(Walker, BatchHeader)> {
         let locate = |segment: &Segment, index: &Index| {
             let point = index.last_where(|point| point.offset < segment.relative(offset));
             let written = self.state.borrow().written.bytes.saturating_sub(segment.base.bytes);
             (point.map_or(0, |point| point.position), written.min(segment.extent.length))
         };
         let (position, written) = self.with_index(base, locate).await?;
-        Ok(Walker::hopping(self.file(base, Access::DirectRead).await?, position, written))
+        let mut walker = Walker::hopping(self.file(base, Access::DirectRead).await?, position, written);
+        loop {
+            let header = self.intact_header(&mut walker, base).await?;
+            if header.next_offset() > offset {
+                return Ok((walker, header));
+            }
+            walker.skip(&header);
+            passed(header);
+        }
     }
 
-    pub async fn intact_header(&self, walker: &mut Walker, base: Offset) -> io::Result<BatchHeader> {
+    async fn intact_header(&self, walker: &mut Walker, base: Offset) -> io::Result<BatchHeader> {
         walker.header().await?.ok_or_else(|| self.damage(base, walker.position))
     }
 

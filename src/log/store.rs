@@ -1,5 +1,6 @@
 //! The logs of one shard.
 
+use std::cell::Cell;
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
@@ -22,7 +23,8 @@ const EXPIRY_CHECKS: u32 = 100;
 
 /// Dropping it without [`Store::close`] is like a crash.
 pub struct Store {
-    shard: Rc<Shard>,
+    pub(super) shard: Rc<Shard>,
+    closing: Cell<bool>,
     _tasks: [Task<()>; 4],
 }
 
@@ -48,7 +50,7 @@ impl Store {
             supervise(&shard, shard.clone().write_checkpoints()),
             Task::spawn(expire_producers(shard.clone())),
         ];
-        Self { shard, _tasks: tasks }
+        Self { shard, closing: Cell::new(false), _tasks: tasks }
     }
 
     /// The replica's log, which from now on follows `settings`. A new one has no files until its first record.
@@ -58,18 +60,13 @@ impl Store {
             let state = State::new(settings, fastrand::u64(..), Vec::new(), History::default());
             Partition::new(&self.shard, identity, state)
         });
-        log.state.borrow_mut().settings = settings;
+        let mut state = log.state.borrow_mut();
+        (state.settings, state.closing) = (settings, self.closing.get());
         Log(log.clone())
     }
 
     pub fn find(&self, partition: PartitionId) -> Option<Log> {
         self.shard.logs.borrow().get(&partition).cloned().map(Log)
-    }
-
-    /// The logs that have files. At first these are the ones that recovery found.
-    pub fn recovered(&self) -> Vec<LogIdentity> {
-        let logs = self.shard.logs.borrow();
-        logs.values().filter(|log| log.state.borrow().dir.is_some()).map(|log| log.identity.clone()).collect()
     }
 
     /// Waits for at least one. Cancel-safe, and for one task only.
@@ -120,6 +117,7 @@ impl Store {
     /// Stores everything that was appended, and leaves nothing for the next start to scan or replay.
     pub async fn close(&self) -> io::Result<()> {
         let shard = &self.shard;
+        self.closing.set(true);
         let logs: Vec<_> = shard.logs.borrow().values().cloned().collect();
         for log in &logs {
             log.state.borrow_mut().closing = true;

@@ -14,16 +14,14 @@ impl Partition {
     pub async fn truncate(self: &Rc<Self>, offset: Offset) -> io::Result<()> {
         let place = self.state.borrow().find_segment(offset);
         let base = self.state.borrow().segments[place].base;
-        // From an index point that survives, so that the index can be brought back to exactly what it was.
-        let mut walker = self.walker_before(base.offset, offset).await?;
         let mut kept = Vec::new();
-        let first_removed = loop {
-            let header = self.intact_header(&mut walker, base.offset).await?;
-            if header.next_offset() > offset {
-                break header;
+        let (walker, first_removed) = match self.find_batch(base.offset, offset, |header| kept.push(header)).await {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                // Without its summary the segment is scanned at the next start, which deals with the damage.
+                self.shard.disk.remove(&segment_file(&self.dir()?, base.offset, SUMMARY)).await?;
+                return Err(error);
             }
-            walker.skip(&header);
-            kept.push(header);
+            found => found?,
         };
         let end = Mark { offset: first_removed.base_offset, bytes: base.bytes + walker.position };
 

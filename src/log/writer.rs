@@ -1,7 +1,7 @@
 //! The task that carries out a log's jobs. It exists only while there are any.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use millrace_wire::Offset;
@@ -11,7 +11,7 @@ use super::partition::Partition;
 use super::segment::Snapshot;
 use super::state::{Job, Listing, Round};
 use super::{LogIdentity, replica_file};
-use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, Disk, File};
+use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, Disk, File, damaged};
 use crate::runtime::{self, Task};
 
 /// A large round goes out in writes of this size, so that the disk works while the rest is being copied.
@@ -153,7 +153,7 @@ impl Partition {
         let partial_block =
             if partial == 0 { Vec::new() } else { file.read(position - partial, partial as usize).await?.into() };
         if partial_block.len() as u64 != partial {
-            return Err(crate::runtime::disk::damaged(&self.dir()?, "its last segment has shrunk"));
+            return Err(damaged(&self.dir()?, "its last segment has shrunk"));
         }
         Ok(Head { file_length: position, partial_block })
     }
@@ -188,12 +188,7 @@ impl Partition {
 }
 
 /// Renames `dir` to `<topic>-<partition>` unless that is taken, and says where it is now.
-pub async fn take_proper_name(
-    disk: &dyn Disk,
-    root: &Path,
-    dir: &Path,
-    identity: &LogIdentity,
-) -> io::Result<std::path::PathBuf> {
+pub async fn take_proper_name(disk: &dyn Disk, root: &Path, dir: &Path, identity: &LogIdentity) -> io::Result<PathBuf> {
     use io::ErrorKind::{AlreadyExists, DirectoryNotEmpty, InvalidFilename, NotADirectory};
     let proper = replica_dir(root, identity);
     match disk.rename(dir, &proper).await {

@@ -84,12 +84,12 @@ pub async fn recover(disk: &Rc<dyn Disk>, root: &Path, shards: u16, defaults: To
     if lossy != stored {
         LOSSY_FILE.store_json(&**disk, &root.join(LOSSY), &lossy).await?;
     }
+    disk.sync_dir(root).await?;
     let repairs = replicas.into_values().map(|replica| {
         let (disk, root) = (disk.clone(), root.to_owned());
         async move { replica.repair(&*disk, &root).await }
     });
     let logs = concurrently(REPLICAS_AT_ONCE, repairs).await?;
-    disk.sync_dir(root).await?;
     start_checkpoints(disk, root, shards, &logs).await?;
     Ok(Recovered { logs, lossy: lossy.partitions.into_iter().collect(), all_lossy: lossy.all })
 }
