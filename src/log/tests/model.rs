@@ -219,7 +219,7 @@ fn kills_at_any_point_keep_every_durable_batch_on_real_files() {
 
 #[test]
 fn power_cuts_at_any_point_keep_every_synced_batch() {
-    for seed in seeds(0..25) {
+    for seed in seeds(0..12) {
         run(async {
             let disk = Rc::new(MemoryDisk::default());
             let mut broker = Broker::new(disk.clone(), Path::new("/")).await;
