@@ -57,6 +57,25 @@ fn another_brokers_port_and_directory_are_refused() {
 }
 
 #[test]
+fn a_running_brokers_id_is_refused_whether_it_votes_or_not() {
+    let (mut cluster, spare) = (Cluster::start(4, &["shards=1"]), BrokerId(2));
+    let listener = Config::load(Some(&cluster.broker(spare).config_file()), &[]).unwrap().peer_listener;
+    cluster.stop(spare);
+    for id in [0, 3] {
+        let (dir, registration) = (scratch_dir(), format!("/brokers/admitted/{id}"));
+        let before = cluster.node(&registration);
+        let overrides = [
+            format!("broker.id={id}"),
+            format!("log.dirs={}", dir.path().display()),
+            format!("peer.listener={listener}"),
+        ];
+        let overrides = overrides.each_ref().map(String::as_str);
+        assert_refuses(&mut cluster, spare, &overrides, &[&format!("broker.id={id} is in use by the running broker")]);
+        assert_eq!(cluster.node(&registration), before);
+    }
+}
+
+#[test]
 fn kafkas_directory_is_refused_and_left_untouched() {
     let mut cluster = Cluster::prepare(1, &[]);
     let dir = cluster.broker(BROKER).data_dir();

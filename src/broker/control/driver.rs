@@ -13,10 +13,10 @@ use async_channel::{Receiver, Sender};
 use futures_lite::{FutureExt, future};
 use millrace_wire::{ClusterId, PartitionId};
 
-use super::{ControlPlane, Identity, Message, Output};
+use super::{ControlPlane, Identity, Message, Output, rival};
 use crate::broker::data_dir::DataDir;
 use crate::broker::link::{ControlResult, FromShard, ToShards};
-use crate::broker::peers::{Connection, Links, PeerEvent};
+use crate::broker::peers::{Connection, Links, Local, PeerEvent, dial};
 use crate::config::Config;
 use crate::quorum::{self, LinkEvent, Quorum};
 use crate::runtime;
@@ -76,6 +76,9 @@ pub async fn run(setup: Setup) -> Result<()> {
     let identity = Identity { directory, shards: shards.len() as u16, lossy };
     let quorum = Quorum::new(settings, stored, random_seed(), now);
     let (links, peer_events) = Links::start(local, listener, shards.iter().map(|it| it.connections.clone()).collect());
+    if config.peer_listener != inbox.local.endpoint {
+        check_address_is_ours(&inbox.local).await?;
+    }
     let driver = Driver {
         plane: ControlPlane::new(&config, &identity, quorum, random_seed(), now),
         links,
@@ -90,6 +93,18 @@ pub async fn run(setup: Setup) -> Result<()> {
         stop_by: None,
     };
     driver.run().await
+}
+
+/// A broker that binds one address and announces another may be a copy of a running broker, which its peers could not
+/// tell from a restart.
+async fn check_address_is_ours(local: &Local) -> Result<()> {
+    /// Behind address translation a broker may be unable to reach itself.
+    const PATIENCE: Duration = Duration::from_millis(300);
+    let answer = runtime::timeout(PATIENCE, dial(local, local.broker, &local.endpoint, None)).await;
+    if matches!(answer, Ok(Ok(connection)) if connection.hello.incarnation != local.incarnation) {
+        bail!(rival::id_in_use(local.broker, &local.endpoint));
+    }
+    Ok(())
 }
 
 enum Event {

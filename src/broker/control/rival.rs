@@ -34,9 +34,12 @@ impl Rivals {
 
 pub fn handle_id_in_use(IdInUse { holder }: IdInUse, context: &mut Context) {
     if context.quorum.session().is_none() {
-        context.outputs.push_back(Output::Fatal(format!(
-            "broker.id={} is in use by the running broker at {holder}: stop that one, or give this one another id",
-            context.broker
-        )));
+        context.outputs.push_back(Output::Fatal(id_in_use(context.broker, &holder)));
     }
+}
+
+pub fn id_in_use(broker: BrokerId, holder: &Endpoint) -> String {
+    format!(
+        "broker.id={broker} is in use by the running broker at {holder}: stop that one, or give this one another id"
+    )
 }

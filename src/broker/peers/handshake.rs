@@ -101,6 +101,7 @@ pub(super) async fn accept(local: &Local, stream: Stream, shards: u16) -> Result
     })
     .await?;
     match connection.hello.broker {
+        own if own == local.broker && connection.hello.incarnation == local.incarnation => Ok(connection),
         other if other == local.broker || other.0 < 0 => Err(HandshakeError::WrongBroker(other)),
         _ => Ok(connection),
     }

@@ -1,6 +1,7 @@
 //! Scripted failures of brokers and controllers, each a known way for such a cluster to lose data or hang.
 
 use millrace::broker::control::{Message, Output};
+use millrace::broker::link::ControlRequest;
 use millrace::controller::nodes::{self, ControllerNode};
 use millrace::quorum::LinkEvent;
 use millrace::replication::ReplicaLog;
@@ -221,6 +222,8 @@ fn a_frozen_controller_that_wakes_changes_nothing() {
     world.await_state(id, 3, &[3, 4, 5], &[]);
     let new = world.controller();
     world.release();
+    world.run_for(ms(20));
+    world.ask(4, ControlRequest::CreateTopic(new_topic("u", 1, 1, &[]))).unwrap();
     world.thaw(old);
     world.assert_state_stands(id);
     assert_eq!(world.process(4).metadata.controller, Some(BrokerId(new as i32)));
