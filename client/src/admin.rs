@@ -10,7 +10,7 @@ use millrace_wire::client::{
     QuorumStatusResponse, QuorumWatchRequest, QuorumWatchResponse, Request, Response,
 };
 use millrace_wire::common::check_topic_name;
-use millrace_wire::{Endpoint, ErrorCode, NewTopic, Offset, Revision, TopicId, TopicState};
+use millrace_wire::{Endpoint, ErrorCode, NewTopic, Offset, Refusal, Revision, TopicId, TopicState};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -55,9 +55,13 @@ impl Admin {
         let before = self.topic_id(&name).await?;
         let request = CreateTopicRequest { topic, timeout_ms: BROKER_TIMEOUT_MS };
         let done_already = before.is_none().then_some(ErrorCode::TOPIC_ALREADY_EXISTS);
-        self.change::<CreateTopicResponse>(request.into(), done_already).await?;
+        let excused = self.change::<CreateTopicResponse>(request.into(), done_already).await?;
         self.await_spread(&name, |topic| topic.is_some()).await;
-        Ok(())
+        match excused {
+            // A namesake that is still being deleted gets the same refusal, and is not in the metadata.
+            Some(refusal) if self.topic_id(&name).await?.is_none() => Err(refusal.into()),
+            _ => Ok(()),
+        }
     }
 
     pub async fn delete_topic(&self, name: &str) -> Result<(), Error> {
@@ -118,18 +122,18 @@ impl Admin {
         Ok(self.cluster.metadata(&request).await?.topics.first().map(|topic| topic.id))
     }
 
-    /// Makes a request that is not safe to repeat. After an attempt with no clear answer, `done_already` means success.
+    /// Makes a request that may take effect unseen. A repeat refused with `done_already` succeeds, with that refusal.
     async fn change<T: TryFrom<Response>>(
         &self,
         request: Request,
         done_already: Option<ErrorCode>,
-    ) -> Result<(), Error> {
+    ) -> Result<Option<Refusal>, Error> {
         let (request, repeated) = (&request, &AtomicBool::new(false));
         let attempt = |connection| async move {
             let repeated = repeated.swap(true, Ordering::Relaxed);
             match call_while_alive::<T>(&connection, request.clone()).await {
-                Ok(_) => Ok(Ok(())),
-                Err(Error::Refused(refusal)) if repeated && Some(refusal.code) == done_already => Ok(Ok(())),
+                Ok(_) => Ok(Ok(None)),
+                Err(Error::Refused(refusal)) if repeated && Some(refusal.code) == done_already => Ok(Ok(Some(refusal))),
                 // Retriable for a producer, but an answer here.
                 Err(error) if error.code() == Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION) => Ok(Err(error)),
                 Err(error) => Err(error),

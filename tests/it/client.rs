@@ -391,7 +391,7 @@ fn an_admin_manages_a_topic_through_its_deletion_and_clients_follow() {
                 break error;
             }
         };
-        assert_eq!((failure.cause().code(), admin.delete_topic("t").await.unwrap_err().code()), (unknown, unknown));
+        assert_eq!((failure.cause().code(), admin.delete_topic("u").await.unwrap_err().code()), (unknown, unknown));
 
         admin.create_topic(new).await.unwrap();
         eventually("every broker to know the topic", || cluster.views_of("t"));

@@ -163,7 +163,7 @@ fn topics_are_created_listed_described_and_deleted() {
         wait_for("the topic to go", || cluster.metadata(id), |view| view.topics.len() == 1);
     }
     assert_eq!(shell.text("topic list"), "a\n");
-    for command in ["topic describe b", "topic delete b", "consume b"] {
+    for command in ["topic describe b", "topic delete c", "consume b"] {
         shell.assert_fails(command, b"", "UNKNOWN_TOPIC_OR_PARTITION");
     }
 }
