@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use millrace_wire::client::{QuorumReadResponse, QuorumStatusResponse, QuorumWatchRequest, QuorumWatchResponse};
 use millrace_wire::peer::{IsrProposal, LogEnd};
-use millrace_wire::{BrokerEpoch, NewTopic, PartitionId, Placement, ProducerId, Refusal, TopicId, TopicState};
+use millrace_wire::{
+    BrokerEpoch, NewTopic, PartitionId, Placement, ProducerId, Refusal, Revision, TopicId, TopicState,
+};
 
 use super::metadata::Metadata;
 
@@ -55,7 +57,8 @@ pub enum ControlRequest {
 
 #[derive(Clone, Debug)]
 pub enum ControlReply {
-    Topic(TopicId),
+    /// With the revision of metadata that shows the change.
+    Topic(TopicId, Revision),
     ProducerId(ProducerId),
     QuorumRead(QuorumReadResponse),
     QuorumWatch(QuorumWatchResponse),

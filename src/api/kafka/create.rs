@@ -1,5 +1,6 @@
 //! CreateTopics.
 
+use std::rc::Rc;
 use std::time::Instant;
 
 use millrace_wire::common::ReplicaSet;
@@ -17,7 +18,7 @@ const DEFAULT_TIMEOUT_MS: u32 = 30_000;
 /// Each has all its settings listed in the response.
 const MAX_TOPICS: usize = 10_000;
 
-pub async fn topics(shard: &Shard, request: CreateTopicsRequest) -> CreateTopicsResponse {
+pub async fn topics(shard: &Rc<Shard>, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let deadline = deadline_in(if request.timeout_ms > 0 { request.timeout_ms as u32 } else { DEFAULT_TIMEOUT_MS });
     let mut mentions = FxHashMap::<String, usize>::default();
     request.topics.iter().for_each(|topic| *mentions.entry(topic.name.clone()).or_default() += 1);
@@ -41,14 +42,14 @@ pub async fn topics(shard: &Shard, request: CreateTopicsRequest) -> CreateTopics
 }
 
 async fn create(
-    shard: &Shard,
+    shard: &Rc<Shard>,
     topic: CreatableTopic,
     validate_only: bool,
     deadline: Instant,
 ) -> Result<CreatedTopic, Refusal> {
     let (topic, config) = (new_topic(topic, validate_only)?, &shard.common.config);
-    let reply = shard.common.control.ask(ControlRequest::CreateTopic(topic.clone()), deadline).await?;
-    let ControlReply::Topic(id) = reply else { unreachable!("a creation is answered with a topic's id") };
+    let reply = shard.ask_control(ControlRequest::CreateTopic(topic.clone()), deadline).await?;
+    let ControlReply::Topic(id, _) = reply else { unreachable!("a creation is answered with a topic's id") };
 
     let (partitions, replication_factor) = match (shard.metadata().topics.get(&id), topic.assignments.first()) {
         (Some(made), _) => (made.partitions.len() as i32, made.partitions[0].replicas.len() as i16),

@@ -73,7 +73,7 @@ async fn produce(
 
 async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Refusal> {
     let Client { shard, listener, unsent } = client;
-    let ask = |request, timeout_ms| shard.common.control.ask(request, deadline_in(timeout_ms));
+    let ask = |request, timeout_ms| shard.ask_control(request, deadline_in(timeout_ms));
     let deleting = matches!(request, Request::DeleteTopic(_));
     let reply = match request {
         Request::Produce(_) => unreachable!("`start` takes these"),
@@ -101,8 +101,8 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
         }
     };
     let response: Response = match reply.await? {
-        ControlReply::Topic(id) if deleting => DeleteTopicResponse { id }.into(),
-        ControlReply::Topic(id) => CreateTopicResponse { id }.into(),
+        ControlReply::Topic(id, _) if deleting => DeleteTopicResponse { id }.into(),
+        ControlReply::Topic(id, _) => CreateTopicResponse { id }.into(),
         ControlReply::ProducerId(producer_id) => {
             InitProducerResponse { producer_id, producer_epoch: ProducerEpoch(0) }.into()
         }

@@ -215,7 +215,7 @@ fn advance(
             None
         }
         Stage::Publishing { id, present } => {
-            (metadata.topics.contains_key(id) == *present).then_some(ControlReply::Topic(*id))
+            (metadata.topics.contains_key(id) == *present).then_some(ControlReply::Topic(*id, metadata.revision))
         }
         Stage::NeedsProducerId => producer_ids.take(context)?.map(ControlReply::ProducerId),
         Stage::Watching { path, after } => {

@@ -1,6 +1,7 @@
 //! Describing the cluster and its topics.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use millrace_wire::client::{MetadataRequest, MetadataResponse, TopicError};
 use millrace_wire::common::check_topic_name;
@@ -8,7 +9,7 @@ use millrace_wire::{BrokerId, ErrorCode, NewTopic, Refusal, Revision, TopicState
 use rustc_hash::FxHashMap;
 
 use super::deadline_in;
-use crate::broker::link::ControlRequest;
+use crate::broker::link::{ControlReply, ControlRequest, ControlResult};
 use crate::broker::shard::{Interest, Shard};
 use crate::runtime;
 
@@ -51,6 +52,19 @@ impl Shard {
         response
     }
 
+    /// A change of topics is answered once every shard has it, so that the client's next request cannot miss it.
+    pub async fn ask_control(self: &Rc<Self>, request: ControlRequest, deadline: Instant) -> ControlResult {
+        let reply = self.common.control.ask(request, deadline).await?;
+        if let ControlReply::Topic(_, changed) = reply {
+            for index in 0..self.common.router.shards() {
+                let informed = move |shard: Rc<Shard>| async move { shard.metadata_where(|at| at >= changed).await };
+                // The change stands even if a shard is stuck.
+                _ = runtime::timeout_at(deadline, async { self.submit(index, informed).await.result().await }).await;
+            }
+        }
+        Ok(reply)
+    }
+
     /// Returns the names that could not be created.
     async fn create_missing(self: &Rc<Self>, names: &[String]) -> FxHashMap<String, Refusal> {
         let deadline = deadline_in(AUTO_CREATE_MS);
@@ -60,8 +74,7 @@ impl Shard {
                 continue;
             }
             let topic = NewTopic { name: name.clone(), partitions: -1, replication_factor: -1, ..Default::default() };
-            if let Err(Refusal { code, message }) =
-                self.common.control.ask(ControlRequest::CreateTopic(topic), deadline).await
+            if let Err(Refusal { code, message }) = self.ask_control(ControlRequest::CreateTopic(topic), deadline).await
             {
                 // Another client has just created it, or a broker that it needs is still starting.
                 let passing = [ErrorCode::TOPIC_ALREADY_EXISTS, ErrorCode::INVALID_REPLICATION_FACTOR].contains(&code);

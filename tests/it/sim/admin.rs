@@ -90,7 +90,7 @@ fn a_creation_whose_controller_dies_before_it_answers_still_succeeds() {
     world.run_until("the controller answers", |world| !world.network.held.is_empty());
     world.kill(world.controller());
     world.network.filter = None;
-    let Ok(ControlReply::Topic(id)) = world.reply(token) else { panic!("{:?}", world.replies) };
+    let Ok(ControlReply::Topic(id, _)) = world.reply(token) else { panic!("{:?}", world.replies) };
     assert_eq!(world.process(broker).metadata.topic_ids["t"], id);
 }
 

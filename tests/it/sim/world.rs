@@ -136,7 +136,7 @@ impl World {
     /// Returns once every running broker knows the topic.
     pub fn create(&mut self, topic: NewTopic) -> TopicId {
         let broker = self.machines.iter().position(|machine| machine.running().is_some()).expect("a broker is running");
-        let Ok(ControlReply::Topic(id)) = self.ask(broker, ControlRequest::CreateTopic(topic)) else {
+        let Ok(ControlReply::Topic(id, _)) = self.ask(broker, ControlRequest::CreateTopic(topic)) else {
             panic!("the topic was not created: {:?}", self.replies.last_key_value())
         };
         self.run_until("all know the topic", |world| {
