@@ -104,8 +104,11 @@ impl Pages {
     }
 
     /// The summary gives way if a file has taken standard output.
-    fn publish(&self, documents: &[Document], runs: &[Run], is_stdout_taken: bool) -> Result<()> {
-        let joined = |render: fn(&Document) -> String| documents.iter().map(render).collect::<Vec<_>>().join("\n");
+    fn publish(&self, runs: &[Run], comparison: Option<&Document>, is_stdout_taken: bool) -> Result<()> {
+        let joined = |render: fn(&Document) -> String| match comparison {
+            Some(comparison) => render(comparison),
+            None => runs.iter().map(|run| render(&run.report.summary())).collect::<Vec<_>>().join("\n"),
+        };
         let text = joined(Document::text);
         // A reader that has gone away must not cost the files or the exit status.
         let _ = match is_stdout_taken || self.paths().any(|path| is_stdout(path)) {
@@ -113,7 +116,7 @@ impl Pages {
             false => stdout().write_all(text.as_bytes()),
         };
         self.markdown.iter().try_for_each(|path| write(path, &joined(Document::markdown)))?;
-        self.html.iter().try_for_each(|path| write(path, &html::page(runs)))?;
+        self.html.iter().try_for_each(|path| write(path, &html::page(runs, comparison)))?;
         self.svg.iter().zip(runs).try_for_each(|(path, run)| write(path, &html::failover_chart(run)))
     }
 }
@@ -126,12 +129,10 @@ impl Command {
             Some(Subcommand::Compare { base, new, tolerance, pages }) => {
                 let (base, new) = (load(base)?, load(new)?);
                 let (document, outcome) = report::compare(&base, &new, *tolerance)?;
-                pages.publish(&[document], &Run::all(base.iter().chain(&new)), false).map(|()| outcome)
+                pages.publish(&Run::all(base.iter().chain(&new)), Some(&document), false).map(|()| outcome)
             }
             Some(Subcommand::Report { results, pages }) => {
-                let results = load(results)?;
-                let documents: Vec<_> = results.iter().map(|(_, report)| report.summary()).collect();
-                pages.publish(&documents, &Run::all(&results), false).map(|()| Outcome::Passed)
+                pages.publish(&Run::all(&load(results)?), None, false).map(|()| Outcome::Passed)
             }
         };
         match outcome {
@@ -158,8 +159,7 @@ impl Command {
         };
         report.warnings.extend(warnings);
         self.thresholds.apply(&mut report);
-        let published =
-            self.pages.publish(&[report.summary()], &[Run::new(&report)], self.json.as_deref().is_some_and(is_stdout));
+        let published = self.pages.publish(&[Run::new(&report)], None, self.json.as_deref().is_some_and(is_stdout));
         if let Some(path) = &self.json {
             write(path, &(serde_json::to_string(&report)? + "\n"))?;
         }

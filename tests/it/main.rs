@@ -7,6 +7,7 @@ mod data_loss;
 mod doctor;
 mod failover;
 mod harness;
+mod html_report;
 mod layering;
 mod protocol;
 mod replication;

@@ -7,6 +7,9 @@ use super::markup::{Text, each, key, series};
 /// The width of a mark's label for each character, in percent of a wide chart.
 const CHARACTER_PERCENT: f64 = 0.85;
 
+/// The class of each shading behind a fault, and what it means.
+pub const BANDS: [(&str, &str); 2] = [("outage", "writes unavailable"), ("degraded", "until every ISR was full again")];
+
 pub struct Chart {
     pub title: String,
     pub x: Axis,
@@ -36,7 +39,9 @@ impl Chart {
     pub fn figure(&self) -> String {
         let keys = each(self.lines.iter().enumerate(), |(index, line)| key(index, &line.name));
         let (title, plot) = (Text(&self.title), self.plot(r#"width="100%" height="100%""#));
-        format!(r#"<figure><figcaption><b>{title}</b>{keys}</figcaption><div class="frame">{plot}</div></figure>"#)
+        format!(
+            r#"<figure><figcaption><b>{title}</b><span class="legend">{keys}</span></figcaption><div class="frame">{plot}</div></figure>"#
+        )
     }
 
     /// The labels lie outside the box that `place` gives.
@@ -54,9 +59,7 @@ impl Chart {
             )
         });
         // The first line is drawn last, and so lies on top.
-        let lines = each(self.lines.iter().enumerate().rev(), |(index, line)| {
-            format!(r#"<path class="line {}" d="{}"/>"#, series(index), self.path(line))
-        });
+        let lines = each(self.lines.iter().enumerate().rev(), |(index, line)| self.paths(line, &series(index)));
         format!(
             r#"<svg class="plot" {place} role="img" aria-label="{}">{rows}{columns}{}<svg viewBox="0 0 100 100" preserveAspectRatio="none">{lines}</svg></svg>"#,
             Text(&self.title),
@@ -64,26 +67,32 @@ impl Chart {
         )
     }
 
-    fn path(&self, line: &Line) -> String {
-        each(line.points.split(|(_, y)| y.is_none()), |stretch| {
-            each(stretch.iter().enumerate(), |(index, (x, y))| {
-                let (x, y) = (self.x.percent(*x), 100.0 - self.y.percent(y.unwrap_or(0.0)));
-                // A stroke of no length makes a lone point show as a dot.
-                if index == 0 { format!("M{x:.2} {y:.1}h0") } else { format!("L{x:.2} {y:.1}") }
-            })
-        })
+    /// A point between two gaps is drawn as a dot, since the slowest records of an outage often stand alone.
+    fn paths(&self, line: &Line, series: &str) -> String {
+        let (mut strokes, mut dots) = (String::new(), String::new());
+        for stretch in line.points.split(|(_, y)| y.is_none()) {
+            let place = |(x, y): &(f64, Option<f64>)| {
+                format!("{:.2} {:.1}", self.x.percent(*x), 100.0 - self.y.percent(y.unwrap_or(0.0)))
+            };
+            match stretch {
+                [] => {}
+                [point] => dots += &format!("M{}h0", place(point)),
+                _ => strokes += &format!("M{}", stretch.iter().map(place).collect::<Vec<_>>().join("L")),
+            }
+        }
+        format!(r#"<path class="line {series}" d="{strokes}"/><path class="line dot {series}" d="{dots}"/>"#)
     }
 
     fn faults(&self) -> String {
-        let bands = each(&self.marks, |mark| {
-            let x = self.x.percent(mark.at);
-            let band = |class, end| {
-                let width = (self.x.percent(end) - x).max(0.0);
-                format!(r#"<rect class="{class}" x="{x:.2}%" width="{width:.2}%" height="100%"/>"#)
-            };
-            let line = format!(r#"<line class="fault" x1="{x:.2}%" x2="{x:.2}%" y1="-18" y2="100%"/>"#);
-            band("degraded", mark.recovered_at) + &band("outage", mark.available_at) + &line
-        });
+        // A group is shaded as a whole, so the bands of overlaid runs do not darken each other.
+        let band = |class, end: fn(&Mark) -> f64| {
+            let boxes = each(&self.marks, |mark| {
+                let x = self.x.percent(mark.at);
+                format!(r#"<rect x="{x:.2}%" width="{:.2}%" height="100%"/>"#, (self.x.percent(end(mark)) - x).max(0.0))
+            });
+            format!(r#"<g class="{class}">{boxes}</g>"#)
+        };
+        let bands = band("degraded", |mark| mark.recovered_at) + &band("outage", |mark| mark.available_at);
         // Overlaid runs mostly have their faults at the same times, and one label serves them all.
         let mut labelled: Vec<_> = self.marks.iter().map(|mark| (self.x.percent(mark.at), mark)).collect();
         labelled.dedup_by(|later, earlier| later.0 - earlier.0 < 3.0);
@@ -92,7 +101,7 @@ impl Chart {
             let fits = (mark.label.len() + 3) as f64 * CHARACTER_PERCENT < room;
             let (number, words) = (mark.number, Text(if fits { &mark.label } else { "" }));
             format!(
-                r#"<text class="mark" x="{x:.2}%" y="-8" dx="5">{number}<tspan class="wide" dx="5">{words}</tspan></text>"#
+                r#"<line class="fault" x1="{x:.2}%" x2="{x:.2}%" y1="-18" y2="100%"/><text class="mark" x="{x:.2}%" y="-8" dx="5">{number}<tspan class="wide" dx="5">{words}</tspan></text>"#
             )
         });
         bands + &labels
@@ -102,7 +111,7 @@ impl Chart {
 /// A file of its own, with the charts one above the other.
 pub fn image(title: &str, charts: &[Chart]) -> String {
     const PITCH: usize = 262;
-    let height = charts.len() * PITCH + 16;
+    let height = charts.len() * PITCH + 40;
     let body = each(charts.iter().enumerate(), |(row, chart)| {
         let top = row * PITCH + 30;
         let keys = each(chart.lines.iter().enumerate(), |(index, line)| {
@@ -114,6 +123,14 @@ pub fn image(title: &str, charts: &[Chart]) -> String {
             r#"<text class="title" x="20" y="{top}">{title}</text><text class="keys" x="872" y="{top}">{keys}</text>{plot}"#
         )
     });
+    let bands = each(BANDS.iter().zip([72, 232]), |((class, meaning), x)| {
+        let y = height - 20;
+        format!(
+            r#"<rect class="{class}" x="{x}" y="{}" width="16" height="12"/><text x="{x}" y="{y}" dx="22">{meaning}</text>"#,
+            y - 10
+        )
+    });
+    let body = if charts.iter().all(|chart| chart.marks.is_empty()) { body } else { body + &bands };
     format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="900" height="{height}" viewBox="0 0 900 {height}"><title>{}</title><style>{CHART_STYLE}</style><rect class="paper" width="100%" height="100%" rx="10"/>{body}</svg>
 "#,

@@ -41,6 +41,10 @@ pub fn time(ms: f64) -> String {
 pub fn document(fill: impl FnOnce(&mut Document)) -> String {
     let mut document = Document::default();
     fill(&mut document);
+    blocks(&document)
+}
+
+pub fn blocks(document: &Document) -> String {
     each(document.blocks(), |block| match block {
         Block::Heading(text) => format!("<h4>{}</h4>", Text(text)),
         Block::Facts(facts) => {

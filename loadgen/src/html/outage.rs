@@ -22,9 +22,9 @@ pub fn card(number: usize, run: &str, fault: &FaultReport) -> String {
     let recovery = match (anatomy.healed_ms, anatomy.full_isr_ms) {
         (Some(healed), Some(full)) if full >= healed => {
             let (healed, full, since) = (time(healed), time(full), time(full - healed));
-            format!("Healed at {healed}. Every ISR was full again {since} later, at <b>{full}</b>.")
+            format!("Healed after {healed}. Every ISR was full again {since} later: <b>{full}</b> in all.")
         }
-        (_, Some(full)) => format!("Every ISR was full at <b>{}</b>.", time(full)),
+        (_, Some(full)) => format!("Every ISR was full after <b>{}</b>.", time(full)),
         (_, None) => "The ISRs were not seen full again.".to_owned(),
     };
     let tables = each([ACK, END_TO_END], |measure| {

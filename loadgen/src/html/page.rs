@@ -1,13 +1,14 @@
 //! The page, from top to bottom.
 
+use super::chart::BANDS;
 use super::charts::{self, ACK, END_TO_END, Measure};
-use super::markup::{Text, document, each, key, time};
+use super::markup::{Text, blocks, document, each, key, time};
 use super::{CHART_STYLE, Run, outage};
-use crate::report::{Outcome, Report, figure, latency_table};
+use crate::report::{Document, Outcome, Report, figure, latency_table};
 
 const PAGE_STYLE: &str = include_str!("page.css");
 
-pub fn page(runs: &[Run]) -> String {
+pub fn page(runs: &[Run], comparison: Option<&Document>) -> String {
     let title = match runs {
         [run] => run.name.clone(),
         _ => format!("{} runs", runs.len()),
@@ -19,6 +20,7 @@ pub fn page(runs: &[Run]) -> String {
     };
     let tagged = || tags.iter().zip(runs.iter().map(|run| run.report));
     let sections = [
+        each(comparison, |comparison| card("", blocks(comparison))),
         each(tagged(), |(tag, report)| overview(tag, report)),
         over_time(runs),
         section("Whole run", "Latency counts from the time at which a record was due to be sent.", curves(runs)),
@@ -82,14 +84,18 @@ fn over_time(runs: &[Run]) -> String {
     let latency = |measure| each(charts::latency(runs, measure), |chart| chart.figure());
     let mut body = charts::throughput(runs).figure() + &latency(ACK);
     if runs.iter().any(|run| !run.report.faults.is_empty()) {
-        body += r#"<p class="note legend"><span class="key band outage">writes unavailable</span><span class="key band degraded">until every ISR was full again</span></p>"#;
+        let bands = each(BANDS, |(class, meaning)| format!(r#"<span><i class="{class}"></i>{meaning}</span>"#));
+        body += &format!(r#"<p class="note legend">{bands}</p>"#);
     }
     if has_consumers(runs) {
         let more = latency(END_TO_END) + &charts::lag(runs).figure();
         body += &format!("<details><summary>End-to-end latency and consumer lag</summary>{more}</details>");
     }
     let step = runs.iter().map(|run| run.report.timeline_step_ms).max().unwrap_or(0);
-    let note = format!("Each point is what finished within {step} ms. A gap in a latency line means that nothing did.");
+    let note = format!(
+        "Each point is what finished within {step} ms, and a gap in a latency line means that nothing did. \
+         Any warm-up lies before 0 s."
+    );
     section("Over time", &note, card("", body))
 }
 

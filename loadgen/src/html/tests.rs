@@ -19,21 +19,21 @@ fn failover(name: &str) -> Report {
 }
 
 fn both_forms(report: &Report) -> [String; 2] {
-    [page(&[Run::new(report)]), failover_chart(&Run::new(report))]
+    [page(&[Run::new(report)], None), failover_chart(&Run::new(report))]
 }
 
 #[test]
 fn a_fault_is_marked_where_it_struck_and_for_as_long_as_it_lasted() {
     for markup in both_forms(&failover("a")) {
-        assert!(markup.contains(r#"<rect class="outage" x="80.00%" width="0.40%""#));
-        assert!(markup.contains(r#"<rect class="degraded" x="80.00%" width="10.00%""#));
+        assert!(markup.contains(r#""outage"><rect x="80.00%" width="0.40%""#));
+        assert!(markup.contains(r#""degraded"><rect x="80.00%" width="10.00%""#));
     }
 }
 
 #[test]
 fn a_step_in_which_nothing_finished_is_a_gap_and_not_a_latency_of_zero() {
     let image = failover_chart(&Run::new(&failover("a")));
-    assert!(image.contains("L80.00 100.0M82.00 100.0h0"), "{image}");
+    assert!(image.contains("L80.00 100.0M82.00 100.0L"), "{image}");
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn each_step_of_an_outage_starts_where_the_last_one_ended() {
 fn overlaid_runs_get_a_colour_each_and_namesakes_go_by_their_files() {
     let results = [("x.json", "same"), ("y.json", "same"), ("z.json", "other")];
     let results = results.map(|(path, name)| (PathBuf::from(path), failover(name)));
-    let page = page(&Run::all(&results));
+    let page = page(&Run::all(&results), None);
     for key in [r#"s0">x.json<"#, r#"s1">y.json<"#, r#"s2">other<"#] {
         assert!(page.contains(key), "{key}");
     }
@@ -71,7 +71,7 @@ fn words_from_the_user_stay_text() {
     let victim = run.faults[0].victim.as_mut().unwrap();
     (victim.address, victim.roles) = (text(), vec![text()]);
 
-    let overlaid = page(&[Run::new(&run), Run::new(&run)]);
+    let overlaid = page(&[Run::new(&run), Run::new(&run)], Some(&run.summary()));
     for markup in both_forms(&run).into_iter().chain([overlaid]) {
         assert!(markup.contains("&#60;script&#62;alert(1)&#60;/script&#62;&#34;&#39; onload=&#38;amp;"));
         assert!(!markup.contains("<script") && !markup.contains("' onload") && !markup.contains(['\0', '\u{202e}']));
@@ -102,5 +102,5 @@ fn empty_and_absurd_results_draw_within_bounds() {
 
 #[test]
 fn an_audit_that_could_not_read_the_log_does_not_claim_that_nothing_was_lost() {
-    assert!(page(&[Run::new(&Report::default())]).contains("Records lost</small><b>unknown"));
+    assert!(page(&[Run::new(&Report::default())], None).contains("Records lost</small><b>unknown"));
 }
