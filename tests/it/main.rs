@@ -8,6 +8,7 @@ mod doctor;
 mod failover;
 mod harness;
 mod html_report;
+mod kafka;
 mod layering;
 mod protocol;
 mod replication;
