@@ -5,6 +5,15 @@ use millrace_wire::Setting;
 use super::Config;
 use super::table::{self, ROWS, Row};
 
+/// Topic settings of Kafka's that tools look for, with the only value that each has here.
+const FIXED: [(&str, &str); 5] = [
+    ("cleanup.policy", "delete"),
+    ("compression.type", "producer"),
+    ("message.timestamp.type", "CreateTime"),
+    ("retention.bytes", "-1"),
+    ("retention.ms", "-1"),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Topic,
@@ -40,7 +49,11 @@ impl Config {
             let own = own.map(|setting| Layer { name, value: Some(setting.value.clone()), source: Source::Topic });
             Some(Described { name, layers: own.into_iter().chain(self.layers(row, replicas)).collect() })
         };
-        ROWS.iter().filter_map(describe).collect()
+        let fixed = FIXED.map(|(name, value)| Described {
+            name,
+            layers: vec![Layer { name, value: Some(value.to_owned()), source: Source::Default }],
+        });
+        ROWS.iter().filter_map(describe).chain(fixed).collect()
     }
 
     fn layers(&self, row: &Row, replicas: usize) -> Vec<Layer> {

@@ -116,6 +116,7 @@ fn each_setting_is_described_with_where_it_comes_from() {
         (&topic, "segment.bytes", "7000", &[FROM_TOPIC, FROM_BROKER_FILE, FROM_DEFAULT][..]),
         (&topic, "max.message.bytes", "6000", &[FROM_BROKER_FILE, FROM_DEFAULT]),
         (&topic, "min.insync.replicas", "1", &[FROM_DEFAULT]),
+        (&topic, "cleanup.policy", "delete", &[FROM_DEFAULT]),
         (&broker, "log.segment.bytes", "5000", &[FROM_BROKER_FILE, FROM_DEFAULT]),
     ] {
         let config = resource.configs.iter().find(|config| config.name == name).unwrap();
