@@ -3,26 +3,21 @@
 //! The first step may wait for the disk, so it runs on an io_uring of its own. The second never blocks, so it runs
 //! inline, and a slow reader costs a pipe but no thread.
 
-use std::cell::{Cell, RefCell};
-use std::fs::File;
+use std::cell::RefCell;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
-use std::sync::Arc;
 
-use io_uring::{IoUring, opcode, types};
-use rustc_hash::FxHashMap;
 use rustix::pipe::{PipeFlags, SpliceFlags};
 
+use super::FileRange;
+use super::disk::ring::Ring;
 use super::executor::PerExecutor;
 use super::net::Stream;
-use super::readiness::readable;
-use super::{Budget, FileRange, Permit};
 
 const PIPE_BYTES: usize = 1 << 20;
 /// The kernel limits the pipe memory of each user, so few are kept.
 const IDLE_PIPES: usize = 4;
-const MOST_FILLS: u32 = 32;
 
 thread_local!(static SPLICER: PerExecutor<Splicer> = const { PerExecutor::new() });
 
@@ -34,8 +29,9 @@ pub(super) async fn send(range: &FileRange, stream: &Stream) -> io::Result<()> {
     let mut sent = 0;
     while sent < range.length {
         let position = range.position + sent as u64;
+        let wanted = pipe.capacity.min(range.length - sent) as u32;
         let mut filled;
-        (pipe, filled) = splicer.fill(pipe, &range.fd, position, range.length - sent).await?;
+        (filled, pipe) = splicer.ring.splice(&range.fd, position, wanted, pipe).await?;
         if filled == 0 {
             let message = format!("a log file ends at byte {position}, inside the range being sent");
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message));
@@ -69,20 +65,16 @@ impl Pipe {
     }
 }
 
-struct Splicer {
-    ring: RefCell<IoUring>,
-    room: Budget,
-    fills: RefCell<FxHashMap<u64, Fill>>,
-    next_id: Cell<u64>,
-    idle: RefCell<Vec<Pipe>>,
+/// The end that is filled.
+impl AsFd for Pipe {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.input.as_fd()
+    }
 }
 
-/// The kernel looks a descriptor up only when it gets to the request, so both stay open even if the sender gives up.
-struct Fill {
-    pipe: Pipe,
-    _file: Arc<File>,
-    _room: Permit,
-    done: async_channel::Sender<(Pipe, i32)>,
+struct Splicer {
+    ring: Ring,
+    idle: RefCell<Vec<Pipe>>,
 }
 
 impl Splicer {
@@ -90,43 +82,8 @@ impl Splicer {
         if let Some(splicer) = SPLICER.with(PerExecutor::get) {
             return Ok(splicer);
         }
-        let splicer = Self {
-            ring: RefCell::new(IoUring::new(MOST_FILLS)?),
-            room: Budget::new(MOST_FILLS as usize),
-            fills: RefCell::default(),
-            next_id: Cell::new(0),
-            idle: RefCell::default(),
-        };
-        Ok(SPLICER.with(|slot| slot.start(splicer, Self::reap)))
-    }
-
-    /// Moves up to `most` bytes into the empty `pipe`, and tells how many.
-    #[expect(unsafe_code)]
-    async fn fill(&self, pipe: Pipe, file: &Arc<File>, position: u64, most: usize) -> io::Result<(Pipe, usize)> {
-        let room = self.room.acquire(1).await;
-        let id = self.next_id.replace(self.next_id.get() + 1);
-        let (from, to) = (types::Fd(file.as_raw_fd()), types::Fd(pipe.input.as_raw_fd()));
-        let request = opcode::Splice::new(from, position as i64, to, -1, most.min(pipe.capacity) as u32);
-        // SAFETY: the request points to no memory, and `fills` keeps its descriptors open until it completes.
-        unsafe { self.ring.borrow_mut().submission().push(&request.build().user_data(id)) }
-            .map_err(io::Error::other)?;
-        let (done, outcome) = async_channel::bounded(1);
-        self.fills.borrow_mut().insert(id, Fill { pipe, _file: file.clone(), _room: room, done });
-        self.ring.borrow().submit()?;
-        let (pipe, result) = outcome.recv().await.map_err(io::Error::other)?;
-        Ok((pipe, usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))?))
-    }
-
-    async fn reap(self: Rc<Self>) {
-        let ring_fd = self.ring.borrow().as_raw_fd();
-        loop {
-            readable(&ring_fd).await.expect("an open io_uring can be polled");
-            for completion in self.ring.borrow_mut().completion() {
-                if let Some(fill) = self.fills.borrow_mut().remove(&completion.user_data()) {
-                    // If the sender has gone, the pipe is closed with whatever it holds.
-                    let _ = fill.done.try_send((fill.pipe, completion.result()));
-                }
-            }
-        }
+        let splicer = Self { ring: Ring::new()?, idle: RefCell::default() };
+        let keep = async |_splicer| std::future::pending().await;
+        Ok(SPLICER.with(|slot| slot.start(splicer, keep)))
     }
 }

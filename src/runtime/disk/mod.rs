@@ -5,7 +5,7 @@
 
 mod buffer;
 mod real;
-mod ring;
+pub(super) mod ring;
 mod small_file;
 
 use std::io;

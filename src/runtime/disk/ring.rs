@@ -9,7 +9,7 @@ use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -24,7 +24,7 @@ use crate::runtime::{Task, sleep};
 /// Linux's limit for one vectored write.
 const MAX_VECTORS: usize = 1024;
 
-pub(super) struct Ring {
+pub(in crate::runtime) struct Ring {
     queues: Rc<Queues>,
     _reaper: Task<()>,
 }
@@ -61,7 +61,7 @@ impl Ring {
     }
 
     /// Reads up to `length` more bytes into `into`, and says how many.
-    pub async fn read(
+    pub(super) async fn read(
         &self,
         fd: &Arc<File>,
         position: u64,
@@ -109,6 +109,16 @@ impl Ring {
     pub async fn allocate(&self, fd: &Arc<File>, position: u64, length: u64) -> io::Result<()> {
         // SAFETY: the entry holds no pointer.
         unsafe { self.run(fd, opcode::Fallocate::new(raw(fd), length).offset(position).build(), ()) }.await.map(drop)
+    }
+
+    /// Moves up to `length` bytes into `pipe`, and says how many.
+    pub async fn splice<P>(&self, fd: &Arc<File>, position: u64, length: u32, pipe: P) -> io::Result<(usize, P)>
+    where
+        P: AsFd + Any,
+    {
+        let entry = opcode::Splice::new(raw(fd), position as i64, types::Fd(pipe.as_fd().as_raw_fd()), -1, length);
+        // SAFETY: the entry holds no pointer. The kernel looks the pipe up late, so that too is kept until it is done.
+        unsafe { self.run(fd, entry.build(), pipe) }.await
     }
 
     /// # Safety
