@@ -21,7 +21,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// For tests that freeze a broker. The others leave sessions a timeout beyond `PATIENCE`, so that a busy machine
 /// expires none, and so that they fail if a killed broker is not noticed without it.
-pub const SHORT_SESSIONS: &str = "broker.session.timeout.ms=1500";
+pub const SHORT_SESSIONS: &str = "broker.session.timeout.ms=3000";
 
 /// Under the target directory, because /tmp is often tmpfs, which has no direct I/O.
 pub fn scratch_dir() -> tempfile::TempDir {
