@@ -10,6 +10,7 @@ mod harness;
 mod html_report;
 mod kafka;
 mod layering;
+mod loadgen;
 mod protocol;
 mod replication;
 mod sim;

@@ -14,10 +14,10 @@ use super::{BINARY, Connection, eventually, scratch_dir, wait_for};
 const MOST_CLUSTERS: usize = 4;
 static CLUSTERS: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
 
-struct Turn;
+pub struct Turn;
 
 impl Turn {
-    fn wait() -> Self {
+    pub fn wait() -> Self {
         *CLUSTERS.1.wait_while(CLUSTERS.0.lock().unwrap(), |running| *running == MOST_CLUSTERS).unwrap() += 1;
         Self
     }

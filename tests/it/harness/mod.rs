@@ -9,7 +9,7 @@ use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use cluster::Cluster;
+pub use cluster::{Cluster, Turn};
 pub use connection::{Connection, batch, fetch_request, produce_request, values};
 pub use topic::Topic;
 pub use traffic::Traffic;

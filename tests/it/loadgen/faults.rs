@@ -1,0 +1,131 @@
+//! Faults on a local cluster.
+
+use millrace_loadgen::report::{FaultReport, Outcome};
+
+use super::*;
+
+/// Runs one fault, checks what every fault must show, and returns the report.
+#[track_caller]
+fn survive(fault: &str, options: &str) -> (Report, FaultReport) {
+    let report = Bench::new().local(3, &format!("{LIGHT} --duration 4s --fault {fault} {options}"), 0);
+    let [fault] = report.faults.clone().try_into().unwrap();
+    assert_eq!((report.records.acked, report.records.consumed), (2000, 2000));
+    assert_eq!(report.audit.log.as_ref().unwrap().read, 2000);
+    assert!(fault.unavailable_ms > 0.0 && fault.latency_ms.during.ack.count > 0, "{fault:?}");
+    let anatomy = fault.anatomy;
+    assert!(anatomy.healed_ms.is_some() && anatomy.healed_ms <= anatomy.full_isr_ms, "{anatomy:?}");
+    (report, fault)
+}
+
+fn has_role(fault: &FaultReport, role: &str) -> bool {
+    fault.victim.as_ref().unwrap().roles.iter().any(|held| held == role)
+}
+
+/// So that only the kill, and never a busy machine, ends a session.
+const LONG_SESSIONS: &str = "-X broker.session.timeout.ms=120000";
+
+#[test]
+fn a_killed_leader_loses_nothing_and_its_outage_is_taken_apart() {
+    let (report, fault) = survive("kill-leader@500ms+3s", LONG_SESSIONS);
+    assert!(
+        has_role(&fault, "partition leader") && (has_role(&fault, "controller") || has_role(&fault, "Raft leader"))
+    );
+    let steps = [fault.anatomy.detection_ms, fault.anatomy.election_ms, fault.anatomy.leader_and_isr_ms];
+    assert!(steps[0].is_some() && steps.is_sorted() && fault.anatomy.first_ack_ms.is_some(), "{:?}", fault.anatomy);
+    assert!(fault.latency_ms.before.ack.count > 0);
+    assert!(report.brokers.counters["appended_bytes"] >= 3 * 2000 * 200, "counters must survive the restart");
+}
+
+#[test]
+fn a_killed_follower_that_restarts_at_once_loses_nothing() {
+    let (_, fault) = survive("kill-follower@500ms+0", LONG_SESSIONS);
+    assert!(has_role(&fault, "follower") && !has_role(&fault, "controller") && !has_role(&fault, "Raft leader"));
+}
+
+#[test]
+fn a_killed_controller_is_replaced() {
+    let (_, fault) = survive("kill-controller@500ms+3s", LONG_SESSIONS);
+    assert!(has_role(&fault, "controller") && fault.anatomy.controller_ms.is_some(), "{fault:?}");
+}
+
+#[test]
+fn a_frozen_leader_loses_its_session_and_no_record() {
+    let (report, fault) = survive("freeze-leader@500ms+5s", "");
+    assert!(has_role(&fault, "partition leader") && report.brokers.sessions_expired > 0, "{:?}", report.brokers);
+}
+
+#[test]
+fn a_frozen_follower_leaves_the_isr_and_returns() {
+    let (_, fault) = survive("freeze-follower@500ms+5s", "");
+    assert!(has_role(&fault, "follower") && fault.anatomy.election_ms.is_some(), "{fault:?}");
+}
+
+/// Every bound is a lower one, which a slow machine only helps to meet.
+#[test]
+fn a_freeze_of_two_seconds_is_spread_over_the_records_that_were_due_meanwhile() {
+    let report =
+        Bench::new().local(1, "--rate 1000 --size 100 --partitions 2 --duration 4s --fault freeze-leader@1s+2s", 0);
+    assert_eq!(report.latency_ms.ack.count, 4000);
+    assert!(report.faults[0].unavailable_ms > 1900.0 && report.latency_ms.ack.max > 1900.0, "{:?}", report.faults);
+    // Half of the records were due during the freeze, and each waited for what was left of it.
+    for point in report.percentile_curve.iter().filter(|point| point.percentile > 55.0) {
+        let least_ms = (point.percentile - 50.0) / 50.0 * 2000.0 - 100.0;
+        assert!(point.ack_ms > least_ms, "{point:?}");
+    }
+    let p60 = report.percentile_curve.iter().find(|point| point.percentile > 60.0).unwrap();
+    assert!(report.latency_ms.ack.max - p60.ack_ms > 500.0, "{p60:?}");
+    assert!(report.timeline.iter().filter(|point| point.records_per_s == 0.0).count() >= 10);
+}
+
+#[test]
+fn records_that_fail_or_are_never_sent_stay_in_the_figures() {
+    let bench = Bench::new();
+    let options =
+        "--rate 200 --size 100 --partitions 1 --duration 3s --delivery-timeout 1s --fault freeze-leader@1s+4s";
+    let report = bench.local(1, options, 0);
+    let records = &report.records;
+    assert!(records.failed > 0 && records.acked + records.failed == 600, "{records:?}");
+    assert_eq!(report.latency_ms.ack.count, 600);
+    assert!(report.warnings.iter().any(|warning| warning.contains("records failed")));
+
+    let report =
+        bench.local(1, "--rate 1000000000 --size 16 --partitions 1 --subscriptions 0 --duration 1s --max-disk 20MB", 0);
+    assert!(
+        report.records.unsent > 0 && report.records.scheduled == report.latency_ms.ack.count,
+        "{:?}",
+        report.records
+    );
+}
+
+#[test]
+fn a_fault_that_hits_nothing_fails_the_run() {
+    let bench = Bench::new();
+    let report = bench.local(1, &format!("{LIGHT} --duration 1s --fault kill-follower@100ms"), 1);
+    assert_eq!((report.outcome, report.audit.passed, &report.faults[0].victim), (Outcome::Broken, true, &None));
+    assert!(bench.read("stdout").contains("hit nothing"));
+    bench.run("loadgen --local 1 --duration 1s --fault kill-leader@2s").expect_error(1, "would hit nothing");
+    bench.run("loadgen --local 1 --fault cut-leader@2s").expect_error(1, "needs -b");
+}
+
+#[test]
+fn ctrl_c_with_a_broker_frozen_leaves_no_process_and_no_file() {
+    let (_turn, bench) = (Turn::wait(), Bench::new());
+    let run = bench.spawn_local(3, &format!("{LIGHT} --duration 10m --fault freeze-leader@0+10m"));
+    run.wait_for_output("stderr", "freeze-leader hits broker");
+    let pids = bench.pids();
+    assert_eq!(pids.len(), 3);
+    run.signal(Signal::INT);
+    run.finish().expect_error(130, "interrupted");
+    assert!(pids.iter().all(|pid| !Path::new(&format!("/proc/{pid}")).exists()));
+    assert_eq!(fs::read_dir(bench.path("data")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_broker_that_ends_by_itself_breaks_the_run() {
+    let (_turn, bench) = (Turn::wait(), Bench::new());
+    let run = bench.spawn_local(3, &format!("{LIGHT} --duration 10m"));
+    run.wait_for_output("stderr", "MB/s");
+    kill_process(Pid::from_raw(bench.pids()[1]).unwrap(), Signal::KILL).unwrap();
+    assert!(run.finish().expect(1).stdout.contains("broker 1 ended"));
+    assert!(bench.report().audit.passed);
+}

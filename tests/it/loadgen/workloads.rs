@@ -1,0 +1,88 @@
+//! The shapes of load.
+
+use millrace_loadgen::workload::Rate;
+
+use super::*;
+
+#[test]
+fn a_workload_file_with_many_of_everything_is_sent_read_and_audited_in_full() {
+    let bench = Bench::new();
+    let file = "name: many\ntopics: 2\npartitionsPerTopic: 3\nproducersPerTopic: 3\nsubscriptionsPerTopic: 2\n\
+        consumerPerSubscription: 4\nkeyDistributor: RANDOM_NANO\nmessageSize: 4096\nrandomBytesRatio: 0.1\n\
+        producerRate: 99\ntestDurationMinutes: 5\ncompression: zstd\nlinger: 5ms\nwarmup: 500ms\n";
+    fs::write(bench.path("many.yaml"), file).unwrap();
+    let report = bench.local(3, "-w many.yaml --rate 400 --duration 1s -c durability=written", 0);
+    assert_eq!((report.workload.name.as_str(), report.workload.replicas), ("many", Some(3)));
+    assert_eq!((report.records.acked, report.records.consumed, report.audit.log.unwrap().read), (600, 1200, 600));
+    assert!(report.latency_ms.ack.count < 600 && report.timeline[0].at_s < 0.0, "the warm-up is not measured");
+    assert!(report.brokers.counters["appended_bytes"] < 600 * 4096, "three compressed replicas are less than one");
+    assert!(report.brokers.cpu_s_per_gb.unwrap() > 0.0 && report.brokers.peak_memory_bytes.unwrap() > 1 << 20);
+}
+
+#[test]
+fn the_default_values_do_not_compress() {
+    let report = Bench::new().local(1, "--rate 2000 --partitions 1 --duration 1s --compression zstd --linger 200ms", 0);
+    assert!(report.brokers.counters["appended_bytes"] > 2000 * 1000, "{:?}", report.brokers);
+    assert!(report.throughput.stored_mb_per_s > 0.97 * report.throughput.mb_per_s);
+}
+
+#[test]
+fn the_report_says_what_acks_0_and_1_promise() {
+    for acks in ["0", "1"] {
+        let bench = Bench::new();
+        let report =
+            bench.local(3, &format!("{LIGHT} --duration 500ms --acks {acks} -X broker.session.timeout.ms=120000"), 0);
+        assert_eq!(report.audit.log.unwrap().read, 250);
+        assert!(bench.read("stdout").contains(&format!("that is the cost of acks={acks}")));
+    }
+}
+
+#[test]
+fn the_maximum_rate_stops_at_the_disk_limit_and_says_so() {
+    let bench = Bench::new();
+    let report = bench.local(1, "--rate max --size 16KiB --partitions 2 --duration 10m --max-disk 100MB", 0);
+    assert!(report.stopped_early.unwrap().contains("--max-disk") && bench.read("stdout").contains("Stopped early"));
+    assert!(report.workload.rate == Rate::Max && report.records.consumed == report.records.acked);
+    assert!(report.brokers.counters["appended_bytes"] < 100_000_000, "{:?}", report.brokers);
+}
+
+#[test]
+fn a_backlog_is_written_before_it_is_read_and_the_run_waits_for_it() {
+    let report = Bench::new().local(1, "--rate 1000 --size 1000 --partitions 2 --duration 200ms --backlog 1MB", 0);
+    assert!(report.records.acked >= 1000 && report.records.consumed == report.records.acked);
+    assert!(report.consumer_lag.backlog_drain_s.is_some() && report.latency_ms.end_to_end.max > 900.0);
+}
+
+#[test]
+fn a_sweep_reports_its_steps_and_fails_if_no_rate_will_do() {
+    let report = Bench::new().local(1, "--sweep-p99 1us --rate 40 --partitions 1 --duration 200ms", 4);
+    assert_eq!(report.sweep.iter().map(|step| step.rate).collect::<Vec<_>>(), [40, 20, 10, 5, 2, 1]);
+    assert!(report.problems[0].contains("no rate"));
+}
+
+#[test]
+fn keep_leaves_a_cluster_that_can_be_reopened() {
+    let (_turn, bench) = (Turn::wait(), Bench::new());
+    bench.spawn_local(1, &format!("{LIGHT} --duration 200ms --keep")).finish().expect(0);
+    let report = bench.report();
+    let dir = report.host.filesystem.unwrap().path;
+    assert!(report.left_behind[0].ends_with(Path::new(&dir).file_name().unwrap().to_str().unwrap()));
+    wait_until_ended(&bench.pids());
+
+    let ports = millrace_loadgen::cluster::Ports::claim().unwrap();
+    let words = format!("cluster --brokers 1 -X shards=1 --port {} --dir", ports.client(0));
+    let cluster = bench.spawn(&words, &[&dir]);
+    cluster.wait_for_output("stdout", "ready");
+    let listed = Bench::new().run(&format!("topic list -b 127.0.0.1:{}", ports.client(0))).expect(0).stdout;
+    assert!(listed.contains(&report.cluster.topics[0]));
+}
+
+#[test]
+fn a_run_that_cannot_begin_says_why_and_leaves_nothing() {
+    let bench = Bench::new();
+    bench.run("loadgen").expect_error(2, "--local");
+    bench.run("loadgen --local 1 --json no/such/run.json").expect_error(1, "cannot write no/such/run.json");
+    bench.spawn_local(1, "-X num.partition=1").finish().expect_error(1, "num.partition");
+    bench.spawn_local(1, "-c durability=maybe").finish().expect_error(1, "durability");
+    assert_eq!(fs::read_dir(bench.path("data")).unwrap().count(), 0);
+}
