@@ -4,5 +4,6 @@ partitionsPerTopic: 6
 messageSize: 100
 keyDistributor: RANDOM_NANO
 producerRate: 1000
+linger: 0
 warmup: 5s
 duration: 30s

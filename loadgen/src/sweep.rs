@@ -45,12 +45,10 @@ pub(crate) async fn sweep(plan: Plan<'_>, limit: Duration, interrupt: &mut Inter
     }
 }
 
-/// A rate also fails if the cluster did not keep up with it, since the queue would grow for ever.
 fn judge(rate: u64, report: &Report, limit: Duration) -> SweepStep {
     let (records_per_s, p99_ms) = (report.throughput.records_per_s, report.latency_ms.ack.p99);
     let is_whole = report.records.acked == report.records.scheduled && report.stopped_early.is_none();
-    let kept_up = is_whole && records_per_s >= 0.9 * rate as f64;
-    SweepStep { rate, records_per_s, p99_ms, within_limit: kept_up && p99_ms <= millis(limit) }
+    SweepStep { rate, records_per_s, p99_ms, within_limit: is_whole && p99_ms <= millis(limit) }
 }
 
 /// Doubles or halves until the answer is bracketed, then bisects. None when the search is over.
@@ -88,12 +86,12 @@ mod tests {
     }
 
     #[test]
-    fn a_rate_that_was_not_reached_fails_whatever_its_latency() {
-        let mut report = Report::default();
-        report.throughput.records_per_s = 990.0;
-        assert!(judge(1000, &report, Duration::from_millis(5)).within_limit);
-        assert!(!judge(2000, &report, Duration::from_millis(5)).within_limit);
-        report.latency_ms.ack.p99 = 5.1;
-        assert!(!judge(1000, &report, Duration::from_millis(5)).within_limit);
+    fn a_rate_fails_by_its_p99_or_by_a_record_that_was_not_acknowledged() {
+        let passes = |p99, acked| {
+            let mut report = Report::default();
+            (report.latency_ms.ack.p99, report.records.acked, report.records.scheduled) = (p99, acked, 10);
+            judge(1000, &report, Duration::from_millis(5)).within_limit
+        };
+        assert_eq!([passes(5.0, 10), passes(5.1, 10), passes(5.0, 9)], [true, false, false]);
     }
 }

@@ -1,7 +1,7 @@
 //! What the threads of one run share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::Notify;
@@ -13,6 +13,8 @@ use crate::workload::Workload;
 
 /// Records that fall due within this of each other are sent together.
 const SHORTEST_BEAT: Duration = Duration::from_micros(250);
+/// How long after the end of the schedule overdue records may still be sent.
+const GRACE: Duration = Duration::from_secs(5);
 
 pub(super) struct Load {
     pub workload: Workload,
@@ -23,6 +25,7 @@ pub(super) struct Load {
     /// Rung when records fall due.
     pub beat: Notify,
     end: AtomicU64,
+    is_halted: AtomicBool,
 }
 
 impl Load {
@@ -30,7 +33,7 @@ impl Load {
     pub fn begin(workload: Workload, topics: Vec<String>, payloads: Arc<Payloads>) -> Arc<Self> {
         let end = if workload.backlog_bytes > 0 { Micros::MAX } else { micros(workload.warmup + workload.duration) };
         let (meter, started, beat) = (Meter::new(), SystemTime::now(), Notify::new());
-        Arc::new(Self { workload, topics, payloads, meter, started, beat, end: end.into() })
+        Arc::new(Self { workload, topics, payloads, meter, started, beat, end: end.into(), is_halted: false.into() })
     }
 
     /// No record is due from this time on. With a backlog it is not known at first.
@@ -40,6 +43,16 @@ impl Load {
 
     pub fn end_by(&self, time: Micros) {
         self.end.fetch_min(time, Ordering::AcqRel);
+    }
+
+    /// Ends the load now, without even the records that are overdue.
+    pub fn halt(&self) {
+        self.end_by(self.meter.now());
+        self.is_halted.store(true, Ordering::Release);
+    }
+
+    pub fn may_send_overdue(&self) -> bool {
+        !self.is_halted.load(Ordering::Acquire) && self.meter.now() < self.end().saturating_add(micros(GRACE))
     }
 
     pub fn has_ended(&self) -> bool {

@@ -101,6 +101,7 @@ pub(crate) async fn run(plan: Plan<'_>, interrupt: &mut Interrupt) -> Result<Rep
     let name = format!("loadgen-{seconds}-{:06x}", fastrand::u32(..1 << 24));
     let names: Vec<_> = (0..workload.topics).map(|number| format!("{name}-{number}")).collect();
 
+    options.local.inspect(|brokers| plan.progress.event(format_args!("starting a cluster of {brokers}")));
     let testbed = Rc::new(unless(interrupt, Testbed::open(options, &name, &names)).await?);
     let topics = Rc::new(unless(interrupt, Topics::connect(&testbed.brokers, names)).await?);
     let tasks = LocalSet::new();

@@ -11,14 +11,12 @@ use anyhow::Result;
 use millrace_client::{self as client, ClientConfig, Delivery, Producer, ProducerConfig, Record, SendError};
 
 use super::load::Load;
-use super::meter::{Micros, Pulse, Tally, micros};
+use super::meter::{Micros, Pulse, Tally};
 use super::schedule::{Route, Router, Schedule};
 use crate::audit::Ledger;
 use crate::payload::Stamp;
 use crate::workload::{Acks, Compression, Rate, Workload};
 
-/// How long after the end of the schedule overdue records may still be sent.
-const GRACE: Duration = Duration::from_secs(5);
 /// At `--rate max`, producers wait while consumers are further behind, so the rate found is one that can last.
 const MAX_LAG_BYTES: u64 = 32 << 20;
 /// Shared by all producers.
@@ -61,7 +59,7 @@ pub(super) async fn produce(producer: Producer, id: usize, load: Arc<Load>) -> L
         flight: Flight::new(&load),
     };
     let grace_is_over = async {
-        while load.meter.now() < load.end().saturating_add(micros(GRACE)) {
+        while load.may_send_overdue() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };

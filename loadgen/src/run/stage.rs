@@ -21,6 +21,8 @@ use crate::workload::{Rate, Workload};
 const LOOK: Micros = 100_000;
 /// At `--rate max`, how long the load runs before its rate is taken for a forecast.
 const FORECAST_AT: Micros = 2_000_000;
+/// A record's lengths, deltas and key.
+const RECORD_OVERHEAD_BYTES: u64 = 16;
 
 pub(super) struct Stage {
     pub load: Arc<Load>,
@@ -90,10 +92,10 @@ impl Stage {
 
     fn stop(&self, reason: String) {
         if !self.load.has_ended() {
-            self.load.end_by(self.load.meter.now());
             self.progress.event(format_args!("stopping early: {reason}"));
             self.report.borrow_mut().stopped_early = Some(reason);
         }
+        self.load.halt();
     }
 
     /// Draws the timeline until it is cancelled.
@@ -114,9 +116,9 @@ impl Stage {
     /// Stops the load before it takes too much of the disk. `dir` is known only for a local cluster.
     pub async fn guard_disk(&self, guard: Guard, dir: Option<String>) {
         let Workload { size, replicas, rate, warmup, duration, .. } = self.load.workload;
-        let stored = |records: u64| records * size as u64 * u64::from(replicas.unwrap_or(1));
+        let stored = |records: u64| records * (size as u64 + RECORD_OVERHEAD_BYTES) * u64::from(replicas.unwrap_or(1));
         let mut is_forecast_due = true;
-        while !self.load.has_ended() {
+        while self.load.may_send_overdue() {
             let (now, Counts { sent, acked, failed, .. }) = (self.load.meter.now(), self.load.counts());
             let measured = stored(acked) as f64 * 1e6 / now.max(LOOK) as f64;
             let expected = match rate {
@@ -133,7 +135,8 @@ impl Stage {
             if let Some(reason) = guard.verdict(free, stored(sent), in_flight, measured) {
                 self.stop(reason);
             }
-            self.sleep_within_load(now + LOOK).await;
+            // Often at first, when empty queues take records much faster than the measured rate.
+            self.load.meter.sleep_until(now + (now / 4).clamp(1000, LOOK)).await;
         }
     }
 

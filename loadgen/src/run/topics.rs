@@ -75,7 +75,10 @@ impl Topics {
                     if short == 0 && view.topics.len() == self.names.len() && check(&view).await {
                         return Ok(());
                     }
-                    format!("{short} partitions lack a leader or a replica")
+                    match short {
+                        0 => "a broker or a topic is missing".to_owned(),
+                        _ => format!("{short} partitions lack a leader or a replica"),
+                    }
                 }
                 Err(error) => error.to_string(),
             };

@@ -100,11 +100,11 @@ pub struct Flags {
     #[arg(long)]
     compression: Option<Compression>,
 
-    /// The size at which a batch is full [default: 256KiB]
+    /// The size at which a batch is full [default: 512KiB]
     #[arg(long, value_parser = bytes, value_name = "BYTES")]
     batch_size: Option<u64>,
 
-    /// How long a batch waits for more records [default: 0]
+    /// How long a batch waits for more records [default: 1ms]
     #[arg(long, value_parser = duration, value_name = "TIME")]
     linger: Option<Duration>,
 

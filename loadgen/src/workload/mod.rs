@@ -94,8 +94,8 @@ impl Default for Workload {
             backlog_drain_ratio: 1.0,
             acks: Acks::All,
             compression: Compression::None,
-            batch_bytes: 256 << 10,
-            linger: Duration::ZERO,
+            batch_bytes: 512 << 10,
+            linger: Duration::from_millis(1),
             delivery_timeout: Duration::from_secs(30),
             faults: Vec::new(),
         }

@@ -60,6 +60,15 @@ fn a_sweep_reports_its_steps_and_fails_if_no_rate_will_do() {
     assert!(report.problems[0].contains("no rate"));
 }
 
+/// The disk limit stands in for a cluster's capacity, which no test can rely on.
+#[test]
+fn a_sweep_reports_the_fastest_run_that_passed() {
+    let report = Bench::new().local(1, "--sweep-p99 1h --rate 400 --partitions 1 --duration 500ms --max-disk 1MB", 0);
+    let best = report.sweep.iter().filter(|step| step.within_limit).map(|step| step.rate).max().unwrap();
+    assert!(report.sweep.iter().any(|step| !step.within_limit && step.rate > best), "{:?}", report.sweep);
+    assert_eq!((report.workload.rate, report.records.acked), (Rate::new(best), best.div_ceil(2)));
+}
+
 #[test]
 fn keep_leaves_a_cluster_that_can_be_reopened() {
     let (_turn, bench) = (Turn::wait(), Bench::new());
