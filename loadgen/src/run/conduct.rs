@@ -14,7 +14,7 @@ use super::accounts::{Accounts, Totals};
 use super::clients::Clients;
 use super::disk::Guard;
 use super::meter::{Counts, Micros, micros};
-use super::recorder::{Recorder, WindowId, percentile_curve};
+use super::recorder::{Recorder, percentile_curve};
 use super::stage::Stage;
 use super::testbed::Testbed;
 use super::topics::Topics;
@@ -75,7 +75,7 @@ pub(super) async fn conduct(
         })
     });
 
-    let (ledgers, start, end) = apply_load(plan, &stage, &mut clients, &origin, measured).await?;
+    let (ledgers, start, end) = apply_load(plan, &stage, &mut clients, &origin).await?;
     let busiest = clients.busiest_thread().await;
     stage.progress.event(format_args!("auditing {} records", end.counts.acked));
     if let Err(error) = run_audit(&stage, &mut clients, &ledgers, &origin, own_cpu).await {
@@ -132,7 +132,6 @@ async fn apply_load(
     stage: &Rc<Stage>,
     clients: &mut Clients,
     origin: &Mark,
-    measured: WindowId,
 ) -> Result<(Arc<[Ledger]>, Mark, Mark)> {
     let load = &stage.load;
     let mut episodes = JoinSet::new();
@@ -153,7 +152,6 @@ async fn apply_load(
         if load.workload.warmup.is_zero() || load.has_ended() {
             return Mark { brokers: origin.brokers.clone(), ..*origin };
         }
-        stage.drain_window(measured);
         Mark { at: load.meter.now(), counts: load.counts(), brokers: stage.totals().await }
     };
     let produce = async {

@@ -20,7 +20,7 @@ pub(super) async fn consume(
 ) -> Result<Vec<Reading>> {
     let measure = |handful: &Handful| {
         let (now, mut tally) = (load.meter.now(), load.meter.tally());
-        handful.due_us.iter().for_each(|&due| tally.latencies.end_to_end.record(now.saturating_sub(due), 1));
+        handful.due_us.iter().for_each(|&due| tally.read(due, now));
         tally.counts.consumed += handful.due_us.len() as u64;
         tally.counts.passed += handful.passed;
     };

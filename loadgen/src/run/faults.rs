@@ -116,15 +116,13 @@ impl Episode<'_> {
     /// Tells whether the victim was seen to be harmed.
     async fn harm_and_heal(&mut self, wound: &Wound, view: &MetadataResponse, clock: impl Fn() -> f64) -> Result<bool> {
         let Stage { topics, testbed, progress, .. } = self.stage;
-        let answers = async || {
-            timeout(PROBE_LIMIT, topics.admin.broker_status(&wound.endpoint, false)).await.is_ok_and(|it| it.is_ok())
-        };
         let harmed = testbed.harm(wound).await;
         // Our own signals are sure to land. The user's command may have done nothing.
         let mut was_felt = testbed.is_local();
         let probe = async {
             while !was_felt {
-                was_felt = !answers().await;
+                let answer = timeout(PROBE_LIMIT, topics.admin.broker_status(&wound.endpoint, false)).await;
+                was_felt = !matches!(answer, Ok(Ok(_)));
                 sleep(PROBE_LIMIT / 10).await;
             }
             pending().await
@@ -139,7 +137,7 @@ impl Episode<'_> {
         let is_back = async |now: &MetadataResponse| {
             (!must_change || epochs(now) > epochs(view))
                 && now.brokers.iter().any(|broker| broker.id == wound.broker)
-                && answers().await
+                && topics.is_current(now, &testbed.wounded()).await
         };
         let death = async {
             self.stage.broker_death().await;

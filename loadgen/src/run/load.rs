@@ -32,7 +32,7 @@ impl Load {
     /// Starts the clock.
     pub fn begin(workload: Workload, topics: Vec<String>, payloads: Arc<Payloads>) -> Arc<Self> {
         let end = if workload.backlog_bytes > 0 { Micros::MAX } else { micros(workload.warmup + workload.duration) };
-        let (meter, started, beat) = (Meter::new(), SystemTime::now(), Notify::new());
+        let (meter, started, beat) = (Meter::new(workload.warmup), SystemTime::now(), Notify::new());
         Arc::new(Self { workload, topics, payloads, meter, started, beat, end: end.into(), is_halted: false.into() })
     }
 

@@ -16,8 +16,8 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    pub fn new() -> Self {
-        Self { origin: Instant::now(), tally: Mutex::default() }
+    pub fn new(warmup: Duration) -> Self {
+        Self { origin: Instant::now(), tally: Tally { warmup: micros(warmup), ..Tally::default() }.into() }
     }
 
     pub fn now(&self) -> Micros {
@@ -45,6 +45,9 @@ pub(super) fn micros(duration: Duration) -> Micros {
 pub(super) struct Tally {
     /// Since the recorder last took them.
     pub latencies: Histograms,
+    /// The same, for the records that were due before `warmup`.
+    pub warmup_latencies: Histograms,
+    warmup: Micros,
     pub send_delay: Latency,
     pub counts: Counts,
     /// In the order of injection.
@@ -53,6 +56,19 @@ pub(super) struct Tally {
 }
 
 impl Tally {
+    /// `count` records were acknowledged or given up.
+    pub fn answered(&mut self, due: Micros, now: Micros, count: u64) {
+        self.latencies_of(due).ack.record(now.saturating_sub(due), count);
+    }
+
+    pub fn read(&mut self, due: Micros, now: Micros) {
+        self.latencies_of(due).end_to_end.record(now.saturating_sub(due), 1);
+    }
+
+    fn latencies_of(&mut self, due: Micros) -> &mut Histograms {
+        if due < self.warmup { &mut self.warmup_latencies } else { &mut self.latencies }
+    }
+
     /// Returns its place in `outages`.
     pub fn begin_outage(&mut self, from: Micros) -> usize {
         self.outages.push(Outage { from, ..Outage::default() });

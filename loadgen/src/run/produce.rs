@@ -58,16 +58,17 @@ pub(super) async fn produce(producer: Producer, id: usize, load: Arc<Load>) -> L
         sent: 0,
         flight: Flight::new(&load),
     };
+    // Polled first: a sender that is never idle uses up the task's budget, and then no timer of the task fires.
     let grace_is_over = async {
         while load.may_send_overdue() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };
     match rate {
-        Rate::Max => futures_lite::future::or(sender.flat_out(), grace_is_over).await,
+        Rate::Max => futures_lite::future::or(grace_is_over, sender.flat_out()).await,
         Rate::PerSecond(rate) => {
             let schedule = Schedule { rate: rate.get(), producer: id as u64, producers: producers as u64 };
-            futures_lite::future::or(sender.on_schedule(schedule), grace_is_over).await;
+            futures_lite::future::or(grace_is_over, sender.on_schedule(schedule)).await;
             give_up(schedule, sender.sent, &load);
         }
     }
@@ -81,7 +82,7 @@ fn give_up(schedule: Schedule, sent: u64, load: &Load) {
     tally.counts.unsent += due.saturating_sub(sent);
     let stride = due.saturating_sub(sent) / 10_000 + 1;
     for first in (sent..due).step_by(stride as usize) {
-        tally.latencies.ack.record(now.saturating_sub(schedule.due(first)), stride.min(due - first));
+        tally.answered(schedule.due(first), now, stride.min(due - first));
     }
 }
 
@@ -194,7 +195,7 @@ impl<'a> Flight<'a> {
             }
             Err(error) => {
                 let mut tally = self.load.meter.tally();
-                tally.latencies.ack.record(self.load.meter.now().saturating_sub(due), 1);
+                tally.answered(due, self.load.meter.now(), 1);
                 lane.pulse.answered(due);
                 count_failure(&mut self.ledger, &mut tally, partition, sequence, &error);
             }
@@ -235,7 +236,7 @@ impl<'a> Flight<'a> {
                 lane.waiting.pop_front();
                 lane.is_watched = false;
                 lane.pulse.answered(due);
-                tally.latencies.ack.record(now.saturating_sub(due), 1);
+                tally.answered(due, now, 1);
                 match outcome {
                     Ok(delivered) => {
                         ledger.acknowledged(partition, sequence, delivered.offset);

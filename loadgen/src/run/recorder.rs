@@ -28,11 +28,13 @@ pub(super) struct Sample {
     pub at: Micros,
     pub counts: Counts,
     latencies: Histograms,
+    warmup_latencies: Histograms,
 }
 
 impl Sample {
     pub fn take(tally: &mut Tally, at: Micros) -> Self {
-        Self { at, counts: tally.counts, latencies: std::mem::take(&mut tally.latencies) }
+        let [latencies, warmup_latencies] = [&mut tally.latencies, &mut tally.warmup_latencies].map(std::mem::take);
+        Self { at, counts: tally.counts, latencies, warmup_latencies }
     }
 }
 
@@ -42,7 +44,9 @@ impl Recorder {
         Self { workload: workload.clone(), windows, next_window: 0, open_step, step: FIRST_STEP, points }
     }
 
+    /// The warm-up shows only in the timeline.
     pub fn add(&mut self, sample: &Sample) {
+        self.open_step.0.add(&sample.warmup_latencies);
         self.windows.values_mut().chain([&mut self.open_step.0]).for_each(|sum| sum.add(&sample.latencies));
     }
 

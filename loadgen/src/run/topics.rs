@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use millrace_client::{Admin, BrokerId, ClientConfig, ErrorCode, NewTopic, Offset, Position, Setting};
-use millrace_wire::client::MetadataResponse;
+use millrace_wire::client::{MetadataRequest, MetadataResponse};
 
 use super::victim::partitions;
 use crate::workload::{Acks, Workload};
@@ -87,6 +87,17 @@ impl Topics {
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
+    }
+
+    /// Whether the unharmed brokers all answer, and none knows better. One that has just thawed still shows the past.
+    pub async fn is_current(&self, view: &MetadataResponse, wounded: &[BrokerId]) -> bool {
+        for broker in view.brokers.iter().filter(|broker| !wounded.contains(&broker.id)) {
+            let own = self.admin.ask_broker::<MetadataResponse>(&broker.endpoint, MetadataRequest::default()).await;
+            if !own.is_ok_and(|own| own.revision <= view.revision) {
+                return false;
+            }
+        }
+        true
     }
 
     /// Where each partition ends. Under acks 0 and 1 the last records commit a moment after their acknowledgement.

@@ -11,7 +11,7 @@ fn survive(fault: &str, options: &str) -> (Report, FaultReport) {
     let [fault] = report.faults.clone().try_into().unwrap();
     assert_eq!((report.records.acked, report.records.consumed), (2000, 2000));
     assert_eq!(report.audit.log.as_ref().unwrap().read, 2000);
-    assert!(fault.unavailable_ms > 0.0 && fault.latency_ms.during.ack.count > 0, "{fault:?}");
+    assert!(fault.victim.is_some(), "{fault:?}");
     let anatomy = fault.anatomy;
     assert!(anatomy.healed_ms.is_some() && anatomy.healed_ms <= anatomy.full_isr_ms, "{anatomy:?}");
     (report, fault)
@@ -32,7 +32,6 @@ fn a_killed_leader_loses_nothing_and_its_outage_is_taken_apart() {
     );
     let steps = [fault.anatomy.detection_ms, fault.anatomy.election_ms, fault.anatomy.leader_and_isr_ms];
     assert!(steps[0].is_some() && steps.is_sorted() && fault.anatomy.first_ack_ms.is_some(), "{:?}", fault.anatomy);
-    assert!(fault.latency_ms.before.ack.count > 0);
     assert!(report.brokers.counters["appended_bytes"] >= 3 * 2000 * 200, "counters must survive the restart");
 }
 
@@ -46,6 +45,7 @@ fn a_killed_follower_that_restarts_at_once_loses_nothing() {
 fn a_killed_controller_is_replaced() {
     let (_, fault) = survive("kill-controller@500ms+3s", LONG_SESSIONS);
     assert!(has_role(&fault, "controller") && fault.anatomy.controller_ms.is_some(), "{fault:?}");
+    assert!(fault.unavailable_ms > 0.0 && fault.latency_ms.during.ack.count > 0, "{fault:?}");
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn records_that_fail_or_are_never_sent_stay_in_the_figures() {
     assert!(report.warnings.iter().any(|warning| warning.contains("records failed")));
 
     let report =
-        bench.local(1, "--rate 1000000000 --size 16 --partitions 1 --subscriptions 0 --duration 1s --max-disk 20MB", 0);
+        bench.local(1, "--rate 1000000000 --size 16 --partitions 1 --subscriptions 0 --duration 1s --max-disk 2MB", 0);
     assert!(
         report.records.unsent > 0 && report.records.scheduled == report.latency_ms.ack.count,
         "{:?}",

@@ -14,7 +14,8 @@ fn a_workload_file_with_many_of_everything_is_sent_read_and_audited_in_full() {
     let report = bench.local(3, "-w many.yaml --rate 400 --duration 1s -c durability=written", 0);
     assert_eq!((report.workload.name.as_str(), report.workload.replicas), ("many", Some(3)));
     assert_eq!((report.records.acked, report.records.consumed, report.audit.log.unwrap().read), (600, 1200, 600));
-    assert!(report.latency_ms.ack.count < 600 && report.timeline[0].at_s < 0.0, "the warm-up is not measured");
+    assert!(report.timeline[0].at_s < 0.0);
+    assert_eq!([report.latency_ms.ack.count, report.latency_ms.end_to_end.count], [400, 800], "without the warm-up");
     assert!(report.brokers.counters["appended_bytes"] < 600 * 4096, "three compressed replicas are less than one");
     assert!(report.brokers.cpu_s_per_gb.unwrap() > 0.0 && report.brokers.peak_memory_bytes.unwrap() > 1 << 20);
 }
