@@ -102,13 +102,14 @@ impl Episode<'_> {
     async fn aim(&mut self) -> Result<(MetadataResponse, Wound, Option<Witness>)> {
         let Stage { topics, testbed, .. } = self.stage;
         let _turn = self.stage.aiming.lock().await;
-        self.stage.totals().await;
         let (view, raft_leader) = (topics.view().await?, topics.admin.quorum_status().await?.leader);
         let (kind, wounded) = (self.fault.kind, testbed.wounded());
         let victim = victim::choose(kind.target(), &view, raft_leader, &wounded);
         let victim = victim.context("it hit nothing, because no unharmed broker had that role")?;
         let wound = Wound { kind, broker: BrokerId(victim.broker), endpoint: victim.address.parse()? };
         let witness = Witness::call(&topics.admin, &view, wound.broker, &wounded).await?;
+        // Last, since whatever the victim counts after this dies with it.
+        self.stage.totals().await;
         self.report.victim = Some(victim);
         Ok((view, wound, witness))
     }

@@ -26,18 +26,20 @@ const LONG_SESSIONS: &str = "-X broker.session.timeout.ms=120000";
 
 #[test]
 fn a_killed_leader_loses_nothing_and_its_outage_is_taken_apart() {
-    let (report, fault) = survive("kill-leader@500ms+3s", LONG_SESSIONS);
+    let (_, fault) = survive("kill-leader@500ms+3s", LONG_SESSIONS);
     assert!(
         has_role(&fault, "partition leader") && (has_role(&fault, "controller") || has_role(&fault, "Raft leader"))
     );
     let steps = [fault.anatomy.detection_ms, fault.anatomy.election_ms, fault.anatomy.leader_and_isr_ms];
     assert!(steps[0].is_some() && steps.is_sorted() && fault.anatomy.first_ack_ms.is_some(), "{:?}", fault.anatomy);
-    assert!(report.brokers.counters["appended_bytes"] >= 3 * 2000 * 200, "counters must survive the restart");
 }
 
 #[test]
 fn a_killed_follower_that_restarts_at_once_loses_nothing() {
-    let (_, fault) = survive("kill-follower@500ms+0", LONG_SESSIONS);
+    let (report, fault) = survive("kill-follower@3.9s+0", LONG_SESSIONS);
+    let copies = report.brokers.counters["appended_bytes"] as f64
+        / report.brokers.read_back_counters["fetch_bytes_cache"] as f64;
+    assert!(copies > 2.4, "what the victim counted before its restart is missing: {copies}");
     assert!(has_role(&fault, "follower") && !has_role(&fault, "controller") && !has_role(&fault, "Raft leader"));
 }
 
