@@ -139,9 +139,9 @@ impl Partition {
     }
 
     pub fn describe(&self, index: i32) -> Option<PartitionState> {
-        let StateNode { leader, isr, elr, leader_epoch, partition_epoch, .. } = self.state.clone()?;
+        let StateNode { leader, isr, elr, min_isr, leader_epoch, partition_epoch, .. } = self.state.clone()?;
         let (placement, replicas) = (self.placement, self.replicas.clone());
-        Some(PartitionState { index, placement, leader, leader_epoch, partition_epoch, replicas, isr, elr })
+        Some(PartitionState { index, placement, leader, leader_epoch, partition_epoch, replicas, isr, elr, min_isr })
     }
 }
 

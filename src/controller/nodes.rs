@@ -127,6 +127,8 @@ pub struct StateNode {
     /// In assignment order, like `elr`.
     pub isr: Vec<BrokerId>,
     pub elr: Vec<BrokerId>,
+    /// The minimum on which `elr` rests. It is stored, because brokers' defaults can differ.
+    pub min_isr: u32,
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: PartitionEpoch,
     pub controller_epoch: ControllerEpoch,

@@ -8,7 +8,7 @@ use millrace_wire::batch::{self, BatchHeader};
 use millrace_wire::client::Acks;
 use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
 
-use super::replicas::{Replica, Replicas, Role};
+use super::replicas::{Replica, Replicas, Role, min_isr};
 use super::sequence::{Verdict, judge};
 use super::{Output, ProduceError, ReplicaLog};
 
@@ -122,7 +122,7 @@ impl<L: ReplicaLog> Replicas<L> {
             let cause = format!("a batch of {bytes} bytes exceeds the max.message.bytes of {topic}, which is {limit}");
             return Err(ErrorCode::MESSAGE_TOO_LARGE.because(cause));
         }
-        let (in_sync, min_isr) = (state.isr.len(), settings.min_isr(state.replicas.len()));
+        let (in_sync, min_isr) = (state.isr.len(), min_isr(settings, state));
         if acks == Acks::All && in_sync < min_isr {
             let name = format!("{topic}-{}", state.index);
             let cause = format!("{name} has {in_sync} replicas in sync, and min.insync.replicas is {min_isr}");

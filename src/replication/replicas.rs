@@ -51,6 +51,10 @@ pub(super) enum Role {
     Follower(Following),
 }
 
+pub(super) fn min_isr(settings: &TopicSettings, state: &PartitionState) -> usize {
+    settings.min_isr(state.replicas.len()).max(state.min_isr as usize)
+}
+
 impl<L> Replica<L> {
     pub fn name(&self) -> String {
         format!("{}-{}", self.topic, self.state.index)
@@ -297,7 +301,7 @@ impl<L: ReplicaLog> Replicas<L> {
         else {
             return;
         };
-        let min_isr = settings.min_isr(state.replicas.len());
+        let min_isr = min_isr(settings, state);
 
         let committed = leadership.committed(&state.isr, min_isr, log.durable_offset());
         if let Some(offset) = committed.filter(|&offset| offset > log.high_watermark()) {

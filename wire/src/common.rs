@@ -40,6 +40,7 @@ tables! {
         replicas: Vec<BrokerId>,
         isr: Vec<BrokerId>,
         elr: Vec<BrokerId>,
+        min_isr: u32,
     }
 
     pub struct TopicState: TopicStateArgs {

@@ -87,6 +87,17 @@ fn below_the_minimum_isr_the_watermark_freezes_and_acks_all_is_refused() {
 }
 
 #[test]
+fn a_leader_with_a_lower_default_keeps_the_minimum_that_the_controller_relies_on() {
+    let mut trio = Trio::new();
+    trio.cut_off.insert(2);
+    trio.state.min_isr = 3;
+    trio.set_isr(&[0, 1]);
+    let (refused, _) = (trio.produce(0), trio.send(0, Acks::Leader, Origin::NONE, b"x"));
+    assert_eq!(trio.answer(refused), Some(Err(ErrorCode::NOT_ENOUGH_REPLICAS)));
+    assert_eq!((trio.logs[1].durable_offset(), trio.logs[0].high_watermark()), (Offset(1), Offset(0)));
+}
+
+#[test]
 fn a_stalled_follower_does_not_rejoin_at_the_watermark_that_it_froze() {
     let mut trio = Trio::new();
     trio.slow_disks.extend([1, 2]);

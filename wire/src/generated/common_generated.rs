@@ -483,6 +483,7 @@ impl<'a> PartitionState<'a> {
   pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 14;
   pub const VT_ISR: ::flatbuffers::VOffsetT = 16;
   pub const VT_ELR: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MIN_ISR: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -494,6 +495,7 @@ impl<'a> PartitionState<'a> {
     args: &'args PartitionStateArgs<'args>
   ) -> ::flatbuffers::WIPOffset<PartitionState<'bldr>> {
     let mut builder = PartitionStateBuilder::new(_fbb);
+    builder.add_min_isr(args.min_isr);
     if let Some(x) = args.elr { builder.add_elr(x); }
     if let Some(x) = args.isr { builder.add_isr(x); }
     if let Some(x) = args.replicas { builder.add_replicas(x); }
@@ -565,6 +567,14 @@ impl<'a> PartitionState<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(PartitionState::VT_ELR, None)}
   }
+  /// The `min.insync.replicas` on which `elr` rests. A leader commits with no fewer, whatever its own default.
+  #[inline]
+  pub fn min_isr(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(PartitionState::VT_MIN_ISR, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for PartitionState<'_> {
@@ -581,6 +591,7 @@ impl ::flatbuffers::Verifiable for PartitionState<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("replicas", Self::VT_REPLICAS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("isr", Self::VT_ISR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("elr", Self::VT_ELR, false)?
+     .visit_field::<u32>("min_isr", Self::VT_MIN_ISR, false)?
      .finish();
     Ok(())
   }
@@ -594,6 +605,7 @@ pub struct PartitionStateArgs<'a> {
     pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub isr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub elr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub min_isr: u32,
 }
 impl<'a> Default for PartitionStateArgs<'a> {
   #[inline]
@@ -607,6 +619,7 @@ impl<'a> Default for PartitionStateArgs<'a> {
       replicas: None,
       isr: None,
       elr: None,
+      min_isr: 0,
     }
   }
 }
@@ -649,6 +662,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionStateBuilder<'a, 'b,
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PartitionState::VT_ELR, elr);
   }
   #[inline]
+  pub fn add_min_isr(&mut self, min_isr: u32) {
+    self.fbb_.push_slot::<u32>(PartitionState::VT_MIN_ISR, min_isr, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartitionStateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PartitionStateBuilder {
@@ -674,6 +691,7 @@ impl ::core::fmt::Debug for PartitionState<'_> {
       ds.field("replicas", &self.replicas());
       ds.field("isr", &self.isr());
       ds.field("elr", &self.elr());
+      ds.field("min_isr", &self.min_isr());
       ds.finish()
   }
 }
