@@ -1,6 +1,6 @@
 //! One client connection in either protocol: pipelined requests in, responses out, and the bounds on both.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 use std::{io, mem};
@@ -21,6 +21,8 @@ const MIN_REQUEST_BYTES: usize = 16 << 10;
 pub const ALONE: usize = IN_FLIGHT_BYTES;
 /// The most that a request may have besides record batches.
 pub const MAX_BODY_BYTES: usize = 4 << 20;
+/// Small requests can have large responses. A client that lets more than this pile up loses its connection.
+const MAX_FINISHED_BYTES: usize = 64 << 20;
 /// A larger frame needs room before it is read, and then has `LARGE_FRAME_TIMEOUT` to arrive. A smaller one is read
 /// first, so that a sender who stalls in it holds up nobody else.
 const LARGE_FRAME_BYTES: usize = 8 << 20;
@@ -74,6 +76,8 @@ struct Connection {
     /// The requests at work, by order of arrival. Dropping one cancels it.
     working: RefCell<FxHashMap<u64, Task<()>>>,
     finished: RefCell<Vec<Finished>>,
+    /// Of the responses in `finished`, without their record batches.
+    finished_bytes: Cell<usize>,
     writer: Notify,
 }
 
@@ -89,6 +93,7 @@ pub async fn serve<P: Protocol>(shard: Rc<Shard>, stream: Stream, protocol: P) {
         in_flight: Budget::new(IN_FLIGHT_BYTES),
         working: RefCell::default(),
         finished: RefCell::default(),
+        finished_bytes: Cell::new(0),
         writer: Notify::new(),
     });
     let writing = connection.write(FrameWriter::new(stream.clone()), P::ORDERED);
@@ -118,14 +123,22 @@ impl Connection {
             let work = protocol.start(frame, memory).await?;
             let connection = self.clone();
             let task = Task::spawn(async move {
-                let finished = Finished { number, reply: work.await, _slot: slot };
-                connection.finished.borrow_mut().push(finished);
-                connection.writer.notify();
+                connection.finish(Finished { number, reply: work.await, _slot: slot });
             });
             self.working.borrow_mut().insert(number, task);
             runtime::yield_if_needed().await;
         }
         Ok(())
+    }
+
+    fn finish(&self, mut finished: Finished) {
+        if self.finished_bytes.get() > MAX_FINISHED_BYTES {
+            finished.reply = Reply::HangUp("it does not read its responses".to_owned());
+        } else if let Reply::Frame { head, .. } = &finished.reply {
+            self.finished_bytes.update(|bytes| bytes + head.len());
+        }
+        self.finished.borrow_mut().push(finished);
+        self.writer.notify();
     }
 
     /// The frame, and its payload's share of the shard's memory. While there is none, the socket is not read.
@@ -158,9 +171,15 @@ impl Connection {
             for Finished { number, reply, .. } in &mut finished {
                 self.working.borrow_mut().remove(number);
                 match reply {
-                    Reply::Frame { head, chunks, .. } => queue(&mut writer, mem::take(head), mem::take(chunks)),
+                    Reply::Frame { head, chunks, .. } => {
+                        self.finished_bytes.update(|bytes| bytes - head.len());
+                        queue(&mut writer, mem::take(head), mem::take(chunks));
+                    }
                     Reply::Silence => {}
-                    Reply::HangUp(cause) => failure = Some(io::Error::other(mem::take(cause))),
+                    Reply::HangUp(cause) => {
+                        failure = Some(io::Error::other(mem::take(cause)));
+                        break;
+                    }
                 }
             }
             let sent = writer.flush().await?;

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use async_channel::bounded;
@@ -16,6 +17,8 @@ use crate::runtime::disk::{self, Caching};
 use crate::runtime::net::{Listener, Stream};
 use crate::runtime::{self, Task, probe, process};
 
+const FULL_PAUSE: Duration = Duration::from_millis(20);
+const FULL_WARNING_INTERVAL: Duration = Duration::from_secs(60);
 const QUEUED_COMMANDS: usize = 256;
 const QUEUED_CONNECTIONS: usize = 256;
 
@@ -36,7 +39,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
 
     let (control, inbox) = ControlHandle::new(&config);
     let (router, jobs) = Router::new(shards);
-    let common = Arc::new(Common { config: config.clone(), router, control: control.clone() });
+    let common = Arc::new(Common { config: config.clone(), router, clients: Arc::default(), control: control.clone() });
     let (finished, outcomes) = mpsc::channel();
     let (mut links, mut clients) = (Vec::new(), clients);
     for (((index, cpu), jobs), logs) in (0..).zip(cpus).zip(jobs).zip(logs) {
@@ -117,9 +120,19 @@ async fn announce(shard: Rc<Shard>) {
 
 /// Deals connections out to the shards in turn.
 async fn accept_clients(shard: Rc<Shard>, listener: Listener, name: Arc<str>, accept: Accept) {
-    let router = &shard.common.router;
+    let Common { router, clients, .. } = &*shard.common;
+    // A log that cannot open a file stops the broker. Segments take a quarter, and a client may need a pipe as well.
+    let is_full = || Arc::strong_count(clients) as u64 > process::descriptor_limit() / 4;
+    let mut warned_at: Option<Instant> = None;
     for next in (0..router.shards()).cycle() {
-        let (stream, name) = (listener.accept().await, name.clone());
+        while is_full() {
+            if warned_at.is_none_or(|at| at.elapsed() > FULL_WARNING_INTERVAL) {
+                tracing::warn!("cannot accept more clients: they hold a quarter of the descriptor limit (ulimit -n)");
+                warned_at = Some(Instant::now());
+            }
+            runtime::sleep(FULL_PAUSE).await;
+        }
+        let (stream, name) = (listener.accept().await.counted_in(clients), name.clone());
         router.send(next, move |shard| accept(shard, stream, name)).await;
         runtime::yield_if_needed().await;
     }

@@ -104,9 +104,16 @@ impl Log {
         self.0.undisturbed(async || self.0.read(from, below, max_bytes, at_least_one, true).await).await
     }
 
-    /// As [`Self::read`] up to the end, for at least one batch, and with nothing left to splice.
+    /// As [`Self::read`] up to the end, for at least one batch, with nothing left to splice and checksums verified.
+    /// Damage is an `InvalidData` error.
     pub async fn read_into_memory(&self, from: Offset, max_bytes: usize) -> io::Result<Read> {
-        self.0.undisturbed(async || self.0.read(from, self.end_offset(), max_bytes, true, false).await).await
+        self.0.undisturbed(async || self.0.read_verified(from, max_bytes).await).await
+    }
+
+    /// Fails the store, and has the next start scan the segment that holds `offset`, which finds this replica lossy.
+    pub async fn condemn(&self, offset: Offset, damage: io::Error) {
+        let distrusted = self.0.distrust(offset).await;
+        self.0.shard.halt_on_error(distrusted.and(Err(damage)));
     }
 
     /// Of any record, committed or not. Negative if none has one.

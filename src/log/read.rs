@@ -9,7 +9,7 @@ use millrace_wire::batch::{self, BatchHeader, Records};
 
 use super::Read;
 use super::index::Index;
-use super::layout::{INDEX, LOG, TIME_INDEX, segment_file};
+use super::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, segment_file};
 use super::partition::Partition;
 use super::segment::{Segment, load_index, write_index};
 use super::walker::Walker;
@@ -97,6 +97,32 @@ impl Partition {
             chunks.push(Chunk::Copied(copied));
         }
         Ok(Read { chunks, bytes: (end - start) as usize, next_offset })
+    }
+
+    pub async fn read_verified(self: &Rc<Self>, from: Offset, max_bytes: usize) -> io::Result<Read> {
+        let end = self.state.borrow().end().offset;
+        let read = self.read(from, end, max_bytes, true, false).await?;
+        let mut next = from;
+        for chunk in &read.chunks {
+            let Chunk::Copied(run) = chunk else { continue };
+            let mut rest = &run[..];
+            while !rest.is_empty() {
+                let Some(header) = batch::verify(rest).ok().filter(|header| header.base_offset <= next) else {
+                    return Err(damaged(&self.dir()?, &format!("the batch at offset {next} fails its checks")));
+                };
+                (next, rest) = (header.next_offset(), &rest[header.size..]);
+            }
+        }
+        Ok(read)
+    }
+
+    /// Without its summary, the segment that holds `offset` is scanned at the next start, which deals with damage.
+    pub async fn distrust(&self, offset: Offset) -> io::Result<()> {
+        let base = {
+            let state = self.state.borrow();
+            state.segments[state.find_segment(offset)].base.offset
+        };
+        self.shard.disk.remove(&segment_file(&self.dir()?, base, SUMMARY)).await
     }
 
     pub async fn offset_for_time(self: &Rc<Self>, timestamp: i64, below: Offset) -> io::Result<Option<(Offset, i64)>> {

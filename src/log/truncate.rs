@@ -17,8 +17,7 @@ impl Partition {
         let mut kept = Vec::new();
         let (walker, first_removed) = match self.find_batch(base.offset, offset, |header| kept.push(header)).await {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                // Without its summary the segment is scanned at the next start, which deals with the damage.
-                self.shard.disk.remove(&segment_file(&self.dir()?, base.offset, SUMMARY)).await?;
+                self.distrust(offset).await?;
                 return Err(error);
             }
             found => found?,

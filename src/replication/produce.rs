@@ -61,11 +61,11 @@ impl Waiters {
         }
     }
 
-    /// Waiters for our own disk stay: they hold the memory that stops clients from outrunning it.
-    pub fn expire(&mut self, partition: PartitionId, now: Instant, out: &mut VecDeque<Output>) {
+    /// Batches that our own disk has yet to store stay: they hold the memory that stops clients from outrunning it.
+    pub fn expire(&mut self, partition: PartitionId, durable: Offset, now: Instant, out: &mut VecDeque<Output>) {
         let cause = "the in-sync replicas did not all store the batch within the request's timeout";
         self.for_commit.retain(|waiter| {
-            let expired = waiter.deadline <= now;
+            let expired = waiter.deadline <= now && waiter.next_offset <= durable;
             out.extend(expired.then(|| waiter.fail(partition, ErrorCode::REQUEST_TIMED_OUT.because(cause))));
             !expired
         });
@@ -101,7 +101,7 @@ impl<L: ReplicaLog> Replicas<L> {
         }
     }
 
-    /// The broker has refused a batch because it did not yet know which shard it was for.
+    /// The broker has refused a batch for a passing reason, without handing it to `handle_append`.
     pub fn handle_unrouted(&mut self, partition: PartitionId, header: &BatchHeader) {
         self.refused.note(partition, header);
     }

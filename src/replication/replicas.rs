@@ -204,7 +204,7 @@ impl<L: ReplicaLog> Replicas<L> {
             };
             leadership.held_back = false;
             leadership.count_lag(log.durable_offset());
-            leadership.waiters.expire(id, now, &mut self.outputs);
+            leadership.waiters.expire(id, log.durable_offset(), now, &mut self.outputs);
             if !leadership.is_settled(&state.isr, log.end_offset(), log.high_watermark()) {
                 self.unsettled.insert(id);
             }
@@ -251,7 +251,12 @@ impl<L: ReplicaLog> Replicas<L> {
         self.appended_bytes
     }
 
-    pub(super) fn has_lease(&self, now: Instant) -> bool {
+    pub fn has_other_in_sync(&self, id: PartitionId) -> bool {
+        self.replicas.get(&id).is_some_and(|replica| replica.state.isr.iter().any(|&broker| broker != self.me))
+    }
+
+    /// Without one, another broker may by now lead what this one thinks it does.
+    pub fn has_lease(&self, now: Instant) -> bool {
         self.lease_until.is_some_and(|until| now < until)
     }
 

@@ -143,6 +143,7 @@ fn look_up(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
 pub struct Stream {
     socket: Arc<TcpStream>,
     peer: SocketAddr,
+    _counted: Option<Arc<()>>,
 }
 
 impl Stream {
@@ -150,7 +151,12 @@ impl Stream {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&socket, true)?;
-        Ok(Self { socket: Arc::new(socket), peer })
+        Ok(Self { socket: Arc::new(socket), peer, _counted: None })
+    }
+
+    /// The socket holds a reference to `count` for as long as it is open.
+    pub fn counted_in(self, count: &Arc<()>) -> Self {
+        Self { _counted: Some(count.clone()), ..self }
     }
 
     pub fn peer_addr(&self) -> SocketAddr {

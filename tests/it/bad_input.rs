@@ -187,3 +187,16 @@ fn a_broker_that_ran_out_of_descriptors_accepts_again() {
     drop(crowd);
     assert_eq!(cluster.metadata(BROKER).unwrap().controller, BROKER);
 }
+
+#[test]
+fn idle_connections_cannot_take_the_descriptors_that_the_log_needs() {
+    let mut cluster = Cluster::start(1, &[]);
+    let topic = cluster.create("events", 1, 1, &[]);
+    let mut producer = cluster.connect(BROKER);
+    let (pid, limit) = (cluster.broker(BROKER).pid().unwrap(), Some(400));
+    prlimit(Pid::from_raw(pid as i32), Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
+    let _crowd: Vec<_> = (0..450).map(|_| Connection::dial(&cluster.endpoints[0]).unwrap()).collect();
+    cluster.wait_for_log_line(BROKER, "cannot accept more clients");
+    let stored = producer.produce(topic.partition(0), Acks::All, &batch(&["first"], Origin::NONE)).unwrap();
+    assert_eq!(stored.code, ErrorCode::NONE);
+}

@@ -1,6 +1,7 @@
 //! Replicas lose or damage their files, and the others make it good.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use millrace_wire::BrokerId;
 use millrace_wire::client::QuorumStatusResponse;
@@ -102,6 +103,24 @@ fn a_partition_is_offline_until_its_only_replica_returns() {
     topic.append(&cluster, 5, 100);
     cluster.kill(BrokerId(0));
     topic.wait_for_state(&cluster, 0, |state| state.leader == BrokerId::NONE);
+    cluster.start_all();
+    topic.append(&cluster, 5, 100);
+    topic.audit(&mut cluster);
+}
+
+#[test]
+fn a_leader_that_finds_damage_for_a_follower_stops_and_fetches_a_good_copy() {
+    let (mut cluster, mut topic) = filled_cluster();
+    let leader = topic.state(&cluster, 0).leader;
+    let segment = fs::File::options().write(true).open(&topic.segments(&mut cluster, leader, 0)[0]).unwrap();
+    segment.write_all_at(b"damage", 1000).and_then(|()| segment.sync_all()).unwrap();
+    let follower = cluster.all_but(leader)[0];
+    cluster.kill(follower);
+    fs::remove_dir_all(topic.dir(&mut cluster, follower, 0)).unwrap();
+    cluster.launch(follower, &[]);
+
+    let status = eventually("the leader to stop", || cluster.broker(leader).poll_exit().ok_or("it runs"));
+    assert!(!status.success() && cluster.broker(leader).log_tail().contains("at offset 0 fails its checks"));
     cluster.start_all();
     topic.append(&cluster, 5, 100);
     topic.audit(&mut cluster);

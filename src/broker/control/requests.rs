@@ -18,7 +18,9 @@ use crate::controller::check_new_topic;
 use crate::controller::nodes::{self, BadNode, TopicNode};
 use crate::quorum::RequestId;
 
-const MAX_WAITING: usize = 4096;
+const MAX_WAITING: usize = 4000;
+/// Watches wait long, even for clients that have left, so they get only a share of the places.
+const MAX_WAITING_FOR_A_WATCH: usize = 1000;
 
 enum Stage {
     /// Waiting for the mirror to catch up, to find the id of the topic to delete.
@@ -98,10 +100,12 @@ impl Requests {
         defaults: &TopicSettings,
         context: &mut Context,
     ) -> Result<Stage, Refusal> {
+        let limit =
+            if matches!(request, ControlRequest::QuorumWatch(_)) { MAX_WAITING_FOR_A_WATCH } else { MAX_WAITING };
         Ok(match request {
             ControlRequest::QuorumStatus => Stage::Finished(Ok(ControlReply::QuorumStatus(context.quorum.status()))),
-            _ if self.waiting.len() >= MAX_WAITING => {
-                let message = format!("{MAX_WAITING} requests are already waiting for the quorum: try again later");
+            _ if self.waiting.len() >= limit => {
+                let message = format!("{limit} requests are already waiting for the quorum: try again later");
                 return Err(ErrorCode::THROTTLING_QUOTA_EXCEEDED.because(message));
             }
             ControlRequest::CreateTopic(topic) => {

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::Poll;
+use std::time::Instant;
 
 use millrace_wire::client::{FetchPartition, FetchRequest, FetchResult};
 use millrace_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId, Refusal};
@@ -139,6 +140,10 @@ impl Shard {
         let (start_offset, high_watermark) = (log.start_offset(), log.high_watermark());
         let result = FetchResult { partition, code: ErrorCode::NONE, start_offset, high_watermark, length: 0 };
         let mut fetched = Fetched { result, chunks: Vec::new(), diverged: None, limited: false };
+        // The reader may have this offset from our successor, and would give up on being told that there is none.
+        if offset > log.end_offset() && !self.replicas.borrow().has_lease(Instant::now()) {
+            return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER);
+        }
         if last_epoch.0 >= 0 && offset >= start_offset {
             let (epoch, end) = self.epoch_end(EpochQuery { partition, leader_epoch, asked: last_epoch })?;
             if end == Offset::NONE {

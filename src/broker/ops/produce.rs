@@ -1,10 +1,10 @@
 //! Appending batches.
 
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
-use millrace_wire::batch::BatchHeader;
+use millrace_wire::batch::{BatchHeader, Compression};
 use millrace_wire::client::{Acks, ProduceResult};
 use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
 
@@ -12,6 +12,9 @@ use super::check_distinct;
 use crate::broker::shard::Shard;
 use crate::replication::{Append, ProduceError};
 use crate::runtime::{self, Permit};
+
+/// A request's batches are checked without a pause, to keep their order, and tiny ones can inflate to gigabytes.
+const MAX_INFLATING: Duration = Duration::from_millis(250);
 
 type Batches = Vec<(PartitionId, BytesMut)>;
 
@@ -59,7 +62,15 @@ impl Shard {
         let now = Instant::now();
         self.drive(|replicas| {
             for (partition, batch) in batches {
-                replicas.handle_append(Append { token, partition, batch, acks, deadline }, now);
+                let compressed =
+                    BatchHeader::parse(&batch).ok().filter(|it| it.compression().ok() != Some(Compression::None));
+                if let Some(header) = compressed.filter(|_| now.elapsed() > MAX_INFLATING) {
+                    replicas.handle_unrouted(partition, &header);
+                    let refusal = ErrorCode::REQUEST_TIMED_OUT.because("the request took too long to decompress");
+                    self.answers.deliver(token, partition, Err(ProduceError { refusal, maybe_written: false }));
+                } else {
+                    replicas.handle_append(Append { token, partition, batch, acks, deadline }, now);
+                }
             }
         });
         async { outcomes.await.into_iter().map(|(partition, outcome)| result(partition, outcome)).collect() }

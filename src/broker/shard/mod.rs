@@ -36,6 +36,8 @@ const FETCH_SESSION_BYTES: usize = 32 << 20;
 pub struct Common {
     pub config: Config,
     pub router: Router,
+    /// Each client connection holds a reference.
+    pub clients: Arc<()>,
     pub control: ControlHandle,
 }
 

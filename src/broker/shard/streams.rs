@@ -19,6 +19,8 @@ use crate::runtime::{self, Chunk, Notify, Task};
 const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 /// TCP's own back-off would keep a stream silent for minutes after a cut link has healed.
 const DEAD_LINK: Duration = Duration::from_secs(5);
+/// The stream serves its other partitions for this long before the follower is made to ask again.
+const UNREADABLE_PAUSE: Duration = Duration::from_secs(5);
 const MAX_BODY_BYTES: usize = 32 << 20;
 /// A leader sends any batch that it took, and its limit need not be ours.
 const FROM_LEADER: Limits = Limits { body_bytes: MAX_BODY_BYTES, payload_bytes: i32::MAX as usize };
@@ -89,8 +91,16 @@ impl Shard {
             match read {
                 Ok(read) => shard.drive(|replicas| replicas.handle_caught_up(request, read)),
                 Err(error) => {
-                    if led().is_ok() {
-                        tracing::error!("cannot read partition {partition} at offset {from} for a follower: {error}");
+                    let is_damage = error.kind() == io::ErrorKind::InvalidData;
+                    // Recovery sets aside all that follows the damage, so the only copy of it stays in service.
+                    let replaceable = is_damage && shard.replicas.borrow().has_other_in_sync(partition);
+                    match led() {
+                        Ok(log) if replaceable => log.condemn(from, error).await,
+                        Ok(_) => {
+                            tracing::error!("cannot read {partition} at offset {from} for a follower: {error}");
+                            runtime::sleep(UNREADABLE_PAUSE).await;
+                        }
+                        Err(_) => {}
                     }
                     shard.end_stream(stream);
                 }

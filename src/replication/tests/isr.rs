@@ -166,8 +166,12 @@ fn an_idle_partition_needs_no_ticks_and_its_followers_know_the_watermark() {
 fn a_batch_that_cannot_commit_times_out_as_unknown() {
     let mut trio = Trio::new();
     trio.cut_off.insert(2);
+    trio.slow_disks.insert(0);
     let token = trio.produce(0);
     trio.tick(301);
+    assert_eq!(trio.answer(token), None, "an answer would free its memory for more");
+    trio.slow_disks.clear();
+    trio.tick(2);
     assert_eq!(trio.answer(token), Some(Err(ErrorCode::REQUEST_TIMED_OUT)));
     assert!(trio.answers[&token].as_ref().unwrap_err().maybe_written);
 }

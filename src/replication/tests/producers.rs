@@ -56,6 +56,17 @@ fn an_unknown_producer_may_start_anywhere_except_in_an_empty_log() {
 }
 
 #[test]
+fn a_pipelined_batch_cannot_overtake_one_that_reached_no_shard() {
+    let mut trio = Trio::new();
+    trio.produce(0);
+    let (first, _) = trio.logs[0].batches()[0];
+    let first =
+        batch::BatchHeader { producer_id: ProducerId(9), producer_epoch: ProducerEpoch(0), base_sequence: 0, ..first };
+    trio.nodes[0].handle_unrouted(ID, &first);
+    assert_eq!((trio.sequenced(0, 0, 1), trio.sequenced(0, 0, 0)), (OUT_OF_ORDER, Some(Ok(1))));
+}
+
+#[test]
 fn a_pipelined_batch_cannot_overtake_one_that_was_refused() {
     let mut trio = Trio::new();
     trio.produce(0);
