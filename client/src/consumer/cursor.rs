@@ -70,8 +70,13 @@ impl Cursor {
             self.high_watermark = self.high_watermark.max(Some(result.high_watermark));
             for batch in batch::split(run) {
                 match batch.and_then(|(_, bytes)| Ok((batch::verify(&bytes)?, bytes))) {
+                    // The checksum does not cover the offset, and skipping the batch would hide that.
+                    Ok((header, _)) if header.next_offset() <= self.fetch_offset => {
+                        let fault = BatchError::Invalid("its offsets go backwards");
+                        return self.fault = Some(self.corrupt(self.fetch_offset, fault));
+                    }
                     Ok((header, bytes)) => {
-                        self.fetch_offset = self.fetch_offset.max(header.next_offset());
+                        self.fetch_offset = header.next_offset();
                         self.buffered_bytes += bytes.len();
                         self.batches.push_back(bytes);
                     }
@@ -164,6 +169,13 @@ mod tests {
     fn records_before_the_position_are_skipped() {
         let (offsets, cursor) = read(2, run(2));
         assert_eq!((offsets, cursor.fetch_offset, cursor.buffered_bytes), (vec![2, 3, 4, 5], Offset(6), 0));
+    }
+
+    #[test]
+    fn a_batch_that_repeats_earlier_offsets_is_reported() {
+        let (offsets, cursor) = read(0, [run(1), run(2)].concat());
+        assert_eq!(offsets, [0, 1, 2]);
+        assert_eq!(cursor.fault, Some(cursor.corrupt(Offset(3), BatchError::Invalid("its offsets go backwards"))));
     }
 
     #[test]
