@@ -78,6 +78,8 @@ impl Cluster {
     /// Does not wait for it. `overrides` are `key=value`.
     pub fn launch(&mut self, id: BrokerId, overrides: &[&str]) {
         self.broker(id).start_with(overrides).unwrap();
+        // It is still listed if it stopped by itself.
+        self.awake.retain(|&other| other != id);
         self.awake.push(id);
     }
 
