@@ -28,12 +28,12 @@ fn split_setting(text: &str) -> Result<(&str, &str)> {
     }
 }
 
-/// A text file without its byte-order mark.
+/// A text file without its byte-order mark, and with any kind of line ending as `\n`.
 fn read_text(path: &Path) -> Result<String> {
     const LIMIT: u64 = 64 << 20;
     let mut text = String::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(LIMIT).read_to_string(&mut text));
     let length = read.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!((length as u64) < LIMIT, "{} is too large, at 64 MiB or more", path.display());
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }

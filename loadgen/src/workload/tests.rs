@@ -56,7 +56,9 @@ fn a_file_with_a_bom_and_crlf_says_the_same_as_the_options() {
         randomizedPayloadPoolSize: 7\npayloadFile: unused\nproducerRate: 0\nwarmupDurationMinutes: 0.5\n\
         testDurationMinutes: 2\nconsumerBacklogSizeGB: 1\nbacklogDrainRatio: 0.9\nacks: 1\ncompression: zstd\n\
         batchSize: 16KiB\nlinger: 5ms\ndeliveryTimeout: 9s\nfaults:\n  - kill-leader@8s\n  - freeze-follower@20s+1s";
-    assert_eq!(resolve_with_file(&text.replace('\n', "\r\n"), "").unwrap(), resolve(EVERY_OPTION).unwrap());
+    for ending in ["\r\n", "\r"] {
+        assert_eq!(resolve_with_file(&text.replace('\n', ending), "").unwrap(), resolve(EVERY_OPTION).unwrap());
+    }
 }
 
 #[test]
