@@ -128,8 +128,10 @@ impl Command {
             None => tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(self.measure()),
             Some(Subcommand::Compare { base, new, tolerance, pages }) => {
                 let (base, new) = (load(base)?, load(new)?);
-                let (document, outcome) = report::compare(&base, &new, *tolerance)?;
-                pages.publish(&Run::all(base.iter().chain(&new)), Some(&document), false).map(|()| outcome)
+                let compared = report::compare(&base, &new, *tolerance).and_then(|(document, outcome)| {
+                    pages.publish(&Run::all(base.iter().chain(&new)), Some(&document), false).map(|()| outcome)
+                });
+                audit_first(compared, new.iter().map(|(_, run)| run))
             }
             Some(Subcommand::Report { results, pages }) => {
                 pages.publish(&Run::all(&load(results)?), None, false).map(|()| Outcome::Passed)
@@ -146,6 +148,7 @@ impl Command {
 
     async fn measure(&self) -> Result<Outcome> {
         let (workload, warnings) = self.workload.resolve()?;
+        self.thresholds.check(&workload)?;
         self.pages.paths().chain(&self.json).chain(&self.hdr_log).try_for_each(|path| check_writable(path))?;
         if self.hdr_log.as_deref().is_some_and(is_stdout) {
             bail!("--hdr-log needs a file");
@@ -160,10 +163,19 @@ impl Command {
         report.warnings.extend(warnings);
         self.thresholds.apply(&mut report);
         let published = self.pages.publish(&[Run::new(&report)], None, self.json.as_deref().is_some_and(is_stdout));
-        if let Some(path) = &self.json {
-            write(path, &(serde_json::to_string(&report)? + "\n"))?;
+        let saved = self.json.iter().try_for_each(|path| write(path, &(serde_json::to_string(&report)? + "\n")));
+        audit_first(saved.and(published).map(|()| report.outcome), [&report])
+    }
+}
+
+/// An error that follows a failed audit is shown, but does not take its exit status.
+fn audit_first<'a>(outcome: Result<Outcome>, runs: impl IntoIterator<Item = &'a Report>) -> Result<Outcome> {
+    match outcome {
+        Err(error) if runs.into_iter().any(|run| run.outcome == Outcome::AuditFailed) => {
+            Progress::new(false).event(format_args!("error: a run failed its audit, and also: {error:#}"));
+            Ok(Outcome::AuditFailed)
         }
-        published.map(|()| report.outcome)
+        outcome => outcome,
     }
 }
 

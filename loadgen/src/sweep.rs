@@ -20,11 +20,16 @@ pub(crate) async fn sweep(plan: Plan<'_>, limit: Duration, interrupt: &mut Inter
         bail!("--sweep-p99 needs a number for --rate to start from")
     };
     let (mut rate, mut steps, mut best, mut left_behind) = (first.get(), Vec::new(), None, Vec::new());
+    let mut stops = Vec::new();
     loop {
         plan.progress.event(format_args!("trying {rate} records/s"));
         let workload = Workload { rate: Rate::new(rate), ..plan.workload.clone() };
         let mut report = run(Plan { workload: &workload, ..plan }, interrupt).await?;
         left_behind.append(&mut report.left_behind);
+        stops.extend(
+            report.stopped_early.iter().map(|reason| format!("At {rate} records/s the run stopped early: {reason}")),
+        );
+        report.warnings.extend(lag_warning(rate, &report));
         let step = judge(rate, &report, limit);
         if step.within_limit {
             best = Some(report.clone());
@@ -41,14 +46,22 @@ pub(crate) async fn sweep(plan: Plan<'_>, limit: Duration, interrupt: &mut Inter
             }
             _ => {}
         }
-        return Ok(Report { sweep: steps, left_behind, ..report });
+        report.warnings.append(&mut stops);
+        return Ok(Report { sweep: steps, sweep_p99_ms: Some(millis(limit)), left_behind, ..report });
     }
 }
 
 fn judge(rate: u64, report: &Report, limit: Duration) -> SweepStep {
     let (records_per_s, p99_ms) = (report.throughput.records_per_s, report.latency_ms.ack.p99);
-    let is_whole = report.records.acked == report.records.scheduled && report.stopped_early.is_none();
-    SweepStep { rate, records_per_s, p99_ms, within_limit: is_whole && p99_ms <= millis(limit) }
+    SweepStep { rate, records_per_s, p99_ms, within_limit: report.is_whole() && p99_ms <= millis(limit) }
+}
+
+/// The limit is on acknowledgements, so a rate can pass that consumers cannot follow.
+fn lag_warning(rate: u64, report: &Report) -> Option<String> {
+    let lag = report.consumer_lag.final_records;
+    // A quarter of a second's records may simply be on their way.
+    (report.workload.backlog_bytes == 0 && lag > (rate / 4).max(100))
+        .then(|| format!("The consumers did not keep up with {rate} records/s: they ended {lag} records behind."))
 }
 
 /// Doubles or halves until the answer is bracketed, then bisects. None when the search is over.
@@ -93,5 +106,13 @@ mod tests {
             judge(1000, &report, Duration::from_millis(5)).within_limit
         };
         assert_eq!([passes(5.0, 10), passes(5.1, 10), passes(5.0, 9)], [true, false, false]);
+    }
+
+    #[test]
+    fn consumers_that_end_far_behind_are_warned_of() {
+        let mut report = Report::default();
+        report.consumer_lag.final_records = 5000;
+        assert!(lag_warning(10_000, &report).unwrap().contains("5000 records behind"));
+        assert_eq!(lag_warning(100_000, &report), None);
     }
 }

@@ -55,3 +55,13 @@ fn everything_that_would_stop_a_broker_is_reported_at_once() {
         assert!(finding["status"] == "fail" && finding["fix"].as_str().unwrap().contains(fix), "{finding}");
     }
 }
+
+#[test]
+fn the_directories_to_check_come_from_the_config_file() {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let file = dir.path().join("server.properties");
+    std::fs::write(&file, format!("log.dirs={}\n", dir.path().display())).unwrap();
+    let output = Command::new(BINARY).args(["doctor", "--format", "json", "--config"]).arg(file).output().unwrap();
+    assert_eq!(finding(&output, "O_DIRECT")["status"], "warn");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("tmpfs"), "{output:?}");
+}

@@ -84,3 +84,12 @@ fn every_setting_has_its_reason_and_the_broker_accepts_its_own() {
         }
     }
 }
+
+#[test]
+fn help_shows_the_usage_and_changes_nothing() {
+    let root = host();
+    let before = contents(root.path());
+    let output = apply(root.path(), &["latency", "--help"]);
+    assert!(output.status.success() && output.stdout.starts_with(b"usage: tuning/apply"), "{output:?}");
+    assert_eq!(contents(root.path()), before);
+}

@@ -62,7 +62,7 @@ impl Ledger {
 }
 
 /// What one consumer read from one partition.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reading {
     partition: usize,
     /// Indexed by producer.
@@ -73,6 +73,8 @@ pub struct Reading {
 #[derive(Clone, Debug, Default)]
 struct Seen {
     sequences: Ranges,
+    /// What others have read before.
+    expected: Ranges,
     places: u64,
 }
 
@@ -111,10 +113,12 @@ impl Reading {
     fn conclude(mut self, ledgers: &[Ledger], compare_offsets: bool) -> Findings {
         for (producer, (ledger, seen)) in ledgers.iter().zip(std::mem::take(&mut self.seen)).enumerate() {
             let told = &ledger.partitions[self.partition];
-            let lost = told.acked.without(&seen.sequences);
+            let lost = told.acked.with(&seen.expected).without(&seen.sequences);
             if let Some(run) = lost.first_run() {
                 self.findings.lost += lost.count();
-                self.note(|| format!("records {run:?} of producer {producer} were acknowledged and are missing"));
+                self.note(|| {
+                    format!("records {run:?} of producer {producer} were acknowledged or read, and are missing")
+                });
             } else if compare_offsets && !told.is_unplaced && told.places != seen.places {
                 self.findings.misplaced += 1;
                 self.note(|| format!("the records of producer {producer} are not at their acknowledged offsets"));
@@ -131,6 +135,17 @@ impl Reading {
     fn note(&mut self, describe: impl FnOnce() -> String) {
         if self.findings.examples.len() < MAX_EXAMPLES {
             self.findings.examples.push(format!("partition {}: {}", self.partition, describe()));
+        }
+    }
+}
+
+/// A record that a consumer has seen is committed, so the log must hold it even if it was never acknowledged.
+pub fn expect_again(log: &mut [Reading], live: &[Reading]) {
+    let mut log: BTreeMap<_, _> = log.iter_mut().map(|reading| (reading.partition, &mut reading.seen)).collect();
+    for earlier in live {
+        let Some(later) = log.get_mut(&earlier.partition) else { continue };
+        for (later, earlier) in later.iter_mut().zip(&earlier.seen) {
+            later.expected = later.expected.with(&earlier.sequences);
         }
     }
 }

@@ -43,6 +43,19 @@ impl Ranges {
         self.runs.iter().map(|run| run.end - run.start).sum()
     }
 
+    pub fn with(&self, other: &Self) -> Self {
+        let mut runs = [&self.runs[..], &other.runs].concat();
+        runs.sort_by_key(|run| run.start);
+        runs.dedup_by(|next, kept| {
+            let touches = next.start <= kept.end;
+            if touches {
+                kept.end = kept.end.max(next.end);
+            }
+            touches
+        });
+        Self { runs }
+    }
+
     pub fn without(&self, other: &Self) -> Self {
         let mut runs = Vec::new();
         for run in &self.runs {
@@ -82,6 +95,7 @@ mod tests {
                 assert!(ranges.runs.windows(2).all(|pair| pair[0].end < pair[1].start));
                 (ranges, set)
             });
+            assert_eq!(first.with(&second).count(), (&first_set | &second_set).len() as u64);
             let (rest, rest_set) = (first.without(&second), &first_set - &second_set);
             assert_eq!(rest.count(), rest_set.len() as u64);
             assert!((0..31).all(|number| rest.contains(number) == rest_set.contains(&number)));

@@ -51,3 +51,10 @@ fn a_loss_that_two_subscriptions_see_counts_once() {
     let found = conclude([read(&[Some(0)]), read(&[Some(0), Some(1)])], &ledgers(), false);
     assert_eq!((found.lost, found.read), (4, 2));
 }
+
+#[test]
+fn a_record_that_a_consumer_saw_and_the_log_lacks_is_lost_even_if_never_acknowledged() {
+    let mut log = [read(&[0, 1, 2, 3].map(Some))];
+    expect_again(&mut log, &[read(&[0, 1, 2, 3, 4, 6].map(Some)), read(&[0, 1, 2, 3, 4].map(Some))]);
+    assert_eq!(conclude(log, &ledgers(), true).lost, 2);
+}

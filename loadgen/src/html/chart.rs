@@ -31,6 +31,7 @@ pub struct Mark {
     pub number: usize,
     pub label: String,
     pub at: f64,
+    pub stalled_at: f64,
     pub available_at: f64,
     pub recovered_at: f64,
 }
@@ -85,14 +86,15 @@ impl Chart {
 
     fn faults(&self) -> String {
         // A group is shaded as a whole, so the bands of overlaid runs do not darken each other.
-        let band = |class, end: fn(&Mark) -> f64| {
+        let band = |class, span: fn(&Mark) -> [f64; 2]| {
             let boxes = each(&self.marks, |mark| {
-                let x = self.x.percent(mark.at);
-                format!(r#"<rect x="{x:.2}%" width="{:.2}%" height="100%"/>"#, (self.x.percent(end(mark)) - x).max(0.0))
+                let [x, end] = span(mark).map(|time| self.x.percent(time));
+                format!(r#"<rect x="{x:.2}%" width="{:.2}%" height="100%"/>"#, (end - x).max(0.0))
             });
             format!(r#"<g class="{class}">{boxes}</g>"#)
         };
-        let bands = band("degraded", |mark| mark.recovered_at) + &band("outage", |mark| mark.available_at);
+        let bands = band("degraded", |mark| [mark.at, mark.recovered_at])
+            + &band("outage", |mark| [mark.stalled_at, mark.available_at]);
         // Overlaid runs mostly have their faults at the same times, and one label serves them all.
         let mut labelled: Vec<_> = self.marks.iter().map(|mark| (self.x.percent(mark.at), mark)).collect();
         labelled.dedup_by(|later, earlier| later.0 - earlier.0 < 3.0);

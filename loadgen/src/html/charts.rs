@@ -80,7 +80,8 @@ fn timeline(title: String, runs: &[Run], y: Axis, lines: Vec<Line>) -> Chart {
             _ => fault.kind.to_string(),
         },
         at: fault.at_s,
-        available_at: fault.at_s + fault.unavailable_ms / 1000.0,
+        stalled_at: fault.at_s + fault.unavailable_from_ms / 1000.0,
+        available_at: fault.at_s + (fault.unavailable_from_ms + fault.unavailable_ms) / 1000.0,
         recovered_at: fault.anatomy.full_isr_ms.map_or(f64::MAX, |ms| fault.at_s + ms / 1000.0),
     });
     let mut marks: Vec<_> = marks.collect();

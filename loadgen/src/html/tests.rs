@@ -6,6 +6,7 @@ use crate::report::{Anatomy, CurvePoint, Filesystem, Findings, Outcome, Point};
 fn failover(name: &str) -> Report {
     let mut run = report(4.0);
     run.workload.name = name.to_owned();
+    run.faults[0].unavailable_from_ms = 300.0;
     run.faults[0].anatomy =
         Anatomy { detection_ms: Some(10.0), first_ack_ms: Some(40.0), full_isr_ms: Some(1000.0), ..Anatomy::default() };
     let point = |step| {
@@ -25,7 +26,7 @@ fn both_forms(report: &Report) -> [String; 2] {
 #[test]
 fn a_fault_is_marked_where_it_struck_and_for_as_long_as_it_lasted() {
     for markup in both_forms(&failover("a")) {
-        assert!(markup.contains(r#""outage"><rect x="80.00%" width="0.40%""#));
+        assert!(markup.contains(r#""outage"><rect x="83.00%" width="0.40%""#));
         assert!(markup.contains(r#""degraded"><rect x="80.00%" width="10.00%""#));
     }
 }

@@ -30,6 +30,9 @@ pub fn compare(base: &[(PathBuf, Report)], new: &[(PathBuf, Report)], tolerance:
     let expected = conditions(first)?;
     for (path, run) in base.iter().chain(new) {
         ensure!(run.outcome != Outcome::Broken, "{} is a broken run, whose figures mean little", path.display());
+        if let Some(reason) = &run.stopped_early {
+            bail!("{} stopped early, so its figures are of another workload: {reason}", path.display());
+        }
         if let Some((name, value)) =
             conditions(run)?.into_iter().find(|(name, value)| expected.get(name) != Some(value))
         {
@@ -41,7 +44,9 @@ pub fn compare(base: &[(PathBuf, Report)], new: &[(PathBuf, Report)], tolerance:
     let mut page = Document::default();
     let mut outcome = Outcome::Passed;
     page.heading(format!("{} base and {} new runs, tolerance {}%", base.len(), new.len(), figure(tolerance * 100.0)));
-    let rows = METRICS.iter().filter_map(|(name, more_is_better, read)| {
+    // Sweeps end at different rates, and every figure but the first follows from the rate.
+    let metrics = if first.sweep.is_empty() { &METRICS[..] } else { &METRICS[..1] };
+    let rows = metrics.iter().filter_map(|(name, more_is_better, read)| {
         let (before, after) = (Spread::of(base, *read)?, Spread::of(new, *read)?);
         let change = if after.median == before.median { 0.0 } else { after.median / before.median - 1.0 };
         let overlaps = after.least <= before.most && before.least <= after.most;
@@ -72,6 +77,8 @@ pub fn compare(base: &[(PathBuf, Report)], new: &[(PathBuf, Report)], tolerance:
 fn conditions(run: &Report) -> Result<serde_json::Map<String, Value>> {
     let mut fields: serde_json::Map<_, _> = serde_json::from_value(serde_json::to_value(&run.workload)?)?;
     fields.retain(|name, _| !matches!(name.as_str(), "name" | "topic_settings"));
+    fields.insert("brokers".to_owned(), run.cluster.brokers.len().into());
+    fields.insert("sweep_p99_ms".to_owned(), run.sweep_p99_ms.into());
     if !run.sweep.is_empty() {
         fields.insert("rate".to_owned(), "a sweep".into());
     }
@@ -134,5 +141,24 @@ mod tests {
         assert_eq!(refusal(&new), "the workloads differ: size is 1024 in 1.json and 100 in 2.json");
         let broken = [("b.json".into(), Report { outcome: Outcome::Broken, ..report(1.0) })];
         assert!(refusal(&broken).contains("b.json is a broken run"));
+    }
+
+    #[test]
+    fn runs_that_stopped_early_or_had_other_brokers_are_refused() {
+        let refusal = |run| compare(&runs(&[1.0]), &[("b.json".into(), run)], 0.1).err().unwrap().to_string();
+        assert!(refusal(Report { stopped_early: Some("a full disk".into()), ..report(1.0) }).contains("stopped early"));
+        let mut larger = report(1.0);
+        larger.cluster.brokers.push(Default::default());
+        assert!(refusal(larger).contains("brokers is 0 in 1.json and 1 in b.json"));
+    }
+
+    #[test]
+    fn sweeps_to_the_same_limit_are_compared_by_their_rate_alone() {
+        let sweep = |p99, limit| {
+            [("s.json".into(), Report { sweep: vec![Default::default()], sweep_p99_ms: Some(limit), ..report(p99) })]
+        };
+        let (page, outcome) = compare(&sweep(1.0, 20.0), &sweep(19.0, 20.0), 0.1).unwrap();
+        assert!(outcome == Outcome::Passed && page.text().contains("records/s") && !page.text().contains("p99"));
+        assert!(compare(&sweep(1.0, 20.0), &sweep(1.0, 30.0), 0.1).err().unwrap().to_string().contains("sweep_p99_ms"));
     }
 }

@@ -67,6 +67,8 @@ sections! {
         pub left_behind: Vec<String>,
         /// The rates that a sweep tried, in order. The rest of the report is the best of them.
         pub sweep: Vec<SweepStep>,
+        /// The limit that a sweep kept to.
+        pub sweep_p99_ms: Option<f64>,
         /// 100, doubled as often as it takes to keep a long run's timeline within 12,000 points.
         pub timeline_step_ms: u64,
         pub timeline: Vec<Point>,
@@ -177,7 +179,7 @@ sections! {
     }
 
     pub struct Audit {
-        /// False too if the log could not be read back.
+        /// False too if nothing was acknowledged, or the log could not be read back.
         pub passed: bool,
         /// What an acknowledgement promised in this run.
         pub meaning: String,
@@ -189,7 +191,7 @@ sections! {
 
     pub struct Findings {
         pub read: u64,
-        /// Acknowledged, and not read.
+        /// Acknowledged, and not read. For the log, also those that a live consumer had read.
         pub lost: u64,
         pub duplicated: u64,
         /// Read after a later record of the same producer and partition.
@@ -224,7 +226,8 @@ sections! {
         pub election_ms: Option<f64>,
         /// The brokers had acted on that: the new leaders were leading, and the metadata showed it.
         pub leader_and_isr_ms: Option<f64>,
-        /// The last partition acknowledged its first record that was due after the injection.
+        /// The last partition acknowledged its first record that was due after the injection, or the longest stall
+        /// ended, whichever was later. None if no acknowledgement ended that stall.
         pub first_ack_ms: Option<f64>,
         /// The victim was restarted or thawed.
         pub healed_ms: Option<f64>,
@@ -280,6 +283,9 @@ pub struct FaultReport {
     pub victim: Option<Victim>,
     /// The longest that any partition had a record waiting and acknowledged none, around the fault.
     pub unavailable_ms: f64,
+    /// When that stall began, after the injection.
+    #[serde(default)]
+    pub unavailable_from_ms: f64,
     pub anatomy: Anatomy,
     pub latency_ms: Phases,
 }
@@ -332,6 +338,11 @@ impl Report {
 
     pub fn longest_unavailable_ms(&self) -> Option<f64> {
         self.faults.iter().map(|fault| fault.unavailable_ms).reduce(f64::max)
+    }
+
+    /// Whether the load ran to its end and every record was acknowledged. If not, latencies are only lower bounds.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.records.acked == self.records.scheduled && self.stopped_early.is_none()
     }
 
     pub(crate) fn fail(&mut self, outcome: Outcome, problem: String) {

@@ -128,7 +128,7 @@ impl Report {
 
 fn describe_fault(
     page: &mut Document,
-    FaultReport { kind, at_s, victim, unavailable_ms, anatomy, latency_ms }: &FaultReport,
+    FaultReport { kind, at_s, victim, unavailable_ms, anatomy, latency_ms, .. }: &FaultReport,
 ) {
     let Some(victim) = victim else { return page.heading(format!("{kind} at {at_s:.1} s hit nothing")) };
     page.heading(format!("{kind} at {at_s:.1} s: writes unavailable for {} ms", figure(*unavailable_ms)));

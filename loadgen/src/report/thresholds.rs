@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
+
 use super::summary::figure;
 use super::{Outcome, Report};
 use crate::units::{duration, millis};
+use crate::workload::Workload;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Thresholds (exit 4 if one is missed)")]
@@ -27,7 +30,20 @@ pub struct Thresholds {
 }
 
 impl Thresholds {
+    pub(crate) fn check(&self, workload: &Workload) -> Result<()> {
+        ensure!(
+            self.max_unavailable.is_none() || !workload.faults.is_empty(),
+            "--max-unavailable needs a fault to measure, such as --fault kill-leader@8s"
+        );
+        Ok(())
+    }
+
     pub(crate) fn apply(&self, report: &mut Report) {
+        if self.max_p99.or(self.max_p999).is_some() && !report.is_whole() {
+            let problem =
+                "a latency threshold is met only by a run that lasts to its end with every record acknowledged";
+            report.fail(Outcome::ThresholdMissed, problem.to_owned());
+        }
         let limits = [
             ("--max-p99", self.max_p99, report.latency_ms.ack.p99),
             ("--max-p999", self.max_p999, report.latency_ms.ack.p999),
@@ -67,5 +83,17 @@ mod tests {
         let mut damaged = Report { outcome: Outcome::AuditFailed, ..report(10.0) };
         at(9, 19, 99, 1001).apply(&mut damaged);
         assert_eq!(damaged.outcome.exit_code(), 3);
+    }
+
+    #[test]
+    fn a_run_that_dropped_records_or_stopped_early_meets_no_latency_threshold() {
+        let mut dropped = report(1.0);
+        dropped.records.scheduled += 1;
+        for mut run in [dropped, Report { stopped_early: Some("a full disk".into()), ..report(1.0) }] {
+            Thresholds::default().apply(&mut run);
+            assert_eq!(run.outcome, Outcome::Passed);
+            Thresholds { max_p999: Some(Duration::from_secs(1)), ..Thresholds::default() }.apply(&mut run);
+            assert_eq!(run.outcome, Outcome::ThresholdMissed);
+        }
     }
 }

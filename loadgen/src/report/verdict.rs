@@ -14,8 +14,10 @@ impl Report {
         let (lost, duplicated, reordered) = (worst(|it| it.lost), worst(|it| it.duplicated), worst(|it| it.reordered));
         let is_clean = views().all(Findings::is_clean);
         self.records = Records { lost, duplicated, reordered, ..self.records };
-        self.audit.passed =
-            is_clean && self.audit.log.is_some() && self.audit.live.is_some() == (self.workload.subscriptions > 0);
+        self.audit.passed = is_clean
+            && self.records.acked > 0
+            && self.audit.log.is_some()
+            && self.audit.live.is_some() == (self.workload.subscriptions > 0);
         if !is_clean {
             self.fail(Outcome::AuditFailed, "what was read is not what was acknowledged".to_owned());
         }
@@ -75,7 +77,8 @@ mod tests {
     #[test]
     fn an_audit_of_nothing_is_no_pass() {
         assert!(!judged(|run| run.audit.log = None).audit.passed);
-        assert_eq!(judged(|run| run.records.acked = 0).outcome, Outcome::Broken);
+        let empty = judged(|run| run.records.acked = 0);
+        assert_eq!((empty.audit.passed, empty.outcome), (false, Outcome::Broken));
     }
 
     #[test]

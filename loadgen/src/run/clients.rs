@@ -25,6 +25,8 @@ pub(super) struct Clients {
     producers: Vec<JoinHandle<Ledger>>,
     consumers: Vec<JoinHandle<Result<Vec<Reading>>>>,
     ends: watch::Sender<Ends>,
+    /// What the consumers read, once they have finished.
+    live: Vec<Reading>,
 }
 
 impl Clients {
@@ -53,7 +55,7 @@ impl Clients {
         let producers = producers.into_iter().enumerate().map(start_producer).collect();
         let start_consumer = |(id, reader)| reading.of(id).spawn(consume(reader, load.clone(), ends.subscribe()));
         let consumers = readers.into_iter().enumerate().map(start_consumer).collect();
-        Ok(Self { load, source, sending, reading, producers, consumers, ends })
+        Ok(Self { load, source, sending, reading, producers, consumers, ends, live: Vec::new() })
     }
 
     pub async fn finish_producing(&mut self) -> Result<Arc<[Ledger]>> {
@@ -67,8 +69,8 @@ impl Clients {
     /// Lets the live consumers read up to `ends`. None if there are none.
     pub async fn finish_consuming(&mut self, ends: &Ends, ledgers: &[Ledger]) -> Result<Option<Findings>> {
         self.ends.send_replace(ends.clone());
-        let readings = gather(std::mem::take(&mut self.consumers)).await?;
-        Ok((!readings.is_empty()).then(|| audit::conclude(readings, ledgers, false)))
+        self.live = gather(std::mem::take(&mut self.consumers)).await?;
+        Ok((!self.live.is_empty()).then(|| audit::conclude(self.live.clone(), ledgers, false)))
     }
 
     pub async fn read_back(&self, ends: &Ends, ledgers: &Arc<[Ledger]>) -> Result<Findings> {
@@ -79,7 +81,9 @@ impl Clients {
                 async move { Reader::connect(source, place, readers).await?.finish(&ends, &ledgers, |_| ()).await };
             self.reading.of(place).spawn(read)
         };
-        Ok(audit::conclude(gather((0..readers).map(start).collect()).await?, ledgers, true))
+        let mut log = gather((0..readers).map(start).collect()).await?;
+        audit::expect_again(&mut log, &self.live);
+        Ok(audit::conclude(log, ledgers, true))
     }
 
     /// The CPU time of the thread that has used most.

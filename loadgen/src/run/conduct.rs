@@ -18,7 +18,7 @@ use super::recorder::{Recorder, percentile_curve};
 use super::stage::Stage;
 use super::testbed::Testbed;
 use super::topics::Topics;
-use super::{Plan, faults, intervals};
+use super::{Plan, Progress, faults, intervals};
 use crate::audit::{self, Ledger, Source};
 use crate::host;
 use crate::payload::Payloads;
@@ -41,7 +41,12 @@ pub(super) async fn conduct(
     let view = topics.view().await?;
     let replicas = plan.workload.replicas.or(Some(view.brokers.len().clamp(1, 3) as u16));
     let workload = Workload { replicas, ..plan.workload.clone() };
-    topics.create(&workload).await?;
+    if !topics.create(&workload).await? && !testbed.is_local() {
+        Progress::new(false).event(format_args!(
+            "warning: the brokers do not accept retention.ms, so {} will not expire if this run fails to delete it",
+            topics.names.join(", ")
+        ));
+    }
     let mut report = describe(plan, &workload, &view, &testbed, &topics)?;
     let accounts = Accounts::new(view.brokers.into_iter().map(|broker| (broker.id, broker.endpoint)).collect());
     let origin = Mark { at: 0, counts: Counts::default(), brokers: accounts.refresh(&topics.admin, &testbed).await };
@@ -179,7 +184,8 @@ async fn run_audit(
     let live = async {
         let ends = stage.topics.ends(stage.load.workload.acks, stage.load.counts().acked).await?.into();
         let findings = clients.finish_consuming(&ends, ledgers).await;
-        anyhow::Ok((ends, findings))
+        // Asked again, since a consumer may have read a record that committed after the first answer.
+        anyhow::Ok((stage.topics.ends_now().await?.into(), findings))
     };
     let live = live.await;
     let loaded = stage.totals().await;

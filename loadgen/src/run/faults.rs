@@ -33,6 +33,7 @@ pub(super) async fn play(stage: &Stage, fault: Fault) -> (FaultReport, Option<us
             at_s: fault.at.as_secs_f64(),
             victim: None,
             unavailable_ms: 0.0,
+            unavailable_from_ms: 0.0,
             anatomy: Anatomy::default(),
             latency_ms: Phases::default(),
         },
@@ -46,7 +47,10 @@ pub(super) async fn play(stage: &Stage, fault: Fault) -> (FaultReport, Option<us
 /// Adds what the producers saw, which is known only once they have finished.
 pub(super) fn complete(report: &mut FaultReport, outage: &Outage) {
     report.unavailable_ms = outage.longest_stall as f64 / 1e3;
-    report.anatomy.first_ack_ms = outage.resumed.map(|resumed| (resumed - outage.from) as f64 / 1e3);
+    let [stalled_ms, first_ack_ms] =
+        [Some(outage.stall_start), outage.first_ack()].map(|time| Some(time?.saturating_sub(outage.from) as f64 / 1e3));
+    report.unavailable_from_ms = stalled_ms.unwrap_or_default();
+    report.anatomy.first_ack_ms = first_ack_ms;
 }
 
 struct Episode<'a> {
@@ -118,6 +122,7 @@ impl Episode<'_> {
     async fn harm_and_heal(&mut self, wound: &Wound, view: &MetadataResponse, clock: impl Fn() -> f64) -> Result<bool> {
         let Stage { topics, testbed, progress, .. } = self.stage;
         let harmed = testbed.harm(wound).await;
+        let was_late = self.stage.load.has_ended();
         // Our own signals are sure to land. The user's command may have done nothing.
         let mut was_felt = testbed.is_local();
         let probe = async {
@@ -129,7 +134,10 @@ impl Episode<'_> {
             pending().await
         };
         or(sleep(if harmed.is_ok() { self.fault.length } else { Duration::ZERO }), probe).await;
-        harmed.and(testbed.heal(wound).await)?;
+        match (harmed, testbed.heal(wound).await) {
+            (Err(harming), Err(healing)) => bail!("{harming:#}, and then {healing:#}"),
+            (harmed, healed) => harmed.and(healed)?,
+        }
         self.report.anatomy.healed_ms = Some(clock());
 
         // After a quick restart, a view from before the failover would look whole too.
@@ -147,6 +155,10 @@ impl Episode<'_> {
         or(topics.wait_until_whole(is_back), death).await?;
         self.report.anatomy.full_isr_ms = Some(clock());
         progress.event(format_args!("broker {} is back, and every ISR is full", wound.broker));
+        if was_late {
+            self.report.victim = None;
+            bail!("it hit nothing, because the load had ended by the time it landed");
+        }
         Ok(was_felt)
     }
 }

@@ -101,8 +101,19 @@ pub(super) struct Outage {
     /// None until the cluster has recovered.
     pub until: Option<Micros>,
     pub longest_stall: Micros,
+    pub stall_start: Micros,
+    /// No acknowledgement ended the longest stall.
+    is_stall_open: bool,
     /// When the slowest partition first acknowledged a record that was due after `from`.
-    pub resumed: Option<Micros>,
+    resumed: Option<Micros>,
+}
+
+impl Outage {
+    /// When writes were taken again. `resumed` alone is too early if the harm took a while to land.
+    pub fn first_ack(&self) -> Option<Micros> {
+        let stall_end = (self.longest_stall > 0).then_some(self.stall_start + self.longest_stall);
+        self.resumed.max(stall_end).filter(|_| !self.is_stall_open)
+    }
 }
 
 /// One partition, as one producer sees it.
@@ -122,18 +133,25 @@ impl Pulse {
 
     /// Records up to the one due at `last_due` were acknowledged.
     pub fn acknowledged(&mut self, last_due: Micros, now: Micros, outages: &mut [Outage]) {
-        self.end_stall(now, outages);
+        self.count_stall(now, false, outages);
         for outage in outages.iter_mut().filter(|outage| self.last_due < outage.from && outage.from <= last_due) {
             outage.resumed = outage.resumed.max(Some(now));
         }
         (self.last_ack, self.last_due) = (now, last_due);
     }
 
-    /// Time in which nothing was due is no stall, or a low rate would look like an outage.
+    /// The producer has finished, and no acknowledgement will come.
     pub fn end_stall(&mut self, now: Micros, outages: &mut [Outage]) {
+        self.count_stall(now, true, outages);
+    }
+
+    /// Time in which nothing was due is no stall, or a low rate would look like an outage.
+    fn count_stall(&mut self, now: Micros, is_open: bool, outages: &mut [Outage]) {
         let Some(start) = self.waiting_since.take().map(|since| since.max(self.last_ack)) else { return };
         for outage in outages.iter_mut().filter(|it| it.from <= now && it.until.is_none_or(|until| start <= until)) {
-            outage.longest_stall = outage.longest_stall.max(now.saturating_sub(start));
+            if now.saturating_sub(start) > outage.longest_stall {
+                (outage.longest_stall, outage.stall_start, outage.is_stall_open) = (now - start, start, is_open);
+            }
         }
     }
 }
@@ -196,7 +214,7 @@ mod tests {
             }
         }
         pulse.end_stall(9000, &mut outages);
-        (outages[0].longest_stall, outages[0].resumed)
+        (outages[0].longest_stall, outages[0].first_ack())
     }
 
     #[test]
@@ -213,5 +231,11 @@ mod tests {
     fn failures_do_not_end_a_stall_and_one_that_never_ends_is_counted() {
         assert_eq!(outage_seen(&[(1100, 1300, false), (1200, 3100, true)]), (2000, Some(3100)));
         assert_eq!(outage_seen(&[(1100, 1300, false)]), (7900, None));
+    }
+
+    #[test]
+    fn acknowledgements_before_a_slow_fault_lands_are_not_the_first_after_it() {
+        assert_eq!(outage_seen(&[(1001, 1005, true), (1300, 1900, true)]), (600, Some(1900)));
+        assert_eq!(outage_seen(&[(1001, 1005, true), (1300, 1900, false)]), (7700, None));
     }
 }

@@ -143,9 +143,9 @@ impl Stage {
     /// Ends the load once its time is up and the consumers have worked off the backlog.
     pub async fn see_backlog_through(&self) {
         let (load, meter) = (&self.load, &self.load.meter);
-        let Workload { size, subscriptions, backlog_bytes, backlog_drain_ratio, warmup, duration, .. } = load.workload;
+        let Workload { subscriptions, backlog_bytes, warmup, duration, .. } = load.workload;
         let planned_end = micros(warmup + duration);
-        let allowed = (backlog_bytes as f64 / size as f64 * (1.0 - backlog_drain_ratio)) as u64;
+        let allowed = load.workload.backlog_allowance();
         let (mut written_at, mut earlier) = (None, Counts::default());
         while backlog_bytes > 0 && !load.has_ended() {
             self.sleep_within_load(meter.now() + LOOK).await;

@@ -120,11 +120,12 @@ impl Testbed {
             }
             Means::Commands { heal, topics, .. } => run("--heal-cmd", heal.as_deref(), wound, topics).await,
         };
+        outcome?;
         self.wounds.borrow_mut().remove(&wound.broker);
-        outcome
+        Ok(())
     }
 
-    /// Heals what an interrupted run has left harmed, and ends a local cluster. Returns what is left behind.
+    /// Heals what an interrupted run or a failed cure has left harmed, and ends a local cluster. Returns what is left behind.
     pub async fn close(&self) -> Vec<String> {
         let mut left = Vec::new();
         match &self.means {

@@ -29,7 +29,8 @@ impl Topics {
     }
 
     /// Asks for a short retention unless the workload sets one, and does without it on brokers that have none.
-    pub async fn create(&self, workload: &Workload) -> Result<()> {
+    /// Tells whether the topics got one.
+    pub async fn create(&self, workload: &Workload) -> Result<bool> {
         let mut expires = !workload.topic_settings.contains_key(RETENTION);
         let retention = (workload.warmup + workload.duration + RETENTION_MARGIN).as_millis().to_string();
         for name in &self.names {
@@ -53,7 +54,8 @@ impl Topics {
                 }
             }
         }
-        self.wait_until_whole(async |_| true).await
+        self.wait_until_whole(async |_| true).await?;
+        Ok(expires || workload.topic_settings.contains_key(RETENTION))
     }
 
     /// The cluster's metadata, without other people's topics.
@@ -105,10 +107,7 @@ impl Topics {
         let (mut known, mut unchanged_since) = (Vec::new(), Instant::now());
         let deadline = Instant::now() + RECOVERY_LIMIT;
         loop {
-            let mut ends = Vec::new();
-            for name in &self.names {
-                ends.extend(self.admin.list_offsets(name, Position::End).await?);
-            }
+            let ends = self.ends_now().await?;
             let patience = match (ends.iter().map(|end| end.0 as u64).sum::<u64>() >= acked, acks) {
                 (true, Acks::All) => return Ok(ends),
                 (true, _) => Duration::from_millis(200),
@@ -122,6 +121,14 @@ impl Topics {
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
+    }
+
+    pub async fn ends_now(&self) -> Result<Vec<Offset>> {
+        let mut ends = Vec::new();
+        for name in &self.names {
+            ends.extend(self.admin.list_offsets(name, Position::End).await?);
+        }
+        Ok(ends)
     }
 
     /// Deletes them, unless they are to be kept. Returns what is left behind.

@@ -108,6 +108,11 @@ impl Workload {
         self.topics.saturating_mul(self.partitions)
     }
 
+    /// How many records of the backlog the consumers may leave unread.
+    pub(crate) fn backlog_allowance(&self) -> u64 {
+        (self.backlog_bytes as f64 / self.size as f64 * (1.0 - self.backlog_drain_ratio)) as u64
+    }
+
     fn check(&self) -> Result<()> {
         let counts = [
             ("topics", self.topics),
@@ -134,6 +139,10 @@ impl Workload {
         ensure!(!self.duration.is_zero(), "--duration must be more than 0");
         ensure!(self.delivery_timeout > self.linger, "--delivery-timeout must be longer than --linger");
         ensure!(self.backlog_bytes == 0 || self.subscriptions > 0, "a backlog needs a subscription to read it");
+        ensure!(
+            self.backlog_bytes == 0 || self.rate != Rate::Max,
+            "a backlog needs a number for --rate: at max, producers wait for the consumers"
+        );
         for fault in &self.faults {
             ensure!(
                 fault.at < self.duration,

@@ -25,7 +25,7 @@ fn complaint(outcome: Result<(Workload, Vec<String>)>) -> String {
 }
 
 const EVERY_OPTION: &str = "--name all --topics 2 --partitions 5 --replicas 2 -c durability=written --producers 3 \
-    --subscriptions 4 --consumers 6 --size 100 --keys round-robin --random-ratio 50% --payload-pool 7 --rate max \
+    --subscriptions 4 --consumers 6 --size 100 --keys round-robin --random-ratio 50% --payload-pool 7 --rate 900 \
     --warmup 30s --duration 2m --backlog 1GiB --backlog-drain-ratio 0.9 --acks 1 --compression zstd --batch-size 16KiB \
     --linger 5ms --delivery-timeout 9s --fault freeze-follower@20s+1s --fault kill-leader@8s";
 
@@ -35,7 +35,7 @@ fn every_option_reaches_the_workload_and_survives_json() {
     let json = serde_json::json!({
         "name": "all", "topics": 2, "partitions": 5, "replicas": 2, "topic_settings": {"durability": "written"},
         "producers": 3, "subscriptions": 4, "consumers": 6, "size": 100, "keys": "round-robin", "random_ratio": 0.5,
-        "payload_pool": 7, "payload_file": null, "rate": "max", "warmup_s": 30.0, "duration_s": 120.0,
+        "payload_pool": 7, "payload_file": null, "rate": 900, "warmup_s": 30.0, "duration_s": 120.0,
         "backlog_bytes": 1 << 30, "backlog_drain_ratio": 0.9, "acks": "1", "compression": "zstd", "batch_bytes": 16384,
         "linger_s": 0.005, "delivery_timeout_s": 9.0,
         "faults": [
@@ -45,7 +45,8 @@ fn every_option_reaches_the_workload_and_survives_json() {
     });
     assert_eq!(serde_json::to_value(&workload).unwrap(), json);
     assert_eq!(serde_json::from_value::<Workload>(json).unwrap(), workload);
-    assert_eq!(serde_json::from_str::<Rate>("500").unwrap(), Rate::new(500));
+    assert_eq!(serde_json::from_str::<Rate>(r#""max""#).unwrap(), Rate::Max);
+    assert_eq!(resolve_with_file("producerRate: 0", "").unwrap().0.rate, Rate::Max);
 }
 
 #[test]
@@ -53,7 +54,7 @@ fn a_file_with_a_bom_and_crlf_says_the_same_as_the_options() {
     let text = "\u{feff}# A comment\n---\nname: 'all' # another\ntopics: 2\npartitionsPerTopic: 5\nreplicationFactor: 2\n\
         topicConfig: [durability=written]\nproducersPerTopic: 3\nsubscriptionsPerTopic: 4\nconsumerPerSubscription: 6\n\
         messageSize: 100\nkeyDistributor: \"KEY_ROUND_ROBIN\"\nuseRandomizedPayloads: true\nrandomBytesRatio: 0.5\n\
-        randomizedPayloadPoolSize: 7\npayloadFile: unused\nproducerRate: 0\nwarmupDurationMinutes: 0.5\n\
+        randomizedPayloadPoolSize: 7\npayloadFile: unused\nproducerRate: 900\nwarmupDurationMinutes: 0.5\n\
         testDurationMinutes: 2\nconsumerBacklogSizeGB: 1\nbacklogDrainRatio: 0.9\nacks: 1\ncompression: zstd\n\
         batchSize: 16KiB\nlinger: 5ms\ndeliveryTimeout: 9s\nfaults:\n  - kill-leader@8s\n  - freeze-follower@20s+1s";
     for ending in ["\r\n", "\r"] {
@@ -103,6 +104,7 @@ fn impossible_workloads_are_refused_by_name() {
         ("--fault maim@1s", "kill-controller"),
         ("--random-ratio 2", "0 to 1"),
         ("--backlog 1MB --subscriptions 0", "needs a subscription"),
+        ("--backlog 1MB --rate max", "needs a number for --rate"),
         ("--topics 99999999999 --partitions 99999999999", "over 1000000"),
         ("--workload /no/such.yaml", "cannot read /no/such.yaml"),
     ] {
@@ -120,4 +122,10 @@ fn the_shipped_workloads_load() {
     let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../bench/workloads")).unwrap();
     let loaded = files.map(|file| file::load(&file.unwrap().path()).unwrap().0.check().unwrap()).count();
     assert!(loaded >= 5);
+}
+
+#[test]
+fn the_drain_ratio_decides_how_much_of_a_backlog_may_stay_unread() {
+    let allowance = |option| resolve(&format!("--size 1000 --backlog 1MB {option}")).unwrap().0.backlog_allowance();
+    assert_eq!(["", "--backlog-drain-ratio 0.75"].map(allowance), [0, 250]);
 }

@@ -1,6 +1,6 @@
 //! Faults on a local cluster.
 
-use millrace_loadgen::report::{FaultReport, Outcome};
+use millrace_loadgen::report::{CurvePoint, FaultReport, Outcome};
 
 use super::*;
 
@@ -36,7 +36,7 @@ fn a_killed_leader_loses_nothing_and_its_outage_is_taken_apart() {
 
 #[test]
 fn a_killed_follower_that_restarts_at_once_loses_nothing() {
-    let (report, fault) = survive("kill-follower@3.9s+0", LONG_SESSIONS);
+    let (report, fault) = survive("kill-follower@3s+0", LONG_SESSIONS);
     let copies = report.brokers.counters["appended_bytes"] as f64
         / report.brokers.read_back_counters["fetch_bytes_cache"] as f64;
     assert!(copies > 2.4, "what the victim counted before its restart is missing: {copies}");
@@ -66,16 +66,17 @@ fn a_frozen_follower_leaves_the_isr_and_returns() {
 #[test]
 fn a_freeze_of_two_seconds_is_spread_over_the_records_that_were_due_meanwhile() {
     let report =
-        Bench::new().local(1, "--rate 1000 --size 100 --partitions 2 --duration 4s --fault freeze-leader@1s+2s", 0);
-    assert_eq!(report.latency_ms.ack.count, 4000);
+        Bench::new().local(1, "--rate 1000 --size 100 --partitions 2 --duration 6s --fault freeze-leader@1s+2s", 0);
+    assert_eq!(report.latency_ms.ack.count, 6000);
     assert!(report.faults[0].unavailable_ms > 1900.0 && report.latency_ms.ack.max > 1900.0, "{:?}", report.faults);
-    // Half of the records were due during the freeze, and each waited for what was left of it.
-    for point in report.percentile_curve.iter().filter(|point| point.percentile > 55.0) {
-        let least_ms = (point.percentile - 50.0) / 50.0 * 2000.0 - 100.0;
-        assert!(point.ack_ms > least_ms, "{point:?}");
+    // A record was due in each millisecond of the freeze, and each waited for what was left of it.
+    let due_meanwhile = (6000.0 - report.faults[0].at_s * 1000.0).min(2000.0);
+    let slower = |point: &CurvePoint| (100.0 - point.percentile) / 100.0 * 6000.0;
+    let tail: Vec<_> = report.percentile_curve.iter().filter(|point| slower(point) < due_meanwhile - 200.0).collect();
+    for point in &tail {
+        assert!(point.ack_ms > 2000.0 - slower(point) - 100.0, "{point:?}");
     }
-    let p60 = report.percentile_curve.iter().find(|point| point.percentile > 60.0).unwrap();
-    assert!(report.latency_ms.ack.max - p60.ack_ms > 500.0, "{p60:?}");
+    assert!(report.latency_ms.ack.max - tail[0].ack_ms > slower(tail[0]) / 3.0, "{:?}", tail[0]);
     assert!(report.timeline.iter().filter(|point| point.records_per_s == 0.0).count() >= 10);
 }
 

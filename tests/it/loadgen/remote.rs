@@ -57,6 +57,16 @@ fn a_command_that_fails_or_does_nothing_breaks_the_run() {
         let run = spawn(&bench, &cluster, "--duration 1s --fault kill-leader@0+0", &["--fault-cmd", command]);
         assert!(run.finish().expect(1).stdout.contains(problem), "{}", bench.read("stdout"));
     }
+    let run = spawn(&bench, &cluster, "--duration 1s --fault kill-leader@0+0", &["--fault-cmd", "sleep 1"]);
+    assert!(run.finish().expect(1).stdout.contains("the load had ended"), "{}", bench.read("stdout"));
+
+    let commands = ["--fault-cmd", "exit 7", "--heal-cmd", "exit 8"];
+    spawn(&bench, &cluster, "--duration 1s --fault freeze-leader@0+0", &commands).finish().expect(1);
+    let Report { problems, left_behind, .. } = bench.report();
+    assert!(problems[0].contains("--fault-cmd failed") && problems[0].contains("--heal-cmd failed"), "{problems:?}");
+    assert!(left_behind[0].contains("broker 0, perhaps still harmed"), "{left_behind:?}");
+
+    spawn(&bench, &cluster, "--fault cut-leader@1s", &commands[..2]).finish().expect_error(1, "needs a --heal-cmd");
     spawn(&bench, &cluster, "--fault kill-leader@1s", &[]).finish().expect_error(1, "needs --fault-cmd");
     spawn(&bench, &cluster, "", &["--fault-cmd", "true"]).finish().expect_error(1, "needs a time");
     spawn(&bench, &cluster, "--replicas 3", &[]).finish().expect_error(1, "cannot create the topic");
@@ -70,6 +80,7 @@ fn a_strangers_record_fails_the_audit_with_its_own_exit_status() {
     let report = bench.report();
     assert_eq!((report.outcome, report.audit.passed), (Outcome::AuditFailed, false));
     assert_eq!([report.audit.live.unwrap().corrupt, report.audit.log.unwrap().corrupt], [1, 1]);
+    bench.run("loadgen compare --base run.json --new run.json --html no/such.html").expect_error(3, "cannot write");
 }
 
 #[test]
@@ -80,6 +91,7 @@ fn a_topic_that_stays_is_named_with_the_reason() {
         let topic = &bench.report().cluster.topics[0];
         let line = stdout.lines().find(|line| line.contains("Left behind")).unwrap();
         assert!(line.contains(topic) && line.contains(reason) && topics(&cluster).contains(topic), "{line}");
+        assert!(bench.read("stderr").contains(&format!("{topic} will not expire")));
     }
 }
 
@@ -101,6 +113,13 @@ fn the_ssh_example_has_a_cure_for_each_harm_and_passes_the_host_as_one_word() {
             let asked =
                 String::from_utf8(command.env("MILLRACE_VICTIM_HOST", "a  *").output().unwrap().stdout).unwrap();
             assert!(asked.contains("-- a  * ") && asked.contains(expected), "{asked}");
+            if expected == "nft -f" {
+                let remote = format!("sudo() {{ cat; }}; {}", asked.split_once("-- a  * ").unwrap().1);
+                let mut shell = Command::new("sh");
+                let rules = shell.args(["-c", &remote]).env("SSH_CONNECTION", "::1 50000 ::1 2222").output().unwrap();
+                let rules = String::from_utf8(rules.stdout).unwrap();
+                assert!(rules.contains("dport 2222 accept") && rules.contains("sport 2222 accept"), "{rules}");
+            }
         }
     }
 }

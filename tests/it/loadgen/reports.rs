@@ -5,7 +5,7 @@ use super::*;
 #[test]
 fn one_run_gives_every_format_and_can_be_shown_and_compared_later() {
     let bench = Bench::new();
-    let limits = "--max-p99 1h --max-p999 1h --max-unavailable 1h --min-rate 1";
+    let limits = "--max-p99 1h --max-p999 1h --min-rate 1";
     let report =
         bench.local(1, &format!("{LIGHT} --duration 2s --name <b> --markdown run.md --hdr-log run.hlog {limits}"), 0);
     let summary = bench.read("stdout");
@@ -63,10 +63,14 @@ fn recorded_in(log: &str, tag: &str) -> u64 {
 #[test]
 fn a_missed_threshold_has_its_own_exit_status_and_json_can_take_standard_output() {
     let (_turn, bench) = (Turn::wait(), Bench::new());
-    let run =
-        bench.run(&format!("loadgen --local 1 --dir . -X shards=1 {LIGHT} --duration 200ms --max-p99 1us --json - -q"));
+    let load = format!("{LIGHT} --duration 2s --fault freeze-leader@0+100ms");
+    let limits = "--max-p99 1us --max-p999 1us --max-unavailable 1us --min-rate 1000000";
+    let run = bench.run(&format!("loadgen --local 1 --dir . -X shards=1 {load} {limits} --json - -q"));
     let run = run.expect(4);
     let report: Report = serde_json::from_str(&run.stdout).unwrap();
-    assert!(report.audit.passed && report.problems[0].contains("--max-p99"));
+    assert!(report.audit.passed && report.problems.len() == 4, "{:?}", report.problems);
+    for (problem, option) in report.problems.iter().zip(limits.split(' ').step_by(2)) {
+        assert!(problem.contains(option), "{problem}");
+    }
     assert!(run.stderr.starts_with("Load test"), "{}", run.stderr);
 }

@@ -21,10 +21,16 @@ fn a_workload_file_with_many_of_everything_is_sent_read_and_audited_in_full() {
 }
 
 #[test]
-fn the_default_values_do_not_compress() {
-    let report = Bench::new().local(1, "--rate 2000 --partitions 1 --duration 1s --compression zstd --linger 200ms", 0);
-    assert!(report.brokers.counters["appended_bytes"] > 2000 * 1000, "{:?}", report.brokers);
-    assert!(report.throughput.stored_mb_per_s > 0.97 * report.throughput.mb_per_s);
+fn values_compress_only_if_a_batch_repeats_them() {
+    let (bench, cluster) = (Bench::new(), Cluster::start(1, &[]));
+    let stored_share = |options: &str| {
+        let load = "--rate 1000 --partitions 1 --duration 500ms --compression zstd --linger 200ms --json run.json";
+        bench.run(&format!("loadgen -b {} {load} {options}", cluster.bootstrap())).expect(0);
+        let throughput = bench.report().throughput;
+        throughput.stored_mb_per_s / throughput.mb_per_s
+    };
+    let shares = ["", "--payload-pool 1", "--payload-pool 1 --batch-size 1KiB"].map(stored_share);
+    assert!(shares[0] > 0.97 && shares[1] < 0.5 && shares[2] > 0.97, "{shares:?}");
 }
 
 #[test]
@@ -68,6 +74,7 @@ fn a_sweep_reports_the_fastest_run_that_passed() {
     let best = report.sweep.iter().filter(|step| step.within_limit).map(|step| step.rate).max().unwrap();
     assert!(report.sweep.iter().any(|step| !step.within_limit && step.rate > best), "{:?}", report.sweep);
     assert_eq!((report.workload.rate, report.records.acked), (Rate::new(best), best.div_ceil(2)));
+    assert!(report.warnings.iter().any(|warning| warning.contains("--max-disk")), "{:?}", report.warnings);
 }
 
 #[test]
@@ -92,6 +99,8 @@ fn a_run_that_cannot_begin_says_why_and_leaves_nothing() {
     let bench = Bench::new();
     bench.run("loadgen").expect_error(2, "--local");
     bench.run("loadgen --local 1 --json no/such/run.json").expect_error(1, "cannot write no/such/run.json");
+    bench.run("loadgen --local 1 --hdr-log -").expect_error(1, "--hdr-log needs a file");
+    bench.run("loadgen --local 1 --max-unavailable 1s").expect_error(1, "needs a fault");
     bench.spawn_local(1, "-X num.partition=1").finish().expect_error(1, "num.partition");
     bench.spawn_local(1, "-c durability=maybe").finish().expect_error(1, "durability");
     assert_eq!(fs::read_dir(bench.path("data")).unwrap().count(), 0);
