@@ -47,8 +47,9 @@ pub(super) async fn play(stage: &Stage, fault: Fault) -> (FaultReport, Option<us
 /// Adds what the producers saw, which is known only once they have finished.
 pub(super) fn complete(report: &mut FaultReport, outage: &Outage) {
     report.unavailable_ms = outage.longest_stall as f64 / 1e3;
-    let [stalled_ms, first_ack_ms] =
-        [Some(outage.stall_start), outage.first_ack()].map(|time| Some(time?.saturating_sub(outage.from) as f64 / 1e3));
+    let detected = report.anatomy.detection_ms.map(|after_ms| outage.from + (after_ms * 1e3) as u64);
+    let [stalled_ms, first_ack_ms] = [Some(outage.stall_start), outage.first_ack(detected)]
+        .map(|time| Some(time?.saturating_sub(outage.from) as f64 / 1e3));
     report.unavailable_from_ms = stalled_ms.unwrap_or_default();
     report.anatomy.first_ack_ms = first_ack_ms;
 }

@@ -109,8 +109,12 @@ pub(super) struct Outage {
 }
 
 impl Outage {
-    /// When writes were taken again. `resumed` alone is too early if the harm took a while to land.
-    pub fn first_ack(&self) -> Option<Micros> {
+    /// When writes were taken again. `resumed` alone is too early if the harm took a while to land, and a stall that
+    /// began after the cluster had `detected` the fault has another cause, such as the victim's return.
+    pub fn first_ack(&self, detected: Option<Micros>) -> Option<Micros> {
+        if !self.is_stall_open && detected.is_some_and(|detected| detected < self.stall_start) {
+            return self.resumed;
+        }
         let stall_end = (self.longest_stall > 0).then_some(self.stall_start + self.longest_stall);
         self.resumed.max(stall_end).filter(|_| !self.is_stall_open)
     }
@@ -214,7 +218,7 @@ mod tests {
             }
         }
         pulse.end_stall(9000, &mut outages);
-        (outages[0].longest_stall, outages[0].first_ack())
+        (outages[0].longest_stall, outages[0].first_ack(Some(1600)))
     }
 
     #[test]
@@ -231,6 +235,11 @@ mod tests {
     fn failures_do_not_end_a_stall_and_one_that_never_ends_is_counted() {
         assert_eq!(outage_seen(&[(1100, 1300, false), (1200, 3100, true)]), (2000, Some(3100)));
         assert_eq!(outage_seen(&[(1100, 1300, false)]), (7900, None));
+    }
+
+    #[test]
+    fn a_longer_stall_after_the_failover_is_unavailability_but_not_its_first_acknowledgement() {
+        assert_eq!(outage_seen(&[(1000, 1650, true), (1900, 2900, true)]), (1000, Some(1650)));
     }
 
     #[test]
