@@ -50,15 +50,23 @@ def loadgen(args: argparse.Namespace, name: str, *options: str) -> Json:
 
 
 def faults(args: argparse.Namespace) -> None:
-    table("Fault", "Victim's roles", "Unavailable, ms", "Acknowledged", "Lost", "Duplicated", "Reordered")
+    times = ["New leaders, ms", "Unavailable, ms", "Slowest ack before, ms"]
+    table("Fault", "Victim's other roles", *times, "Acknowledged", "Lost, duplicated, reordered")
     for kind in FAULTS:
         options = ["--duration", f"{args.seconds}s", "--fault", f"{kind}@{args.seconds * 400}ms"]
         reports = [loadgen(args, f"{kind}-{run}", *options) for run in range(args.runs)]
         hits = [report["faults"][0] for report in reports]
-        roles = "; ".join(sorted({", ".join(hit["victim"]["roles"]) for hit in hits}))
+        held = {role: sum(role in hit["victim"]["roles"] for hit in hits) for role in ["controller", "Raft leader"]}
+        roles = ", ".join(f"{role} in {runs}" for role, runs in held.items() if runs) or "none"
+        columns = [
+            [hit["anatomy"]["leader_and_isr_ms"] for hit in hits],
+            [hit["unavailable_ms"] for hit in hits],
+            [hit["latency_ms"]["before"]["ack"]["max"] for hit in hits],
+        ]
         counts = ["acked", "lost", "duplicated", "reordered"]
-        totals = [f"{sum(report['records'][count] for report in reports):,}" for count in counts]
-        row([f"`{kind}`", roles, spread([hit["unavailable_ms"] for hit in hits]), *totals])
+        acked, *wrong = [f"{sum(report['records'][count] for report in reports):,}" for count in counts]
+        seen = [spread([value for value in column if value is not None]) for column in columns]
+        row([f"`{kind}`", roles, *seen, acked, ", ".join(wrong)])
 
 
 def latency(args: argparse.Namespace) -> None:
