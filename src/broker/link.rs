@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use millrace_wire::admin::{AdminRequest, AdminResponse};
 use millrace_wire::client::{QuorumReadResponse, QuorumStatusResponse, QuorumWatchRequest, QuorumWatchResponse};
 use millrace_wire::peer::{IsrProposal, LogEnd};
 use millrace_wire::{
@@ -49,6 +50,8 @@ pub enum ControlRequest {
     CreateTopic(NewTopic),
     /// Answered once this broker's metadata no longer has it.
     DeleteTopic(String),
+    /// Answered once this broker's metadata shows the changes. The request's own `timeout_ms` is not looked at.
+    Admin(AdminRequest),
     NewProducerId,
     QuorumRead(String),
     QuorumWatch(QuorumWatchRequest),
@@ -59,6 +62,7 @@ pub enum ControlRequest {
 pub enum ControlReply {
     /// With the revision of metadata that shows the change.
     Topic(TopicId, Revision),
+    Admin(AdminResponse),
     ProducerId(ProducerId),
     QuorumRead(QuorumReadResponse),
     QuorumWatch(QuorumWatchResponse),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use millrace_wire::client::BrokerInfo;
 use millrace_wire::controller::BrokerAddresses;
-use millrace_wire::{BrokerId, ClusterId, PartitionId, PartitionState, Revision, TopicId, TopicState};
+use millrace_wire::{BrokerId, ClusterId, PartitionId, PartitionState, Revision, Setting, TopicId, TopicState};
 
 /// Topics are shared between snapshots, so an update copies only the ones that it changes.
 #[derive(Clone, Debug, Default)]
@@ -18,14 +18,19 @@ pub struct Metadata {
     /// Each topic's partitions are complete and in index order.
     pub topics: BTreeMap<TopicId, Arc<TopicState>>,
     pub topic_ids: BTreeMap<String, TopicId>,
+    /// Settings changed at run time for every broker, and for single ones, which come on top.
+    pub cluster_settings: Vec<Setting>,
+    pub broker_settings: BTreeMap<BrokerId, Vec<Setting>>,
+    pub unclean_elections: u64,
 }
 
 impl Metadata {
     /// A live broker as the clients of `listener` know it. None if it has no listener of that name.
     pub fn broker_on(&self, id: BrokerId, listener: &str) -> Option<BrokerInfo> {
-        let BrokerAddresses { listeners, rack, shards, .. } = self.brokers.get(&id)?;
+        let &BrokerAddresses { ref listeners, ref rack, shards, holds_partitions, shutting_down, .. } =
+            self.brokers.get(&id)?;
         let endpoint = listeners.iter().find(|known| known.name == listener)?.endpoint.clone();
-        Some(BrokerInfo { id, endpoint, rack: rack.clone(), shards: *shards })
+        Some(BrokerInfo { id, endpoint, rack: rack.clone(), shards, holds_partitions, shutting_down })
     }
 
     pub fn brokers_on(&self, listener: &str) -> Vec<BrokerInfo> {

@@ -80,6 +80,8 @@ impl Brokers {
             peer: node.peer.clone(),
             rack: node.rack.clone(),
             shards: node.shards,
+            holds_partitions: true,
+            shutting_down: false,
         };
         self.live().map(describe).collect()
     }
@@ -141,7 +143,18 @@ impl Partition {
     pub fn describe(&self, index: i32) -> Option<PartitionState> {
         let StateNode { leader, isr, elr, min_isr, leader_epoch, partition_epoch, .. } = self.state.clone()?;
         let (placement, replicas) = (self.placement, self.replicas.clone());
-        Some(PartitionState { index, placement, leader, leader_epoch, partition_epoch, replicas, isr, elr, min_isr })
+        Some(PartitionState {
+            index,
+            placement,
+            leader,
+            leader_epoch,
+            partition_epoch,
+            replicas,
+            isr,
+            elr,
+            min_isr,
+            ..Default::default()
+        })
     }
 }
 

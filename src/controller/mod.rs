@@ -198,6 +198,7 @@ impl Controller {
                 alter.proposals.into_iter().for_each(|proposal| self.handle_proposal(from, proposal));
             }
             ToController::CreateTopic(create) => self.handle_request(from, TopicRequest::Create(create)),
+            ToController::Administer(_) => {}
             ToController::DeleteTopic(delete) => self.handle_request(from, TopicRequest::Delete(delete)),
         }
     }

@@ -123,6 +123,7 @@ impl Queue {
                 brokers: view.cluster.brokers.addresses(),
                 topics: describe(topics, &partitions, |_| true),
                 deleted: deleted.into_iter().map(|id| DeletedTopic { id }).collect(),
+                ..Default::default()
             },
             query_log_ends,
         };

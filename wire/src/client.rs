@@ -1,5 +1,6 @@
 //! The messages of `schemas/client.fbs`, which documents their fields.
 
+use crate::admin::{AdminRequest, AdminResponse};
 use crate::generated::client_generated as fb;
 use crate::{
     BrokerId, ClusterId, Endpoint, ErrorCode, Incarnation, LeaderEpoch, NewTopic, Offset, PartitionId, ProducerEpoch,
@@ -32,6 +33,8 @@ tables! {
         endpoint: Endpoint,
         rack: Option<String>,
         shards: u16,
+        holds_partitions: bool,
+        shutting_down: bool,
     }
 
     pub struct TopicError: TopicErrorArgs {
@@ -47,6 +50,7 @@ tables! {
         brokers: Vec<BrokerInfo>,
         topics: Vec<TopicState>,
         missing: Vec<TopicError>,
+        unclean_elections: u64,
     }
 
     #[derive(Copy)]
@@ -238,6 +242,7 @@ messages! {
         InitProducer(InitProducerRequest),
         CreateTopic(CreateTopicRequest),
         DeleteTopic(DeleteTopicRequest),
+        Admin(AdminRequest),
         QuorumRead(QuorumReadRequest),
         QuorumWatch(QuorumWatchRequest),
         QuorumStatus(QuorumStatusRequest),
@@ -255,6 +260,7 @@ messages! {
         InitProducer(InitProducerResponse),
         CreateTopic(CreateTopicResponse),
         DeleteTopic(DeleteTopicResponse),
+        Admin(AdminResponse),
         QuorumRead(QuorumReadResponse),
         QuorumWatch(QuorumWatchResponse),
         QuorumStatus(QuorumStatusResponse),

@@ -41,6 +41,8 @@ tables! {
         isr: Vec<BrokerId>,
         elr: Vec<BrokerId>,
         min_isr: u32,
+        adding: Vec<BrokerId>,
+        removing: Vec<BrokerId>,
     }
 
     pub struct TopicState: TopicStateArgs {

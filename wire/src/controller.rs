@@ -2,12 +2,13 @@
 
 use flatbuffers::FlatBufferBuilder;
 
+use crate::admin::{AdminRequest, AdminResponse};
 use crate::generated::controller_generated as fb;
 use crate::peer::{IsrProposal, LogEnd};
 use crate::quorum::QuorumMessage;
 use crate::{
     BrokerEpoch, BrokerId, ControllerEpoch, DecodeError, Endpoint, ErrorCode, Message, NewTopic, PartitionId,
-    Placement, Revision, TopicId, TopicState,
+    Placement, Revision, Setting, TopicId, TopicState,
 };
 
 tables! {
@@ -28,6 +29,13 @@ tables! {
         peer: Endpoint,
         rack: Option<String>,
         shards: u16,
+        holds_partitions: bool,
+        shutting_down: bool,
+    }
+
+    pub struct BrokerSettings: BrokerSettingsArgs {
+        broker: BrokerId,
+        settings: Vec<Setting>,
     }
 
     pub struct DeletedTopic: DeletedTopicArgs {
@@ -40,6 +48,8 @@ tables! {
         brokers: Vec<BrokerAddresses>,
         topics: Vec<TopicState>,
         deleted: Vec<DeletedTopic>,
+        settings: Vec<BrokerSettings>,
+        unclean_elections: u64,
     }
 
     pub struct Commands: CommandsArgs {
@@ -92,6 +102,16 @@ tables! {
         id: TopicId,
     }
 
+    pub struct Administer: AdministerArgs {
+        request: u64,
+        admin: AdminRequest,
+    }
+
+    pub struct Administered: AdministeredArgs {
+        request: u64,
+        response: AdminResponse,
+    }
+
     pub struct IdInUse: IdInUseArgs {
         holder: Endpoint,
     }
@@ -105,6 +125,7 @@ messages! {
         AlterIsr(AlterIsr),
         CreateTopic(CreateTopic),
         DeleteTopic(DeleteTopic),
+        Administer(Administer),
     }
 }
 
@@ -114,6 +135,7 @@ messages! {
         IsrRefused(IsrRefused),
         TopicAnswer(TopicAnswer),
         IdInUse(IdInUse),
+        Administered(Administered),
     }
 }
 

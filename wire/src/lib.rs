@@ -3,6 +3,7 @@
 #[macro_use]
 mod codec;
 
+pub mod admin;
 pub mod batch;
 pub mod client;
 pub mod common;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::BytesMut;
 use futures_lite::future::{BoxedLocal, FutureExt};
+use millrace_wire::admin::AdminRequest;
 use millrace_wire::client::*;
 use millrace_wire::{ErrorCode, Message, ProducerEpoch, Refusal, frame};
 
@@ -94,6 +95,7 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
         Request::InitProducer(request) => ask(ControlRequest::NewProducerId, request.timeout_ms),
         Request::CreateTopic(request) => ask(ControlRequest::CreateTopic(request.topic), request.timeout_ms),
         Request::DeleteTopic(request) => ask(ControlRequest::DeleteTopic(request.name), request.timeout_ms),
+        Request::Admin(request @ AdminRequest { timeout_ms, .. }) => ask(ControlRequest::Admin(request), timeout_ms),
         Request::QuorumRead(request) => ask(ControlRequest::QuorumRead(request.path), request.timeout_ms),
         Request::QuorumStatus(request) => ask(ControlRequest::QuorumStatus, request.timeout_ms),
         Request::QuorumWatch(request @ QuorumWatchRequest { max_wait_ms, .. }) => {
@@ -103,6 +105,7 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
     let response: Response = match reply.await? {
         ControlReply::Topic(id, _) if deleting => DeleteTopicResponse { id }.into(),
         ControlReply::Topic(id, _) => CreateTopicResponse { id }.into(),
+        ControlReply::Admin(response) => response.into(),
         ControlReply::ProducerId(producer_id) => {
             InitProducerResponse { producer_id, producer_epoch: ProducerEpoch(0) }.into()
         }

@@ -141,6 +141,11 @@ impl ControlPlane {
         self.handle_tick(now);
     }
 
+    /// Hands over this broker's leaderships and ISR places, and then withdraws.
+    pub fn shut_down(&mut self, now: Instant) {
+        self.withdraw(now);
+    }
+
     /// Registers again, under a new broker epoch.
     pub fn restore(&mut self, now: Instant) {
         self.withdrawn = false;
@@ -307,6 +312,7 @@ impl ControlPlane {
                 self.proposals.handle_refused(refused.proposals, context);
             }
             Message::FromController(FromController::TopicAnswer(answer)) => self.requests.handle_answer(&answer),
+            Message::FromController(FromController::Administered(answer)) => self.requests.handle_administered(answer),
             Message::FromController(FromController::IdInUse(notice)) => rival::handle_id_in_use(notice, context),
         }
         Ok(())

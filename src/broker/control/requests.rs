@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use millrace_wire::admin::AdminResponse;
 use millrace_wire::client::QuorumWatchResponse;
 use millrace_wire::common::check_topic_name;
-use millrace_wire::controller::{CreateTopic, DeleteTopic, ToController, TopicAnswer};
+use millrace_wire::controller::{Administer, Administered, CreateTopic, DeleteTopic, ToController, TopicAnswer};
 use millrace_wire::{ErrorCode, Refusal, Revision, TopicId};
 
 use super::browse;
@@ -35,6 +36,7 @@ enum Stage {
         id: TopicId,
         present: bool,
     },
+    Administered(AdminResponse),
     NeedsProducerId,
     Reading(RequestId, String),
     Watching {
@@ -55,7 +57,7 @@ impl Stage {
             Self::Watching { after, .. } => {
                 return Ok(ControlReply::QuorumWatch(QuorumWatchResponse { revision: after, ..Default::default() }));
             }
-            Self::Forwarded { .. } | Self::Publishing { .. } => {
+            Self::Forwarded { .. } | Self::Publishing { .. } | Self::Administered(_) => {
                 "the controller did not answer in time, and may still carry out the request"
             }
             _ => "the quorum did not answer in time",
@@ -116,6 +118,7 @@ impl Requests {
                 check_topic_name(&name)?;
                 Stage::Resolving(context.quorum.read_barrier(), name)
             }
+            ControlRequest::Admin(admin) => Stage::forward(|request| Administer { request, admin }.into(), context),
             ControlRequest::NewProducerId => Stage::NeedsProducerId,
             ControlRequest::QuorumRead(path) => {
                 browse::check_path(&path)?;
@@ -171,6 +174,14 @@ impl Requests {
         }
     }
 
+    pub fn handle_administered(&mut self, answer: Administered) {
+        let asked =
+            |stage: &&mut Stage| matches!(stage, Stage::Forwarded { request, .. } if *request == answer.request);
+        if let Some(stage) = self.waiting.iter_mut().map(|waiting| &mut waiting.stage).find(asked) {
+            *stage = Stage::Administered(answer.response);
+        }
+    }
+
     pub fn resend_now(&mut self, now: Instant) {
         for waiting in &mut self.waiting {
             if let Stage::Forwarded { send_at, .. } = &mut waiting.stage {
@@ -220,6 +231,9 @@ fn advance(
         }
         Stage::Publishing { id, present } => {
             (metadata.topics.contains_key(id) == *present).then_some(ControlReply::Topic(*id, metadata.revision))
+        }
+        Stage::Administered(response) => {
+            (metadata.revision >= response.revision).then(|| ControlReply::Admin(std::mem::take(response)))
         }
         Stage::NeedsProducerId => producer_ids.take(context)?.map(ControlReply::ProducerId),
         Stage::Watching { path, after } => {

@@ -41,6 +41,9 @@ impl View {
 fn apply(metadata: &mut Metadata, update: &UpdateMetadata) {
     metadata.revision = update.revision;
     metadata.brokers = update.brokers.iter().map(|broker| (broker.id, broker.clone())).collect();
+    metadata.broker_settings = update.settings.iter().map(|given| (given.broker, given.settings.clone())).collect();
+    metadata.cluster_settings = metadata.broker_settings.remove(&BrokerId::NONE).unwrap_or_default();
+    metadata.unclean_elections = update.unclean_elections;
     for deleted in &update.deleted {
         if let Some(topic) = metadata.topics.remove(&deleted.id) {
             metadata.topic_ids.remove(&topic.name);

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Instant;
 
+use millrace_wire::admin::AdminResponse;
 use millrace_wire::client::{MetadataRequest, MetadataResponse, TopicError};
 use millrace_wire::common::check_topic_name;
 use millrace_wire::{BrokerId, ErrorCode, NewTopic, Refusal, Revision, TopicState};
@@ -38,6 +39,7 @@ impl Shard {
             brokers: metadata.brokers_on(listener),
             topics: Vec::new(),
             missing: Vec::new(),
+            unclean_elections: metadata.unclean_elections,
         };
         let names = if request.all_topics { metadata.topic_ids.keys().cloned().collect() } else { request.topics };
         for name in names {
@@ -52,10 +54,10 @@ impl Shard {
         response
     }
 
-    /// A change of topics is answered once every shard has it, so that the client's next request cannot miss it.
+    /// A change is answered once every shard has it, so that the client's next request cannot miss it.
     pub async fn ask_control(self: &Rc<Self>, request: ControlRequest, deadline: Instant) -> ControlResult {
         let reply = self.common.control.ask(request, deadline).await?;
-        if let ControlReply::Topic(_, changed) = reply {
+        if let ControlReply::Topic(_, changed) | ControlReply::Admin(AdminResponse { revision: changed, .. }) = reply {
             for index in 0..self.common.router.shards() {
                 let informed = move |shard: Rc<Shard>| async move { shard.metadata_where(|at| at >= changed).await };
                 // The change stands even if a shard is stuck.

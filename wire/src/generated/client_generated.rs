@@ -7,10 +7,10 @@ use crate::generated::common_generated::*;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CLIENT_KIND: u16 = 23;
+pub const ENUM_MAX_CLIENT_KIND: u16 = 71;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 24] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 26] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -35,6 +35,8 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 24] = [
   ClientKind::QuorumStatusResponse,
   ClientKind::BrokerStatusRequest,
   ClientKind::BrokerStatusResponse,
+  ClientKind::AdminRequest,
+  ClientKind::AdminResponse,
 ];
 
 /// The frame header's `kind`: which table is the root of the body.
@@ -67,9 +69,11 @@ impl ClientKind {
   pub const QuorumStatusResponse: Self = Self(21);
   pub const BrokerStatusRequest: Self = Self(22);
   pub const BrokerStatusResponse: Self = Self(23);
+  pub const AdminRequest: Self = Self(70);
+  pub const AdminResponse: Self = Self(71);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 23;
+  pub const ENUM_MAX: u16 = 71;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::None,
     Self::ErrorResponse,
@@ -95,6 +99,8 @@ impl ClientKind {
     Self::QuorumStatusResponse,
     Self::BrokerStatusRequest,
     Self::BrokerStatusResponse,
+    Self::AdminRequest,
+    Self::AdminResponse,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -123,6 +129,8 @@ impl ClientKind {
       Self::QuorumStatusResponse => Some("QuorumStatusResponse"),
       Self::BrokerStatusRequest => Some("BrokerStatusRequest"),
       Self::BrokerStatusResponse => Some("BrokerStatusResponse"),
+      Self::AdminRequest => Some("AdminRequest"),
+      Self::AdminResponse => Some("AdminResponse"),
       _ => None,
     }
   }
@@ -477,6 +485,8 @@ impl<'a> BrokerInfo<'a> {
   pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 6;
   pub const VT_RACK: ::flatbuffers::VOffsetT = 8;
   pub const VT_SHARDS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_HOLDS_PARTITIONS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SHUTTING_DOWN: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -492,6 +502,8 @@ impl<'a> BrokerInfo<'a> {
     if let Some(x) = args.endpoint { builder.add_endpoint(x); }
     builder.add_id(args.id);
     builder.add_shards(args.shards);
+    builder.add_shutting_down(args.shutting_down);
+    builder.add_holds_partitions(args.holds_partitions);
     builder.finish()
   }
 
@@ -524,6 +536,22 @@ impl<'a> BrokerInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u16>(BrokerInfo::VT_SHARDS, Some(0)).unwrap()}
   }
+  /// False for a broker that only votes.
+  #[inline]
+  pub fn holds_partitions(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(BrokerInfo::VT_HOLDS_PARTITIONS, Some(true)).unwrap()}
+  }
+  /// It is handing over its work, and gets no more.
+  #[inline]
+  pub fn shutting_down(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(BrokerInfo::VT_SHUTTING_DOWN, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for BrokerInfo<'_> {
@@ -536,6 +564,8 @@ impl ::flatbuffers::Verifiable for BrokerInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("rack", Self::VT_RACK, false)?
      .visit_field::<u16>("shards", Self::VT_SHARDS, false)?
+     .visit_field::<bool>("holds_partitions", Self::VT_HOLDS_PARTITIONS, false)?
+     .visit_field::<bool>("shutting_down", Self::VT_SHUTTING_DOWN, false)?
      .finish();
     Ok(())
   }
@@ -545,6 +575,8 @@ pub struct BrokerInfoArgs<'a> {
     pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
     pub rack: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub shards: u16,
+    pub holds_partitions: bool,
+    pub shutting_down: bool,
 }
 impl<'a> Default for BrokerInfoArgs<'a> {
   #[inline]
@@ -554,6 +586,8 @@ impl<'a> Default for BrokerInfoArgs<'a> {
       endpoint: None,
       rack: None,
       shards: 0,
+      holds_partitions: true,
+      shutting_down: false,
     }
   }
 }
@@ -580,6 +614,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerInfoBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<u16>(BrokerInfo::VT_SHARDS, shards, 0);
   }
   #[inline]
+  pub fn add_holds_partitions(&mut self, holds_partitions: bool) {
+    self.fbb_.push_slot::<bool>(BrokerInfo::VT_HOLDS_PARTITIONS, holds_partitions, true);
+  }
+  #[inline]
+  pub fn add_shutting_down(&mut self, shutting_down: bool) {
+    self.fbb_.push_slot::<bool>(BrokerInfo::VT_SHUTTING_DOWN, shutting_down, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     BrokerInfoBuilder {
@@ -601,6 +643,8 @@ impl ::core::fmt::Debug for BrokerInfo<'_> {
       ds.field("endpoint", &self.endpoint());
       ds.field("rack", &self.rack());
       ds.field("shards", &self.shards());
+      ds.field("holds_partitions", &self.holds_partitions());
+      ds.field("shutting_down", &self.shutting_down());
       ds.finish()
   }
 }
@@ -756,6 +800,7 @@ impl<'a> MetadataResponse<'a> {
   pub const VT_BROKERS: ::flatbuffers::VOffsetT = 10;
   pub const VT_TOPICS: ::flatbuffers::VOffsetT = 12;
   pub const VT_MISSING: ::flatbuffers::VOffsetT = 14;
+  pub const VT_UNCLEAN_ELECTIONS: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -767,6 +812,7 @@ impl<'a> MetadataResponse<'a> {
     args: &'args MetadataResponseArgs<'args>
   ) -> ::flatbuffers::WIPOffset<MetadataResponse<'bldr>> {
     let mut builder = MetadataResponseBuilder::new(_fbb);
+    builder.add_unclean_elections(args.unclean_elections);
     builder.add_revision(args.revision);
     if let Some(x) = args.missing { builder.add_missing(x); }
     if let Some(x) = args.topics { builder.add_topics(x); }
@@ -821,6 +867,14 @@ impl<'a> MetadataResponse<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TopicError>>>>(MetadataResponse::VT_MISSING, None)}
   }
+  /// How often a replica that may lack committed records has been made a leader, in the life of the cluster.
+  #[inline]
+  pub fn unclean_elections(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(MetadataResponse::VT_UNCLEAN_ELECTIONS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for MetadataResponse<'_> {
@@ -835,6 +889,7 @@ impl ::flatbuffers::Verifiable for MetadataResponse<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerInfo>>>>("brokers", Self::VT_BROKERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TopicState>>>>("topics", Self::VT_TOPICS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TopicError>>>>("missing", Self::VT_MISSING, false)?
+     .visit_field::<u64>("unclean_elections", Self::VT_UNCLEAN_ELECTIONS, false)?
      .finish();
     Ok(())
   }
@@ -846,6 +901,7 @@ pub struct MetadataResponseArgs<'a> {
     pub brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerInfo<'a>>>>>,
     pub topics: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TopicState<'a>>>>>,
     pub missing: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TopicError<'a>>>>>,
+    pub unclean_elections: u64,
 }
 impl<'a> Default for MetadataResponseArgs<'a> {
   #[inline]
@@ -857,6 +913,7 @@ impl<'a> Default for MetadataResponseArgs<'a> {
       brokers: None,
       topics: None,
       missing: None,
+      unclean_elections: 0,
     }
   }
 }
@@ -891,6 +948,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MetadataResponseBuilder<'a, '
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MetadataResponse::VT_MISSING, missing);
   }
   #[inline]
+  pub fn add_unclean_elections(&mut self, unclean_elections: u64) {
+    self.fbb_.push_slot::<u64>(MetadataResponse::VT_UNCLEAN_ELECTIONS, unclean_elections, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MetadataResponseBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     MetadataResponseBuilder {
@@ -914,6 +975,7 @@ impl ::core::fmt::Debug for MetadataResponse<'_> {
       ds.field("brokers", &self.brokers());
       ds.field("topics", &self.topics());
       ds.field("missing", &self.missing());
+      ds.field("unclean_elections", &self.unclean_elections());
       ds.finish()
   }
 }

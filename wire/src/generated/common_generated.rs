@@ -484,6 +484,8 @@ impl<'a> PartitionState<'a> {
   pub const VT_ISR: ::flatbuffers::VOffsetT = 16;
   pub const VT_ELR: ::flatbuffers::VOffsetT = 18;
   pub const VT_MIN_ISR: ::flatbuffers::VOffsetT = 20;
+  pub const VT_ADDING: ::flatbuffers::VOffsetT = 22;
+  pub const VT_REMOVING: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -495,6 +497,8 @@ impl<'a> PartitionState<'a> {
     args: &'args PartitionStateArgs<'args>
   ) -> ::flatbuffers::WIPOffset<PartitionState<'bldr>> {
     let mut builder = PartitionStateBuilder::new(_fbb);
+    if let Some(x) = args.removing { builder.add_removing(x); }
+    if let Some(x) = args.adding { builder.add_adding(x); }
     builder.add_min_isr(args.min_isr);
     if let Some(x) = args.elr { builder.add_elr(x); }
     if let Some(x) = args.isr { builder.add_isr(x); }
@@ -537,7 +541,7 @@ impl<'a> PartitionState<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(PartitionState::VT_LEADER_EPOCH, Some(0)).unwrap()}
   }
-  /// Rises with every change of leader or ISR.
+  /// Rises with every change of this state.
   #[inline]
   pub fn partition_epoch(&self) -> i32 {
     // Safety:
@@ -545,6 +549,7 @@ impl<'a> PartitionState<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(PartitionState::VT_PARTITION_EPOCH, Some(0)).unwrap()}
   }
+  /// While the partition moves: the replicas that it is to have, then those in `removing`.
   #[inline]
   pub fn replicas(&self) -> Option<::flatbuffers::Vector<'a, i32>> {
     // Safety:
@@ -575,6 +580,21 @@ impl<'a> PartitionState<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(PartitionState::VT_MIN_ISR, Some(0)).unwrap()}
   }
+  /// Those of `replicas` that a move brings in, and those that go when it is complete.
+  #[inline]
+  pub fn adding(&self) -> Option<::flatbuffers::Vector<'a, i32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(PartitionState::VT_ADDING, None)}
+  }
+  #[inline]
+  pub fn removing(&self) -> Option<::flatbuffers::Vector<'a, i32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(PartitionState::VT_REMOVING, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for PartitionState<'_> {
@@ -592,6 +612,8 @@ impl ::flatbuffers::Verifiable for PartitionState<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("isr", Self::VT_ISR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("elr", Self::VT_ELR, false)?
      .visit_field::<u32>("min_isr", Self::VT_MIN_ISR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("adding", Self::VT_ADDING, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("removing", Self::VT_REMOVING, false)?
      .finish();
     Ok(())
   }
@@ -606,6 +628,8 @@ pub struct PartitionStateArgs<'a> {
     pub isr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub elr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub min_isr: u32,
+    pub adding: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub removing: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
 }
 impl<'a> Default for PartitionStateArgs<'a> {
   #[inline]
@@ -620,6 +644,8 @@ impl<'a> Default for PartitionStateArgs<'a> {
       isr: None,
       elr: None,
       min_isr: 0,
+      adding: None,
+      removing: None,
     }
   }
 }
@@ -666,6 +692,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionStateBuilder<'a, 'b,
     self.fbb_.push_slot::<u32>(PartitionState::VT_MIN_ISR, min_isr, 0);
   }
   #[inline]
+  pub fn add_adding(&mut self, adding: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PartitionState::VT_ADDING, adding);
+  }
+  #[inline]
+  pub fn add_removing(&mut self, removing: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PartitionState::VT_REMOVING, removing);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartitionStateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PartitionStateBuilder {
@@ -692,6 +726,8 @@ impl ::core::fmt::Debug for PartitionState<'_> {
       ds.field("isr", &self.isr());
       ds.field("elr", &self.elr());
       ds.field("min_isr", &self.min_isr());
+      ds.field("adding", &self.adding());
+      ds.field("removing", &self.removing());
       ds.finish()
   }
 }

@@ -2,16 +2,17 @@
 // @generated
 extern crate alloc;
 
+use crate::generated::admin_generated::*;
 use crate::generated::peer_generated::*;
 use crate::generated::common_generated::*;
 
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CONTROLLER_KIND: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CONTROLLER_KIND: u16 = 1209;
+pub const ENUM_MAX_CONTROLLER_KIND: u16 = 1211;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CONTROLLER_KIND: [ControllerKind; 11] = [
+pub const ENUM_VALUES_CONTROLLER_KIND: [ControllerKind; 13] = [
   ControllerKind::None,
   ControllerKind::Commands,
   ControllerKind::CommandsTaken,
@@ -23,6 +24,8 @@ pub const ENUM_VALUES_CONTROLLER_KIND: [ControllerKind; 11] = [
   ControllerKind::DeleteTopic,
   ControllerKind::TopicAnswer,
   ControllerKind::IdInUse,
+  ControllerKind::Administer,
+  ControllerKind::Administered,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -41,9 +44,11 @@ impl ControllerKind {
   pub const DeleteTopic: Self = Self(1207);
   pub const TopicAnswer: Self = Self(1208);
   pub const IdInUse: Self = Self(1209);
+  pub const Administer: Self = Self(1210);
+  pub const Administered: Self = Self(1211);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 1209;
+  pub const ENUM_MAX: u16 = 1211;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::None,
     Self::Commands,
@@ -56,6 +61,8 @@ impl ControllerKind {
     Self::DeleteTopic,
     Self::TopicAnswer,
     Self::IdInUse,
+    Self::Administer,
+    Self::Administered,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -71,6 +78,8 @@ impl ControllerKind {
       Self::DeleteTopic => Some("DeleteTopic"),
       Self::TopicAnswer => Some("TopicAnswer"),
       Self::IdInUse => Some("IdInUse"),
+      Self::Administer => Some("Administer"),
+      Self::Administered => Some("Administered"),
       _ => None,
     }
   }
@@ -372,6 +381,8 @@ impl<'a> BrokerAddresses<'a> {
   pub const VT_PEER: ::flatbuffers::VOffsetT = 8;
   pub const VT_RACK: ::flatbuffers::VOffsetT = 10;
   pub const VT_SHARDS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_HOLDS_PARTITIONS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_SHUTTING_DOWN: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -388,6 +399,8 @@ impl<'a> BrokerAddresses<'a> {
     if let Some(x) = args.listeners { builder.add_listeners(x); }
     builder.add_id(args.id);
     builder.add_shards(args.shards);
+    builder.add_shutting_down(args.shutting_down);
+    builder.add_holds_partitions(args.holds_partitions);
     builder.finish()
   }
 
@@ -428,6 +441,20 @@ impl<'a> BrokerAddresses<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u16>(BrokerAddresses::VT_SHARDS, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn holds_partitions(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(BrokerAddresses::VT_HOLDS_PARTITIONS, Some(true)).unwrap()}
+  }
+  #[inline]
+  pub fn shutting_down(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(BrokerAddresses::VT_SHUTTING_DOWN, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for BrokerAddresses<'_> {
@@ -441,6 +468,8 @@ impl ::flatbuffers::Verifiable for BrokerAddresses<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("peer", Self::VT_PEER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("rack", Self::VT_RACK, false)?
      .visit_field::<u16>("shards", Self::VT_SHARDS, false)?
+     .visit_field::<bool>("holds_partitions", Self::VT_HOLDS_PARTITIONS, false)?
+     .visit_field::<bool>("shutting_down", Self::VT_SHUTTING_DOWN, false)?
      .finish();
     Ok(())
   }
@@ -451,6 +480,8 @@ pub struct BrokerAddressesArgs<'a> {
     pub peer: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
     pub rack: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub shards: u16,
+    pub holds_partitions: bool,
+    pub shutting_down: bool,
 }
 impl<'a> Default for BrokerAddressesArgs<'a> {
   #[inline]
@@ -461,6 +492,8 @@ impl<'a> Default for BrokerAddressesArgs<'a> {
       peer: None,
       rack: None,
       shards: 0,
+      holds_partitions: true,
+      shutting_down: false,
     }
   }
 }
@@ -491,6 +524,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerAddressesBuilder<'a, 'b
     self.fbb_.push_slot::<u16>(BrokerAddresses::VT_SHARDS, shards, 0);
   }
   #[inline]
+  pub fn add_holds_partitions(&mut self, holds_partitions: bool) {
+    self.fbb_.push_slot::<bool>(BrokerAddresses::VT_HOLDS_PARTITIONS, holds_partitions, true);
+  }
+  #[inline]
+  pub fn add_shutting_down(&mut self, shutting_down: bool) {
+    self.fbb_.push_slot::<bool>(BrokerAddresses::VT_SHUTTING_DOWN, shutting_down, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerAddressesBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     BrokerAddressesBuilder {
@@ -513,6 +554,123 @@ impl ::core::fmt::Debug for BrokerAddresses<'_> {
       ds.field("peer", &self.peer());
       ds.field("rack", &self.rack());
       ds.field("shards", &self.shards());
+      ds.field("holds_partitions", &self.holds_partitions());
+      ds.field("shutting_down", &self.shutting_down());
+      ds.finish()
+  }
+}
+pub enum BrokerSettingsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Settings that were changed at run time.
+pub struct BrokerSettings<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for BrokerSettings<'a> {
+  type Inner = BrokerSettings<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> BrokerSettings<'a> {
+  pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SETTINGS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    BrokerSettings { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BrokerSettingsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<BrokerSettings<'bldr>> {
+    let mut builder = BrokerSettingsBuilder::new(_fbb);
+    if let Some(x) = args.settings { builder.add_settings(x); }
+    builder.add_broker(args.broker);
+    builder.finish()
+  }
+
+
+  /// -1 for every broker.
+  #[inline]
+  pub fn broker(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(BrokerSettings::VT_BROKER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn settings(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting>>>>(BrokerSettings::VT_SETTINGS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for BrokerSettings<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("broker", Self::VT_BROKER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Setting>>>>("settings", Self::VT_SETTINGS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BrokerSettingsArgs<'a> {
+    pub broker: i32,
+    pub settings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting<'a>>>>>,
+}
+impl<'a> Default for BrokerSettingsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BrokerSettingsArgs {
+      broker: 0,
+      settings: None,
+    }
+  }
+}
+
+pub struct BrokerSettingsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerSettingsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_broker(&mut self, broker: i32) {
+    self.fbb_.push_slot::<i32>(BrokerSettings::VT_BROKER, broker, 0);
+  }
+  #[inline]
+  pub fn add_settings(&mut self, settings: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Setting<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(BrokerSettings::VT_SETTINGS, settings);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerSettingsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BrokerSettingsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<BrokerSettings<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for BrokerSettings<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("BrokerSettings");
+      ds.field("broker", &self.broker());
+      ds.field("settings", &self.settings());
       ds.finish()
   }
 }
@@ -633,6 +791,8 @@ impl<'a> UpdateMetadata<'a> {
   pub const VT_BROKERS: ::flatbuffers::VOffsetT = 8;
   pub const VT_TOPICS: ::flatbuffers::VOffsetT = 10;
   pub const VT_DELETED: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SETTINGS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_UNCLEAN_ELECTIONS: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -644,7 +804,9 @@ impl<'a> UpdateMetadata<'a> {
     args: &'args UpdateMetadataArgs<'args>
   ) -> ::flatbuffers::WIPOffset<UpdateMetadata<'bldr>> {
     let mut builder = UpdateMetadataBuilder::new(_fbb);
+    builder.add_unclean_elections(args.unclean_elections);
     builder.add_revision(args.revision);
+    if let Some(x) = args.settings { builder.add_settings(x); }
     if let Some(x) = args.deleted { builder.add_deleted(x); }
     if let Some(x) = args.topics { builder.add_topics(x); }
     if let Some(x) = args.brokers { builder.add_brokers(x); }
@@ -692,6 +854,21 @@ impl<'a> UpdateMetadata<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DeletedTopic>>>>(UpdateMetadata::VT_DELETED, None)}
   }
+  /// All of them.
+  #[inline]
+  pub fn settings(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerSettings<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerSettings>>>>(UpdateMetadata::VT_SETTINGS, None)}
+  }
+  #[inline]
+  pub fn unclean_elections(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(UpdateMetadata::VT_UNCLEAN_ELECTIONS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for UpdateMetadata<'_> {
@@ -705,6 +882,8 @@ impl ::flatbuffers::Verifiable for UpdateMetadata<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerAddresses>>>>("brokers", Self::VT_BROKERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TopicState>>>>("topics", Self::VT_TOPICS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<DeletedTopic>>>>("deleted", Self::VT_DELETED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerSettings>>>>("settings", Self::VT_SETTINGS, false)?
+     .visit_field::<u64>("unclean_elections", Self::VT_UNCLEAN_ELECTIONS, false)?
      .finish();
     Ok(())
   }
@@ -715,6 +894,8 @@ pub struct UpdateMetadataArgs<'a> {
     pub brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerAddresses<'a>>>>>,
     pub topics: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TopicState<'a>>>>>,
     pub deleted: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DeletedTopic<'a>>>>>,
+    pub settings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerSettings<'a>>>>>,
+    pub unclean_elections: u64,
 }
 impl<'a> Default for UpdateMetadataArgs<'a> {
   #[inline]
@@ -725,6 +906,8 @@ impl<'a> Default for UpdateMetadataArgs<'a> {
       brokers: None,
       topics: None,
       deleted: None,
+      settings: None,
+      unclean_elections: 0,
     }
   }
 }
@@ -755,6 +938,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UpdateMetadataBuilder<'a, 'b,
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UpdateMetadata::VT_DELETED, deleted);
   }
   #[inline]
+  pub fn add_settings(&mut self, settings: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<BrokerSettings<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UpdateMetadata::VT_SETTINGS, settings);
+  }
+  #[inline]
+  pub fn add_unclean_elections(&mut self, unclean_elections: u64) {
+    self.fbb_.push_slot::<u64>(UpdateMetadata::VT_UNCLEAN_ELECTIONS, unclean_elections, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UpdateMetadataBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     UpdateMetadataBuilder {
@@ -777,6 +968,8 @@ impl ::core::fmt::Debug for UpdateMetadata<'_> {
       ds.field("brokers", &self.brokers());
       ds.field("topics", &self.topics());
       ds.field("deleted", &self.deleted());
+      ds.field("settings", &self.settings());
+      ds.field("unclean_elections", &self.unclean_elections());
       ds.finish()
   }
 }
@@ -1892,6 +2085,234 @@ impl ::core::fmt::Debug for TopicAnswer<'_> {
       ds.field("code", &self.code());
       ds.field("message", &self.message());
       ds.field("id", &self.id());
+      ds.finish()
+  }
+}
+pub enum AdministerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Any broker to the controller, repeated until `Administered`.
+pub struct Administer<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Administer<'a> {
+  type Inner = Administer<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Administer<'a> {
+  pub const VT_REQUEST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ADMIN: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Administer { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AdministerArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Administer<'bldr>> {
+    let mut builder = AdministerBuilder::new(_fbb);
+    builder.add_request(args.request);
+    if let Some(x) = args.admin { builder.add_admin(x); }
+    builder.finish()
+  }
+
+
+  /// Random. The quorum remembers it, so that a repeat changes nothing.
+  #[inline]
+  pub fn request(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Administer::VT_REQUEST, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn admin(&self) -> Option<AdminRequest<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<AdminRequest>>(Administer::VT_ADMIN, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Administer<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("request", Self::VT_REQUEST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<AdminRequest>>("admin", Self::VT_ADMIN, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AdministerArgs<'a> {
+    pub request: u64,
+    pub admin: Option<::flatbuffers::WIPOffset<AdminRequest<'a>>>,
+}
+impl<'a> Default for AdministerArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AdministerArgs {
+      request: 0,
+      admin: None,
+    }
+  }
+}
+
+pub struct AdministerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdministerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_request(&mut self, request: u64) {
+    self.fbb_.push_slot::<u64>(Administer::VT_REQUEST, request, 0);
+  }
+  #[inline]
+  pub fn add_admin(&mut self, admin: ::flatbuffers::WIPOffset<AdminRequest<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<AdminRequest>>(Administer::VT_ADMIN, admin);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdministerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AdministerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Administer<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Administer<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Administer");
+      ds.field("request", &self.request());
+      ds.field("admin", &self.admin());
+      ds.finish()
+  }
+}
+pub enum AdministeredOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Administered<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Administered<'a> {
+  type Inner = Administered<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Administered<'a> {
+  pub const VT_REQUEST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RESPONSE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Administered { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AdministeredArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Administered<'bldr>> {
+    let mut builder = AdministeredBuilder::new(_fbb);
+    builder.add_request(args.request);
+    if let Some(x) = args.response { builder.add_response(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn request(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Administered::VT_REQUEST, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn response(&self) -> Option<AdminResponse<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<AdminResponse>>(Administered::VT_RESPONSE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Administered<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("request", Self::VT_REQUEST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<AdminResponse>>("response", Self::VT_RESPONSE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AdministeredArgs<'a> {
+    pub request: u64,
+    pub response: Option<::flatbuffers::WIPOffset<AdminResponse<'a>>>,
+}
+impl<'a> Default for AdministeredArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AdministeredArgs {
+      request: 0,
+      response: None,
+    }
+  }
+}
+
+pub struct AdministeredBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdministeredBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_request(&mut self, request: u64) {
+    self.fbb_.push_slot::<u64>(Administered::VT_REQUEST, request, 0);
+  }
+  #[inline]
+  pub fn add_response(&mut self, response: ::flatbuffers::WIPOffset<AdminResponse<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<AdminResponse>>(Administered::VT_RESPONSE, response);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdministeredBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AdministeredBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Administered<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Administered<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Administered");
+      ds.field("request", &self.request());
+      ds.field("response", &self.response());
       ds.finish()
   }
 }
