@@ -1,23 +1,21 @@
 //! The value in force for each setting, and where it comes from.
 
+use std::time::Duration;
+
 use millrace_wire::Setting;
 
 use super::Config;
-use super::table::{self, ROWS, Row};
-
-/// Topic settings of Kafka's that tools look for, with the only value that each has here.
-const FIXED: [(&str, &str); 5] = [
-    ("cleanup.policy", "delete"),
-    ("compression.type", "producer"),
-    ("message.timestamp.type", "CreateTime"),
-    ("retention.bytes", "-1"),
-    ("retention.ms", "-1"),
-];
+use super::table::{self, ROWS, Reach, Row};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Topic,
+    /// Set for this broker while the cluster ran.
     Broker,
+    /// Set for every broker while the cluster ran.
+    Cluster,
+    /// Given at start-up.
+    File,
     Default,
 }
 
@@ -33,12 +31,29 @@ pub struct Described {
     pub name: &'static str,
     /// The value in force, then those that it overrides. Never empty.
     pub layers: Vec<Layer>,
+    /// Whether a change needs a restart.
+    pub read_only: bool,
 }
 
 impl Config {
     pub fn describe_broker(&self) -> Vec<Described> {
         let replicas = self.default_replication_factor as usize;
-        ROWS.iter().map(|row| Described { name: row.name, layers: self.layers(row, replicas) }).collect()
+        let describe = |row: &Row| Described {
+            name: row.name,
+            layers: self.layers(row, replicas),
+            read_only: row.reach() == Reach::Restart,
+        };
+        ROWS.iter().filter(|row| row.reach() != Reach::Topic).map(describe).collect()
+    }
+
+    /// Only what was set for every broker while the cluster ran.
+    pub fn describe_cluster(&self) -> Vec<Described> {
+        let mut settings = self.describe_broker();
+        settings.retain_mut(|setting| {
+            setting.layers.retain(|layer| layer.source == Source::Cluster);
+            !setting.layers.is_empty()
+        });
+        settings
     }
 
     /// `settings` are the topic's own.
@@ -46,36 +61,39 @@ impl Config {
         let describe = |row: &Row| {
             let name = row.topic?;
             let own = settings.iter().rfind(|setting| setting.name == name);
+            let own = own.filter(|setting| !setting.value.trim().is_empty() || row.default.is_some());
             let own = own.map(|setting| Layer { name, value: Some(setting.value.clone()), source: Source::Topic });
-            Some(Described { name, layers: own.into_iter().chain(self.layers(row, replicas)).collect() })
+            let layers = own.into_iter().chain(self.layers(row, replicas)).collect();
+            Some(Described { name, layers, read_only: false })
         };
-        let fixed = FIXED.map(|(name, value)| Described {
-            name,
-            layers: vec![Layer { name, value: Some(value.to_owned()), source: Source::Default }],
-        });
-        ROWS.iter().filter_map(describe).chain(fixed).collect()
+        ROWS.iter().filter_map(describe).collect()
     }
 
     fn layers(&self, row: &Row, replicas: usize) -> Vec<Layer> {
         let layer = |value, source| Layer { name: row.name, value, source };
-        let given = self.given.get(row.name).map(|text| layer(Some(text.clone()), Source::Broker));
-        let default = row.default.map(str::to_owned);
-        let default = match given {
-            Some(_) => default.map(Some),
-            None => Some(default.or_else(|| self.derived(row, replicas))),
-        };
-        given.into_iter().chain(default.map(|value| layer(value, Source::Default))).collect()
+        let given = |(source, texts): &(Source, super::Texts)| Some(layer(Some(texts.get(row.name)?.clone()), *source));
+        let mut layers: Vec<_> = self.given.iter().filter_map(given).collect();
+        match row.default {
+            Some(default) => layers.push(layer(Some(default.to_owned()), Source::Default)),
+            None if layers.is_empty() => layers.push(layer(self.derived(row, replicas), Source::Default)),
+            None => {}
+        }
+        layers
     }
 
     /// The value of a setting that was not given and follows from others.
     fn derived(&self, row: &Row, replicas: usize) -> Option<String> {
         let advertised = self.listeners.iter().map(|listener| format!("{}://{}", listener.name, listener.advertised));
-        Some(match row.name {
-            name if name == table::ROLL_MS.row.name => self.topic_defaults.segment_age.as_millis().to_string(),
-            name if name == table::MIN_ISR.row.name => self.topic_defaults.min_isr(replicas).to_string(),
-            name if name == table::REPLICATION_FACTOR.row.name => self.default_replication_factor.to_string(),
-            name if name == table::ADVERTISED.row.name => advertised.collect::<Vec<_>>().join(","),
-            _ => return None,
+        let millis = |time: Option<Duration>| time.map_or("-1".to_owned(), |time| time.as_millis().to_string());
+        let is = |other: Row| row.name == other.name;
+        Some(match () {
+            () if is(table::ROLL_MS.row) => millis(Some(self.topic_defaults.segment_age)),
+            () if is(table::RETENTION_MS.row) => millis(self.topic_defaults.retention),
+            () if is(table::MIN_ISR.row) => self.topic_defaults.min_isr(replicas).to_string(),
+            () if is(table::REPLICATION_FACTOR.row) => self.default_replication_factor.to_string(),
+            () if is(table::OFFSETS_REPLICATION_FACTOR.row) => self.groups.offsets_replication_factor.to_string(),
+            () if is(table::ADVERTISED.row) => advertised.collect::<Vec<_>>().join(","),
+            () => return None,
         })
     }
 }

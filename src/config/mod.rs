@@ -1,7 +1,9 @@
 //! A broker's settings, and those that a topic can override.
 
 mod describe;
+mod groups;
 mod listeners;
+mod live;
 mod properties;
 mod table;
 #[cfg(test)]
@@ -15,11 +17,13 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use millrace_wire::{BrokerId, Endpoint};
+use millrace_wire::{BrokerId, Endpoint, ErrorCode, Refusal};
 
 pub use describe::{Described, Layer, Source};
+pub use groups::GroupSettings;
 pub use listeners::Listener;
-pub use topic::{Durability, TopicSettings};
+pub use live::{Alteration, Operation, alter};
+pub use topic::{Cleanup, Durability, TopicSettings};
 use values::{Scope, Values};
 
 /// Names the setting, where it was given, and what to do about it.
@@ -27,8 +31,14 @@ use values::{Scope, Values};
 #[error("{0}")]
 pub struct ConfigError(String);
 
+impl From<ConfigError> for Refusal {
+    fn from(error: ConfigError) -> Self {
+        ErrorCode::INVALID_CONFIG.because(error.0)
+    }
+}
+
 /// One broker's settings, checked and with every default filled in. `docs/configuration.md` describes them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub broker_id: BrokerId,
     /// Where clients are accepted. Never empty.
@@ -37,6 +47,10 @@ pub struct Config {
     pub peer_listener: Endpoint,
     /// Sorted by id, and never empty.
     pub voters: Vec<(BrokerId, Endpoint)>,
+    /// Peer addresses through which a running cluster is joined.
+    pub bootstrap_servers: Vec<Endpoint>,
+    /// False for a broker that only votes.
+    pub holds_partitions: bool,
     pub rack: Option<String>,
     pub log_dir: PathBuf,
     /// Equal to `log_dir` unless it was moved.
@@ -55,10 +69,28 @@ pub struct Config {
     pub client_memory_bytes: usize,
     /// For each shard: the tail cache.
     pub cache_bytes: usize,
+    pub auto_leader_rebalance: bool,
+    pub leader_imbalance_check_interval: Duration,
+    pub controlled_shutdown: bool,
+    /// Bytes a second sent to the replicas that reassignments are adding.
+    pub leader_throttled_rate: Option<u64>,
+    /// Bytes a second that such replicas fetch.
+    pub follower_throttled_rate: Option<u64>,
+    pub retention_check_interval: Duration,
+    pub cleaner_enable: bool,
+    pub cleaner_backoff: Duration,
+    /// For the whole broker.
+    pub cleaner_buffer_bytes: usize,
+    /// For the whole broker. None is no limit.
+    pub cleaner_bytes_per_second: Option<u64>,
+    pub groups: GroupSettings,
     pub topic_defaults: TopicSettings,
-    /// The settings that were given, as they were written.
-    pub given: BTreeMap<&'static str, String>,
+    /// The settings that were given in each place, as they were written. The first place wins.
+    pub given: Vec<(Source, Texts)>,
 }
+
+/// Values by the name of their setting.
+pub type Texts = BTreeMap<&'static str, String>;
 
 /// Where shards run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,6 +139,8 @@ impl Config {
             )));
         }
         let log_dir = values.get(&table::LOG_DIRS)?;
+        let bootstrap_servers = values.given(&table::BOOTSTRAP_SERVERS)?.unwrap_or_default();
+        let replicas = voters.len().max(bootstrap_servers.len()).min(3) as i16;
         Ok(Self {
             broker_id,
             listeners,
@@ -119,15 +153,28 @@ impl Config {
             session_timeout: values.get(&table::SESSION_TIMEOUT)?,
             replica_lag_max: values.get(&table::REPLICA_LAG_MAX)?,
             num_partitions: values.get(&table::NUM_PARTITIONS)?,
-            default_replication_factor: values.given(&table::REPLICATION_FACTOR)?.unwrap_or(voters.len().min(3) as i16),
+            default_replication_factor: values.given(&table::REPLICATION_FACTOR)?.unwrap_or(replicas),
             voters,
+            bootstrap_servers,
+            holds_partitions: values.get(&table::HOLDS_PARTITIONS)?,
             auto_create_topics: values.get(&table::AUTO_CREATE_TOPICS)?,
             delete_topic_enable: values.get(&table::DELETE_TOPIC_ENABLE)?,
             request_max_bytes: values.get(&table::REQUEST_MAX_BYTES)?,
             client_memory_bytes: values.get(&table::CLIENT_MEMORY_BYTES)?,
             cache_bytes: values.get(&table::CACHE_BYTES)?,
+            auto_leader_rebalance: values.get(&table::AUTO_LEADER_REBALANCE)?,
+            leader_imbalance_check_interval: values.get(&table::LEADER_IMBALANCE_CHECK)?,
+            controlled_shutdown: values.get(&table::CONTROLLED_SHUTDOWN)?,
+            leader_throttled_rate: values.given(&table::LEADER_THROTTLE)?,
+            follower_throttled_rate: values.given(&table::FOLLOWER_THROTTLE)?,
+            retention_check_interval: values.get(&table::RETENTION_CHECK)?,
+            cleaner_enable: values.get(&table::CLEANER_ENABLE)?,
+            cleaner_backoff: values.get(&table::CLEANER_BACKOFF)?,
+            cleaner_buffer_bytes: values.get(&table::CLEANER_BUFFER_BYTES)?,
+            cleaner_bytes_per_second: values.given(&table::CLEANER_RATE)?.flatten(),
+            groups: GroupSettings::resolve(values, replicas)?,
             topic_defaults: TopicSettings::resolve(values, None)?,
-            given: values.texts(),
+            given: vec![(Source::File, values.texts())],
         })
     }
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use millrace_wire::{BrokerId, Endpoint};
 
-use super::value::{self, Parsed, hours, milliseconds, number};
-use super::{Cpus, Durability, listeners};
+use super::value::{self, Parsed, hours, limit, milliseconds, minutes, number, seconds};
+use super::{Cleanup, Cpus, Durability, listeners};
 
 const INT_MAX: u64 = i32::MAX as u64;
+const LONG_MAX: u64 = i64::MAX as u64;
 const MIB: u64 = 1 << 20;
 const HOUR_MS: u64 = 3_600_000;
 
@@ -20,6 +21,28 @@ pub(super) struct Row {
     pub topic: Option<&'static str>,
     /// None if it follows from other settings, as its description says.
     pub default: Option<&'static str>,
+    reach: Option<Reach>,
+    /// Parses a value and drops it.
+    pub check: fn(&str) -> Parsed<()>,
+}
+
+/// Where a setting can be given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    /// At start-up.
+    Restart,
+    /// Also while the cluster runs, for all of it or for one broker.
+    Live,
+    /// Also while the cluster runs, for all of it alone, since brokers must agree on it.
+    Cluster,
+    /// On a topic alone.
+    Topic,
+}
+
+impl Row {
+    pub fn reach(&self) -> Reach {
+        self.reach.unwrap_or(if self.topic.is_some() { Reach::Live } else { Reach::Restart })
+    }
 }
 
 pub(super) struct Key<T> {
@@ -28,10 +51,14 @@ pub(super) struct Key<T> {
 }
 
 macro_rules! table {
-    ($($(#[doc = $about:literal])+ $key:ident: $type:ty = $name:literal $(, $field:ident $text:literal)* => $parse:expr;)*) => {
+    ($($(#[doc = $about:literal])+ $key:ident: $type:ty = $name:literal $(, $field:ident $text:expr)* => $parse:expr;)*) => {
         $(
             $(#[doc = $about])+
-            pub(super) const $key: Key<$type> = Key { row: Row { name: $name, $($field: Some($text),)* ..BLANK }, parse: $parse };
+            pub(super) const $key: Key<$type> = {
+                const PARSE: fn(&str) -> Parsed<$type> = $parse;
+                let row = Row { name: $name, $($field: Some($text),)* check: |text| PARSE(text).map(drop), ..BLANK };
+                Key { row, parse: PARSE }
+            };
         )*
         pub(super) const ROWS: &[Row] = &[$($key.row),*];
         /// In the order of `ROWS`.
@@ -40,7 +67,7 @@ macro_rules! table {
     };
 }
 
-const BLANK: Row = Row { name: "", alias: None, topic: None, default: None };
+const BLANK: Row = Row { name: "", alias: None, topic: None, default: None, reach: None, check: |_| Ok(()) };
 
 table! {
     /// Unique in the cluster, and fixed for the life of the data directory.
@@ -56,10 +83,14 @@ table! {
     CONTROLLER_LISTENERS: Vec<String> = "controller.listener.names" => listeners::names;
     /// The quorum's 1, 3 or 5 voters, as `ID@HOST:PORT,...`, the same on every broker. By default this broker alone.
     VOTERS: Vec<(BrokerId, Endpoint)> = "controller.quorum.voters" => value::voters;
+    /// Peer addresses of some of the quorum's voters, as `HOST:PORT,...`, for a broker that joins a running cluster.
+    BOOTSTRAP_SERVERS: Vec<Endpoint> = "controller.quorum.bootstrap.servers" => value::endpoints;
+    /// `controller` alone makes a broker that is given no partitions. It is the quorum's membership that says who votes.
+    HOLDS_PARTITIONS: bool = "process.roles", default "broker,controller" => value::holds_partitions;
     /// Where other brokers connect, as `HOST:PORT`. By default a voter's entry in `controller.quorum.voters`, or a
     /// free loopback port if that is not set. A broker that is not a voter must set it.
     PEER_LISTENER: Endpoint = "peer.listener" => listeners::peer;
-    /// A label that is shown with the broker's registration.
+    /// Where the broker stands. A partition's replicas are spread over racks.
     RACK: String = "broker.rack" => |text| Ok(text.to_owned());
     /// The data directory: only one. A relative path starts at the working directory.
     LOG_DIRS: PathBuf = "log.dirs", alias "log.dir", default "data" => value::directory;
@@ -75,26 +106,84 @@ table! {
     /// How long a follower may be behind before it leaves the ISR.
     REPLICA_LAG_MAX: Duration = "replica.lag.time.max.ms", default "5000" => |text| milliseconds(text, 100..=INT_MAX);
     /// Partitions of a topic that is created without a count.
-    NUM_PARTITIONS: i32 = "num.partitions", default "1" => |text| number(text, 1..=INT_MAX);
+    NUM_PARTITIONS: i32 = "num.partitions", default "1", reach Reach::Live => |text| number(text, 1..=INT_MAX);
     /// Replicas of a topic that is created without a count. By default the number of voters, up to 3.
-    REPLICATION_FACTOR: i16 = "default.replication.factor" => |text| number(text, 1..=i16::MAX as u64);
+    REPLICATION_FACTOR: i16 = "default.replication.factor", reach Reach::Live
+        => |text| number(text, 1..=i16::MAX as u64);
     /// Whether a client that asks for a missing topic may create it.
-    AUTO_CREATE_TOPICS: bool = "auto.create.topics.enable", default "true" => value::boolean;
+    AUTO_CREATE_TOPICS: bool = "auto.create.topics.enable", default "true", reach Reach::Live => value::boolean;
     /// Whether topics can be deleted.
-    DELETE_TOPIC_ENABLE: bool = "delete.topic.enable", default "false" => value::boolean;
+    DELETE_TOPIC_ENABLE: bool = "delete.topic.enable", default "false", reach Reach::Live => value::boolean;
     /// The largest request that a client may send.
     REQUEST_MAX_BYTES: usize = "socket.request.max.bytes", default "104857600" => |text| number(text, 1024..=INT_MAX);
     /// Memory of each shard for requests that have been read and not yet answered. Beyond it, clients are not read.
     CLIENT_MEMORY_BYTES: usize = "shard.request.memory.bytes", default "67108864" => |text| number(text, MIB..=MIB << 20);
     /// Memory of each shard for the newest batches, which are fetched without reading the disk.
     CACHE_BYTES: usize = "shard.cache.bytes", default "134217728" => |text| number(text, 0..=MIB << 20);
+    /// Whether leaderships go back to each partition's first replica once it is in sync.
+    AUTO_LEADER_REBALANCE: bool = "auto.leader.rebalance.enable", default "true", reach Reach::Live => value::boolean;
+    /// How often that is checked.
+    LEADER_IMBALANCE_CHECK: Duration = "leader.imbalance.check.interval.seconds", default "300", reach Reach::Live
+        => |text| seconds(text, 1..=INT_MAX);
+    /// Whether a broker hands over its leaderships before it stops on SIGTERM.
+    CONTROLLED_SHUTDOWN: bool = "controlled.shutdown.enable", default "true", reach Reach::Live => value::boolean;
+    /// Bytes a second that a broker sends to the replicas that reassignments are adding. By default unlimited.
+    LEADER_THROTTLE: u64 = "leader.replication.throttled.rate", reach Reach::Live => |text| number(text, 1..=LONG_MAX);
+    /// Bytes a second that such replicas fetch on a broker. By default unlimited.
+    FOLLOWER_THROTTLE: u64 = "follower.replication.throttled.rate", reach Reach::Live
+        => |text| number(text, 1..=LONG_MAX);
+    /// No effect, since a broker has one data directory.
+    LOG_DIRS_THROTTLE: u64 = "replica.alter.log.dirs.io.max.bytes.per.second", reach Reach::Live
+        => |text| number(text, 0..=LONG_MAX);
+    /// How often segments are checked against `retention.ms` and `retention.bytes`.
+    RETENTION_CHECK: Duration = "log.retention.check.interval.ms", default "300000", reach Reach::Live
+        => |text| milliseconds(text, 1..=LONG_MAX);
+    /// Whether compacted topics are compacted. Without it they, and the committed offsets, grow for ever.
+    CLEANER_ENABLE: bool = "log.cleaner.enable", default "true", reach Reach::Live => value::boolean;
+    /// How long the cleaner rests when it finds nothing to compact.
+    CLEANER_BACKOFF: Duration = "log.cleaner.backoff.ms", default "15000", reach Reach::Live
+        => |text| milliseconds(text, 0..=LONG_MAX);
+    /// Memory for the cleaner's table of keys. A log with more keys than fit takes several passes.
+    CLEANER_BUFFER_BYTES: usize = "log.cleaner.dedupe.buffer.size", default "134217728", reach Reach::Live
+        => |text| number(text, 1024..=MIB << 20);
+    /// Bytes a second that the cleaner reads and writes. By default unlimited.
+    CLEANER_RATE: Option<u64> = "log.cleaner.io.max.bytes.per.second", reach Reach::Live => value::rate;
+
+    /// Partitions of `__consumer_offsets`, which are fixed once it exists.
+    OFFSETS_PARTITIONS: i32 = "offsets.topic.num.partitions", default "50" => |text| number(text, 1..=INT_MAX);
+    /// Its replicas. It is not created with fewer. By default the number of voters, up to 3.
+    OFFSETS_REPLICATION_FACTOR: i16 = "offsets.topic.replication.factor" => |text| number(text, 1..=i16::MAX as u64);
+    /// Its `segment.bytes`. The newest segment is never compacted, so a small one is quick to replay.
+    OFFSETS_SEGMENT_BYTES: u64 = "offsets.topic.segment.bytes", default "8388608" => |text| number(text, 1024..=INT_MAX);
+    /// How long committed offsets outlive the last member of their group.
+    OFFSETS_RETENTION: Duration = "offsets.retention.minutes", default "10080" => |text| minutes(text, 1..=INT_MAX);
+    /// How often that is checked.
+    OFFSETS_RETENTION_CHECK: Duration = "offsets.retention.check.interval.ms", default "600000"
+        => |text| milliseconds(text, 1..=LONG_MAX);
+    /// How long a commit may wait for its replicas.
+    OFFSETS_COMMIT_TIMEOUT: Duration = "offsets.commit.timeout.ms", default "5000"
+        => |text| milliseconds(text, 1..=INT_MAX);
+    /// The longest text that may be committed with an offset.
+    OFFSET_METADATA_MAX_BYTES: usize = "offset.metadata.max.bytes", default "4096"
+        => |text| number(text, 0..=i16::MAX as u64);
+    /// The shortest session timeout that a group's member may ask for.
+    GROUP_MIN_SESSION: Duration = "group.min.session.timeout.ms", default "6000" => |text| milliseconds(text, 0..=INT_MAX);
+    /// The longest.
+    GROUP_MAX_SESSION: Duration = "group.max.session.timeout.ms", default "1800000"
+        => |text| milliseconds(text, 1..=INT_MAX);
+    /// How long an empty group waits for more members before its first assignment.
+    GROUP_INITIAL_DELAY: Duration = "group.initial.rebalance.delay.ms", default "3000"
+        => |text| milliseconds(text, 0..=INT_MAX);
+    /// The most members in a group.
+    GROUP_MAX_SIZE: usize = "group.max.size", default "2147483647" => |text| number(text, 1..=INT_MAX);
 
     /// When a replica counts a record as stored. `fsync`: once it is synced, which survives power loss. `written`: once
     /// its write has completed, which survives a killed process.
     DURABILITY: Durability = "durability", topic "durability", default "fsync" => value::durability;
     /// With fewer replicas in sync, acks=all is refused and nothing is committed. It is capped at the topic's replicas.
     /// By default 2 for a topic with three or more, else 1.
-    MIN_ISR: usize = "min.insync.replicas", topic "min.insync.replicas" => |text| number(text, 1..=INT_MAX);
+    MIN_ISR: usize = "min.insync.replicas", topic "min.insync.replicas", reach Reach::Cluster
+        => |text| number(text, 1..=INT_MAX);
     /// The largest record batch, after compression.
     MESSAGE_MAX_BYTES: usize = "message.max.bytes", topic "max.message.bytes", default "1048588"
         => |text| number(text, 0..=100 * MIB);
@@ -102,10 +191,56 @@ table! {
     SEGMENT_BYTES: u64 = "log.segment.bytes", topic "segment.bytes", default "1073741824"
         => |text| number(text, 1024..=INT_MAX);
     /// The age at which a new segment is begun. By default `log.roll.hours`.
-    ROLL_MS: Duration = "log.roll.ms", topic "segment.ms" => |text| milliseconds(text, 1..=i64::MAX as u64);
+    ROLL_MS: Duration = "log.roll.ms", topic "segment.ms" => |text| milliseconds(text, 1..=LONG_MAX);
     /// Used if `log.roll.ms` is not set.
     ROLL_HOURS: Duration = "log.roll.hours", default "168" => |text| hours(text, 1..=INT_MAX);
     /// Bytes of batches between two entries of a segment's index.
     INDEX_INTERVAL: u32 = "log.index.interval.bytes", topic "index.interval.bytes", default "4096"
         => |text| number(text, 0..=INT_MAX);
+    /// `delete` removes old segments, and `compact` keeps the newest record of each key. Both may be listed.
+    CLEANUP: Cleanup = "log.cleanup.policy", topic "cleanup.policy", default "delete" => value::cleanup;
+    /// The age of its newest record at which a segment is deleted, or -1 for never. By default `log.retention.minutes`.
+    RETENTION_MS: Option<Duration> = "log.retention.ms", topic "retention.ms"
+        => |text| limit(text, |text| milliseconds(text, 0..=LONG_MAX));
+    /// Used if `log.retention.ms` is not set. By default `log.retention.hours`.
+    RETENTION_MINUTES: Option<Duration> = "log.retention.minutes" => |text| limit(text, |text| minutes(text, 1..=INT_MAX));
+    /// Used if neither of those is set.
+    RETENTION_HOURS: Option<Duration> = "log.retention.hours", default "168"
+        => |text| limit(text, |text| hours(text, 1..=INT_MAX));
+    /// A partition's oldest segment is deleted if this many bytes remain without it. -1 is no limit.
+    RETENTION_BYTES: Option<u64> = "log.retention.bytes", topic "retention.bytes", default "-1"
+        => |text| limit(text, |text| number(text, 0..=LONG_MAX));
+    /// How long compaction keeps a tombstone.
+    DELETE_RETENTION: Duration = "log.cleaner.delete.retention.ms", topic "delete.retention.ms", default "86400000"
+        => |text| milliseconds(text, 0..=LONG_MAX);
+    /// Younger records are not compacted.
+    MIN_COMPACTION_LAG: Duration = "log.cleaner.min.compaction.lag.ms", topic "min.compaction.lag.ms", default "0"
+        => |text| milliseconds(text, 0..=LONG_MAX);
+    /// Older records are compacted whatever `min.cleanable.dirty.ratio` says.
+    MAX_COMPACTION_LAG: Duration = "log.cleaner.max.compaction.lag.ms", topic "max.compaction.lag.ms",
+        default "9223372036854775807" => |text| milliseconds(text, 1..=LONG_MAX);
+    /// A log is compacted once this share of its bytes has not been.
+    MIN_DIRTY_RATIO: f64 = "log.cleaner.min.cleanable.ratio", topic "min.cleanable.dirty.ratio", default "0.5"
+        => value::ratio;
+    /// Whose clock a record's timestamp is from: the producer's (`CreateTime`) or the leader's (`LogAppendTime`).
+    LOG_APPEND_TIME: bool = "log.message.timestamp.type", topic "message.timestamp.type", default "CreateTime"
+        => value::is_log_append_time;
+    /// Under `CreateTime`, a record that is further behind the leader's clock is refused.
+    TIMESTAMP_BEFORE_MAX: Duration = "log.message.timestamp.before.max.ms", topic "message.timestamp.before.max.ms",
+        default "9223372036854775807" => |text| milliseconds(text, 0..=LONG_MAX);
+    /// So is one that is further ahead of it.
+    TIMESTAMP_AFTER_MAX: Duration = "log.message.timestamp.after.max.ms", topic "message.timestamp.after.max.ms",
+        default "3600000" => |text| milliseconds(text, 0..=LONG_MAX);
+    /// Whether a replica that may lack acknowledged records leads when no other is alive.
+    UNCLEAN_ELECTION: bool = "unclean.leader.election.enable", topic "unclean.leader.election.enable", default "false"
+        => value::boolean;
+    /// No effect: the throttles apply to every replica that a reassignment is adding.
+    LEADER_THROTTLED: () = "leader.replication.throttled.replicas", topic "leader.replication.throttled.replicas",
+        default "", reach Reach::Topic => value::replicas;
+    /// Likewise.
+    FOLLOWER_THROTTLED: () = "follower.replication.throttled.replicas", topic "follower.replication.throttled.replicas",
+        default "", reach Reach::Topic => value::replicas;
 }
+
+/// The settings that are lists, to which items can be added one at a time.
+pub(super) const LISTS: [Row; 3] = [CLEANUP.row, LEADER_THROTTLED.row, FOLLOWER_THROTTLED.row];

@@ -71,7 +71,7 @@ fn a_bad_setting_is_named_with_its_fix() {
         (&["num.partition=3"], "did you mean num.partitions?"),
         (&["LOG_DIRS=x"], "did you mean log.dirs?"),
         (&["segment.bytes=4096"], "did you mean log.segment.bytes?"),
-        (&["zookeeper.connect=z", "log.retention.ms=1"], "\"log.retention.ms\" is not a broker setting: remove it"),
+        (&["zookeeper.connect=z", "colour=1"], "\"colour\" is not a broker setting: remove it"),
         (&["shards"], "key=value"),
         (&["shards=0"], "shards cannot be \"0\": give a whole number from 1 to 1024"),
         (&["shards=2 # two"], "a line of its own"),
@@ -107,8 +107,7 @@ fn a_topic_overrides_only_what_it_names() {
     let base = load(&["durability=written", "log.roll.ms=5", "min.insync.replicas=3"]).unwrap().topic_defaults;
     assert_eq!(topic(&base, "segment.bytes", "4096").unwrap(), TopicSettings { segment_bytes: 4096, ..base });
     assert_eq!(topic(&base, "segment.ms", "9").unwrap().segment_age, Duration::from_millis(9));
-    for (name, advice) in
-        [("log.segment.bytes", "mean segment.bytes"), ("retention.ms", "there are"), ("segment.ms", "give")]
+    for (name, advice) in [("log.segment.bytes", "mean segment.bytes"), ("colour", "there are"), ("segment.ms", "give")]
     {
         let refusal = topic(&base, name, "-1").unwrap_err();
         assert!(refusal.code == ErrorCode::INVALID_CONFIG && refusal.message.contains(advice), "{refusal:?}");

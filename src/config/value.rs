@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use millrace_wire::{BrokerId, Endpoint};
 
-use super::{Cpus, Durability, is_wildcard};
+use super::{Cleanup, Cpus, Durability, is_wildcard};
 
 /// The error says what to write instead.
 pub(super) type Parsed<T> = Result<T, String>;
@@ -24,8 +24,33 @@ pub(super) fn milliseconds(text: &str, range: RangeInclusive<u64>) -> Parsed<Dur
     in_range(text, range, "a number of milliseconds").map(Duration::from_millis)
 }
 
+pub(super) fn seconds(text: &str, range: RangeInclusive<u64>) -> Parsed<Duration> {
+    in_range(text, range, "a number of seconds").map(Duration::from_secs)
+}
+
+pub(super) fn minutes(text: &str, range: RangeInclusive<u64>) -> Parsed<Duration> {
+    in_range(text, range, "a number of minutes").map(Duration::from_mins)
+}
+
 pub(super) fn hours(text: &str, range: RangeInclusive<u64>) -> Parsed<Duration> {
     in_range(text, range, "a number of hours").map(Duration::from_hours)
+}
+
+/// -1 is no limit.
+pub(super) fn limit<T>(text: &str, parse: fn(&str) -> Parsed<T>) -> Parsed<Option<T>> {
+    if text == "-1" { Ok(None) } else { parse(text).map(Some).map_err(|fix| fix + ", or -1 for no limit") }
+}
+
+pub(super) fn ratio(text: &str) -> Parsed<f64> {
+    text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio)).ok_or_else(|| "give a number from 0 to 1".to_owned())
+}
+
+/// Kafka writes no limit as the largest double.
+pub(super) fn rate(text: &str) -> Parsed<Option<u64>> {
+    match text.parse::<f64>() {
+        Ok(rate) if rate >= 1.0 => Ok((rate < i64::MAX as f64).then_some(rate as u64)),
+        _ => Err("give a number of bytes a second, at least 1".to_owned()),
+    }
 }
 
 pub(super) fn broker_id(text: &str) -> Parsed<BrokerId> {
@@ -41,6 +66,39 @@ pub(super) fn durability(text: &str) -> Parsed<Durability> {
         "fsync" => Ok(Durability::Fsync),
         "written" => Ok(Durability::Written),
         _ => Err("give fsync or written".to_owned()),
+    }
+}
+
+pub(super) fn cleanup(text: &str) -> Parsed<Cleanup> {
+    let policies = list(text);
+    if policies.iter().any(|policy| !["delete", "compact"].contains(policy)) {
+        return Err("give delete, compact, or compact,delete".to_owned());
+    }
+    Ok(Cleanup { delete: policies.contains(&"delete"), compact: policies.contains(&"compact") })
+}
+
+pub(super) fn is_log_append_time(text: &str) -> Parsed<bool> {
+    match text {
+        "CreateTime" => Ok(false),
+        "LogAppendTime" => Ok(true),
+        _ => Err("give CreateTime or LogAppendTime".to_owned()),
+    }
+}
+
+pub(super) fn holds_partitions(text: &str) -> Parsed<bool> {
+    let roles = list(text);
+    if roles.is_empty() || roles.iter().any(|role| !["broker", "controller"].contains(role)) {
+        return Err("give broker, controller, or broker,controller".to_owned());
+    }
+    Ok(roles.contains(&"broker"))
+}
+
+pub(super) fn replicas(text: &str) -> Parsed<()> {
+    let is_pair = |item: &str| item.split_once(':').is_some_and(|(a, b)| broker_id(a).and(broker_id(b)).is_ok());
+    if text == "*" || list(text).into_iter().all(is_pair) {
+        Ok(())
+    } else {
+        Err("give PARTITION:BROKER,... or *".into())
     }
 }
 
@@ -62,6 +120,13 @@ pub(super) fn directory(text: &str) -> Parsed<PathBuf> {
 pub(super) fn endpoint(text: &str) -> Option<Endpoint> {
     let is_host = |host: &str| host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:%".contains(&byte));
     text.parse().ok().filter(|endpoint: &Endpoint| endpoint.port != 0 && is_host(&endpoint.host))
+}
+
+pub(super) fn endpoints(text: &str) -> Parsed<Vec<Endpoint>> {
+    let dialable = |item| endpoint(item).filter(|address| !is_wildcard(address));
+    let parse =
+        |item| dialable(item).ok_or_else(|| format!("write {item:?} as HOST:PORT, with a host that can be dialled"));
+    list(text).into_iter().map(parse).collect()
 }
 
 pub(super) fn voters(text: &str) -> Parsed<Vec<(BrokerId, Endpoint)>> {

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use millrace_wire::Setting;
+
 use super::ConfigError;
-use super::table::{Key, ROWS, Row};
+use super::table::{Key, ROWS, Reach, Row};
+use super::value::Parsed;
 
 /// Names and values come from sockets too, so errors repeat only so much of them.
 const SHOWN_CHARS: usize = 200;
@@ -18,7 +21,29 @@ pub(super) struct Entry {
     pub place: Option<String>,
 }
 
+impl From<&Setting> for Entry {
+    fn from(Setting { name, value }: &Setting) -> Self {
+        Self { name: name.clone(), value: value.clone(), place: None }
+    }
+}
+
 impl Entry {
+    /// An empty value unsets a setting that has no fixed default.
+    fn parse<T>(&self, row: &Row, parse: fn(&str) -> Parsed<T>) -> Result<Option<T>, ConfigError> {
+        let value = self.value.trim();
+        if value.is_empty() && row.default.is_none() {
+            return Ok(None);
+        }
+        parse(value).map(Some).map_err(|fix| {
+            let hint = if value.contains('#') && !fix.contains("comment") {
+                " (a comment needs a line of its own)"
+            } else {
+                ""
+            };
+            ConfigError(self.complain(format!("{} cannot be {:?}: {fix}{hint}", self.name, shorten(value))))
+        })
+    }
+
     fn complain(&self, complaint: String) -> String {
         self.place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default() + &complaint
     }
@@ -32,7 +57,11 @@ pub(super) enum Scope {
 
 impl Scope {
     fn names(self, row: &Row) -> impl Iterator<Item = &'static str> + use<> {
-        let names = if self == Self::Broker { [Some(row.name), row.alias] } else { [row.topic, None] };
+        let names = match self {
+            Self::Broker if row.reach() == Reach::Topic => [None, None],
+            Self::Broker => [Some(row.name), row.alias],
+            Self::Topic => [row.topic, None],
+        };
         names.into_iter().flatten()
     }
 
@@ -53,7 +82,7 @@ impl Scope {
     }
 }
 
-fn shorten(text: &str) -> String {
+pub(super) fn shorten(text: &str) -> String {
     text.chars().take(SHOWN_CHARS).collect()
 }
 
@@ -73,30 +102,37 @@ impl Values {
                 None => break,
             }
         }
-        if unknown.is_empty() { Ok(Self(values)) } else { Err(ConfigError(unknown.join("\n"))) }
-    }
-
-    /// The values that are not empty, by the row's name.
-    pub fn texts(&self) -> BTreeMap<&'static str, String> {
-        let texts = self.0.iter().map(|(&name, entry)| (name, entry.value.trim().to_owned()));
-        texts.filter(|(_, text)| !text.is_empty()).collect()
-    }
-
-    /// An empty value unsets a setting that has no fixed default.
-    pub fn given<T>(&self, key: &Key<T>) -> Result<Option<T>, ConfigError> {
-        let Some(entry) = self.0.get(key.row.name) else { return Ok(None) };
-        let value = entry.value.trim();
-        if value.is_empty() && key.row.default.is_none() {
-            return Ok(None);
+        if !unknown.is_empty() {
+            return Err(ConfigError(unknown.join("\n")));
         }
-        (key.parse)(value).map(Some).map_err(|fix| {
-            let hint = if value.contains('#') && !fix.contains("comment") {
-                " (a comment needs a line of its own)"
-            } else {
-                ""
-            };
-            ConfigError(entry.complain(format!("{} cannot be {:?}: {fix}{hint}", entry.name, shorten(value))))
-        })
+        let values = Self(values);
+        for row in values.rows() {
+            values.0[row.name].parse(row, row.check)?;
+        }
+        Ok(values)
+    }
+
+    /// The values that are set, by the row's name.
+    pub fn texts(&self) -> BTreeMap<&'static str, String> {
+        let texts = self.rows().map(|row| (row, self.0[row.name].value.trim()));
+        let set = texts.filter(|(row, text)| !text.is_empty() || row.default.is_some());
+        set.map(|(row, text)| (row.name, text.to_owned())).collect()
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = &'static Row> {
+        ROWS.iter().filter(|row| self.0.contains_key(row.name))
+    }
+
+    pub fn given<T>(&self, key: &Key<T>) -> Result<Option<T>, ConfigError> {
+        self.0.get(key.row.name).map_or(Ok(None), |entry| entry.parse(&key.row, key.parse))
+    }
+
+    /// Leaves `field` as it is if no value was given.
+    pub fn set<T: Into<F>, F>(&self, key: &Key<T>, field: &mut F) -> Result<(), ConfigError> {
+        if let Some(value) = self.given(key)? {
+            *field = value.into();
+        }
+        Ok(())
     }
 
     pub fn get<T>(&self, key: &Key<T>) -> Result<T, ConfigError> {

@@ -18,9 +18,7 @@ pub fn describe(shard: &Shard, mut request: DescribeConfigsRequest) -> DescribeC
             if let Some(keys) = keys.filter(|keys: &Vec<String>| !keys.is_empty()) {
                 settings.retain(|setting| keys.iter().any(|key| key == setting.name));
             }
-            let read_only = resource_type == BROKER_RESOURCE;
-            let config = |setting| DescribedConfig { read_only, ..config(setting, request.include_synonyms) };
-            let configs = settings.into_iter().map(config).collect();
+            let configs = settings.into_iter().map(|setting| config(setting, request.include_synonyms)).collect();
             DescribedResource { resource_type, name, configs, ..Default::default() }
         }
         Err(Refusal { code, message }) => {
@@ -40,8 +38,7 @@ fn settings(shard: &Shard, resource_type: i8, name: &str) -> Result<Vec<Describe
                 metadata.topic_named(name).ok_or_else(|| unknown.because(format!("there is no topic named {name}")))?;
             Ok(config.describe_topic(&topic.settings, topic.partitions[0].replicas.len()))
         }
-        // The cluster-wide defaults that were changed while it ran, of which there are none.
-        BROKER_RESOURCE if name.is_empty() => Ok(Vec::new()),
+        BROKER_RESOURCE if name.is_empty() => Ok(config.describe_cluster()),
         BROKER_RESOURCE if name == config.broker_id.to_string() => Ok(config.describe_broker()),
         BROKER_RESOURCE => {
             let message = format!("this is broker {}, and each broker describes only itself", config.broker_id);
@@ -51,11 +48,13 @@ fn settings(shard: &Shard, resource_type: i8, name: &str) -> Result<Vec<Describe
     }
 }
 
-pub fn config(Described { name, layers }: Described, with_synonyms: bool) -> DescribedConfig {
+pub fn config(Described { name, layers, read_only }: Described, with_synonyms: bool) -> DescribedConfig {
     let synonym = |Layer { name, value, source }| {
         let source = match source {
             Source::Topic => FROM_TOPIC,
-            Source::Broker => FROM_BROKER_FILE,
+            Source::Broker => FROM_BROKER,
+            Source::Cluster => FROM_CLUSTER,
+            Source::File => FROM_BROKER_FILE,
             Source::Default => FROM_DEFAULT,
         };
         ConfigSynonym { name: name.to_owned(), value, source }
@@ -64,5 +63,5 @@ pub fn config(Described { name, layers }: Described, with_synonyms: bool) -> Des
     let ConfigSynonym { value, source, .. } = synonyms[0].clone();
     synonyms.retain(|synonym| with_synonyms && synonym.value.is_some());
     let is_default = source == FROM_DEFAULT;
-    DescribedConfig { name: name.to_owned(), value, is_default, source, synonyms, ..Default::default() }
+    DescribedConfig { name: name.to_owned(), value, read_only, is_default, source, synonyms, ..Default::default() }
 }

@@ -8,6 +8,8 @@ pub const BROKER_RESOURCE: i8 = 4;
 
 /// Values of `source`.
 pub const FROM_TOPIC: i8 = 1;
+pub const FROM_BROKER: i8 = 2;
+pub const FROM_CLUSTER: i8 = 3;
 pub const FROM_BROKER_FILE: i8 = 4;
 pub const FROM_DEFAULT: i8 = 5;
 
