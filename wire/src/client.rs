@@ -2,6 +2,7 @@
 
 use crate::admin::{AdminRequest, AdminResponse};
 use crate::generated::client_generated as fb;
+use crate::group::*;
 use crate::{
     BrokerId, ClusterId, Endpoint, ErrorCode, Incarnation, LeaderEpoch, NewTopic, Offset, PartitionId, ProducerEpoch,
     ProducerId, Refusal, Revision, TopicId, TopicState,
@@ -247,6 +248,17 @@ messages! {
         QuorumWatch(QuorumWatchRequest),
         QuorumStatus(QuorumStatusRequest),
         BrokerStatus(BrokerStatusRequest),
+        FindCoordinator(FindCoordinatorRequest),
+        JoinGroup(JoinGroupRequest),
+        SyncGroup(SyncGroupRequest),
+        Heartbeat(HeartbeatRequest),
+        LeaveGroup(LeaveGroupRequest),
+        OffsetCommit(OffsetCommitRequest),
+        OffsetFetch(OffsetFetchRequest),
+        OffsetDelete(OffsetDeleteRequest),
+        DescribeGroups(DescribeGroupsRequest),
+        ListGroups(ListGroupsRequest),
+        DeleteGroups(DeleteGroupsRequest),
     }
 }
 
@@ -265,6 +277,17 @@ messages! {
         QuorumWatch(QuorumWatchResponse),
         QuorumStatus(QuorumStatusResponse),
         BrokerStatus(BrokerStatusResponse),
+        FindCoordinator(FindCoordinatorResponse),
+        JoinGroup(JoinGroupResponse),
+        SyncGroup(SyncGroupResponse),
+        Heartbeat(HeartbeatResponse),
+        LeaveGroup(LeaveGroupResponse),
+        OffsetCommit(OffsetCommitResponse),
+        OffsetFetch(OffsetFetchResponse),
+        OffsetDelete(OffsetDeleteResponse),
+        DescribeGroups(DescribeGroupsResponse),
+        ListGroups(ListGroupsResponse),
+        DeleteGroups(DeleteGroupsResponse),
     }
 }
 

@@ -5,5 +5,6 @@ pub(crate) mod admin_generated;
 pub(crate) mod client_generated;
 pub(crate) mod common_generated;
 pub(crate) mod controller_generated;
+pub(crate) mod group_generated;
 pub(crate) mod peer_generated;
 pub(crate) mod quorum_generated;

@@ -12,6 +12,7 @@ mod error_code;
 pub mod frame;
 #[rustfmt::skip]
 mod generated;
+pub mod group;
 mod ids;
 pub mod kafka;
 pub mod peer;

@@ -101,6 +101,7 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
         Request::QuorumWatch(request @ QuorumWatchRequest { max_wait_ms, .. }) => {
             ask(ControlRequest::QuorumWatch(request), max_wait_ms)
         }
+        _ => return Err(ErrorCode::COORDINATOR_NOT_AVAILABLE.because("this broker coordinates no groups")),
     };
     let response: Response = match reply.await? {
         ControlReply::Topic(id, _) if deleting => DeleteTopicResponse { id }.into(),

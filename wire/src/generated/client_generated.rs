@@ -10,7 +10,7 @@ pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 pub const ENUM_MAX_CLIENT_KIND: u16 = 71;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 26] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 48] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -35,6 +35,28 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 26] = [
   ClientKind::QuorumStatusResponse,
   ClientKind::BrokerStatusRequest,
   ClientKind::BrokerStatusResponse,
+  ClientKind::FindCoordinatorRequest,
+  ClientKind::FindCoordinatorResponse,
+  ClientKind::JoinGroupRequest,
+  ClientKind::JoinGroupResponse,
+  ClientKind::SyncGroupRequest,
+  ClientKind::SyncGroupResponse,
+  ClientKind::HeartbeatRequest,
+  ClientKind::HeartbeatResponse,
+  ClientKind::LeaveGroupRequest,
+  ClientKind::LeaveGroupResponse,
+  ClientKind::OffsetCommitRequest,
+  ClientKind::OffsetCommitResponse,
+  ClientKind::OffsetFetchRequest,
+  ClientKind::OffsetFetchResponse,
+  ClientKind::OffsetDeleteRequest,
+  ClientKind::OffsetDeleteResponse,
+  ClientKind::DescribeGroupsRequest,
+  ClientKind::DescribeGroupsResponse,
+  ClientKind::ListGroupsRequest,
+  ClientKind::ListGroupsResponse,
+  ClientKind::DeleteGroupsRequest,
+  ClientKind::DeleteGroupsResponse,
   ClientKind::AdminRequest,
   ClientKind::AdminResponse,
 ];
@@ -69,6 +91,28 @@ impl ClientKind {
   pub const QuorumStatusResponse: Self = Self(21);
   pub const BrokerStatusRequest: Self = Self(22);
   pub const BrokerStatusResponse: Self = Self(23);
+  pub const FindCoordinatorRequest: Self = Self(40);
+  pub const FindCoordinatorResponse: Self = Self(41);
+  pub const JoinGroupRequest: Self = Self(42);
+  pub const JoinGroupResponse: Self = Self(43);
+  pub const SyncGroupRequest: Self = Self(44);
+  pub const SyncGroupResponse: Self = Self(45);
+  pub const HeartbeatRequest: Self = Self(46);
+  pub const HeartbeatResponse: Self = Self(47);
+  pub const LeaveGroupRequest: Self = Self(48);
+  pub const LeaveGroupResponse: Self = Self(49);
+  pub const OffsetCommitRequest: Self = Self(50);
+  pub const OffsetCommitResponse: Self = Self(51);
+  pub const OffsetFetchRequest: Self = Self(52);
+  pub const OffsetFetchResponse: Self = Self(53);
+  pub const OffsetDeleteRequest: Self = Self(54);
+  pub const OffsetDeleteResponse: Self = Self(55);
+  pub const DescribeGroupsRequest: Self = Self(56);
+  pub const DescribeGroupsResponse: Self = Self(57);
+  pub const ListGroupsRequest: Self = Self(58);
+  pub const ListGroupsResponse: Self = Self(59);
+  pub const DeleteGroupsRequest: Self = Self(60);
+  pub const DeleteGroupsResponse: Self = Self(61);
   pub const AdminRequest: Self = Self(70);
   pub const AdminResponse: Self = Self(71);
 
@@ -99,6 +143,28 @@ impl ClientKind {
     Self::QuorumStatusResponse,
     Self::BrokerStatusRequest,
     Self::BrokerStatusResponse,
+    Self::FindCoordinatorRequest,
+    Self::FindCoordinatorResponse,
+    Self::JoinGroupRequest,
+    Self::JoinGroupResponse,
+    Self::SyncGroupRequest,
+    Self::SyncGroupResponse,
+    Self::HeartbeatRequest,
+    Self::HeartbeatResponse,
+    Self::LeaveGroupRequest,
+    Self::LeaveGroupResponse,
+    Self::OffsetCommitRequest,
+    Self::OffsetCommitResponse,
+    Self::OffsetFetchRequest,
+    Self::OffsetFetchResponse,
+    Self::OffsetDeleteRequest,
+    Self::OffsetDeleteResponse,
+    Self::DescribeGroupsRequest,
+    Self::DescribeGroupsResponse,
+    Self::ListGroupsRequest,
+    Self::ListGroupsResponse,
+    Self::DeleteGroupsRequest,
+    Self::DeleteGroupsResponse,
     Self::AdminRequest,
     Self::AdminResponse,
   ];
@@ -129,6 +195,28 @@ impl ClientKind {
       Self::QuorumStatusResponse => Some("QuorumStatusResponse"),
       Self::BrokerStatusRequest => Some("BrokerStatusRequest"),
       Self::BrokerStatusResponse => Some("BrokerStatusResponse"),
+      Self::FindCoordinatorRequest => Some("FindCoordinatorRequest"),
+      Self::FindCoordinatorResponse => Some("FindCoordinatorResponse"),
+      Self::JoinGroupRequest => Some("JoinGroupRequest"),
+      Self::JoinGroupResponse => Some("JoinGroupResponse"),
+      Self::SyncGroupRequest => Some("SyncGroupRequest"),
+      Self::SyncGroupResponse => Some("SyncGroupResponse"),
+      Self::HeartbeatRequest => Some("HeartbeatRequest"),
+      Self::HeartbeatResponse => Some("HeartbeatResponse"),
+      Self::LeaveGroupRequest => Some("LeaveGroupRequest"),
+      Self::LeaveGroupResponse => Some("LeaveGroupResponse"),
+      Self::OffsetCommitRequest => Some("OffsetCommitRequest"),
+      Self::OffsetCommitResponse => Some("OffsetCommitResponse"),
+      Self::OffsetFetchRequest => Some("OffsetFetchRequest"),
+      Self::OffsetFetchResponse => Some("OffsetFetchResponse"),
+      Self::OffsetDeleteRequest => Some("OffsetDeleteRequest"),
+      Self::OffsetDeleteResponse => Some("OffsetDeleteResponse"),
+      Self::DescribeGroupsRequest => Some("DescribeGroupsRequest"),
+      Self::DescribeGroupsResponse => Some("DescribeGroupsResponse"),
+      Self::ListGroupsRequest => Some("ListGroupsRequest"),
+      Self::ListGroupsResponse => Some("ListGroupsResponse"),
+      Self::DeleteGroupsRequest => Some("DeleteGroupsRequest"),
+      Self::DeleteGroupsResponse => Some("DeleteGroupsResponse"),
       Self::AdminRequest => Some("AdminRequest"),
       Self::AdminResponse => Some("AdminResponse"),
       _ => None,
