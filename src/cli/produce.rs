@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(long, default_value = "all", value_parser = parse_acks, allow_negative_numbers = true)]
     acks: Acks,
 
-    /// none or zstd
+    /// none, gzip, snappy, lz4 or zstd
     #[arg(long, default_value_t, value_name = "CODEC")]
     compression: Compression,
 

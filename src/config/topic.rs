@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millrace_wire::batch::Rules;
 use millrace_wire::{Refusal, Setting};
 
 use super::values::{Entry, Scope, Values};
@@ -60,6 +61,17 @@ impl TopicSettings {
     /// The fewest in-sync replicas with which a partition of `replicas` commits.
     pub fn min_isr(&self, replicas: usize) -> usize {
         self.min_insync_replicas.unwrap_or(if replicas >= 3 { 2 } else { 1 }).min(replicas).max(1)
+    }
+
+    /// What is asked of the records that arrive when the leader's clock reads `clock_ms`.
+    pub fn rules(&self, clock_ms: i64) -> Rules {
+        let [before, after] =
+            [self.timestamp_before_max, self.timestamp_after_max].map(|limit| limit.as_millis() as i64);
+        let timestamps = match self.log_append_time {
+            true => Rules::default().timestamps,
+            false => clock_ms.saturating_sub(before)..=clock_ms.saturating_add(after),
+        };
+        Rules { keys_required: self.cleanup.compact, timestamps }
     }
 
     /// These settings with a topic's own on top.

@@ -128,7 +128,7 @@ impl<L: ReplicaLog> Replicas<L> {
             let cause = format!("{name} has {in_sync} replicas in sync, and min.insync.replicas is {min_isr}");
             return Err(ErrorCode::NOT_ENOUGH_REPLICAS.because(cause));
         }
-        let header = batch::validate(&batch)?;
+        let header = batch::validate(&mut batch, batch::Rules::default())?;
 
         let mut verdict = Verdict::New;
         if header.producer_id.0 >= 0 {

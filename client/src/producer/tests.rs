@@ -67,7 +67,12 @@ impl Rig {
         let plan = plan(&mut self.members, in_flight, &mut self.lanes, &mut self.queues, identity, self.now);
         let send = |(partition, unsent)| {
             let (attempt, bytes) = self.lanes.get_mut(&partition).unwrap().attempt(unsent);
-            Sent { partition, attempt, header: batch::validate(&bytes).unwrap(), bytes }
+            Sent {
+                partition,
+                attempt,
+                header: batch::validate(&mut bytes.to_vec(), batch::Rules::default()).unwrap(),
+                bytes,
+            }
         };
         plan.batches.into_iter().map(send).collect()
     }

@@ -31,6 +31,9 @@ pub(super) async fn connect(brokers: ClientConfig, workload: Workload, topics: V
         },
         compression: match workload.compression {
             Compression::None => client::Compression::None,
+            Compression::Gzip => client::Compression::Gzip,
+            Compression::Snappy => client::Compression::Snappy,
+            Compression::Lz4 => client::Compression::Lz4,
             Compression::Zstd => client::Compression::Zstd,
         },
         linger: workload.linger,

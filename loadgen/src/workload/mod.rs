@@ -222,6 +222,9 @@ pub enum Acks {
 #[serde(rename_all = "lowercase")]
 pub enum Compression {
     None,
+    Gzip,
+    Snappy,
+    Lz4,
     Zstd,
 }
 

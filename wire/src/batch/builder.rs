@@ -86,7 +86,9 @@ impl BatchBuilder {
 
     /// The batch, with base offset 0 and no leader epoch. Records that do not shrink are left uncompressed.
     pub fn finish(self, compression: Compression, origin: Origin) -> BytesMut {
-        let (mut batch, compression) = match compression.deflate(&self.buffer[HEADER_BYTES..], HEADER_BYTES) {
+        let (header, records) = self.buffer.split_at(HEADER_BYTES);
+        let compressed = (compression != Compression::None).then(|| compression.deflate(header, records));
+        let (mut batch, compression) = match compressed.filter(|compressed| compressed.len() <= self.buffer.len()) {
             Some(compressed) => (BytesMut::from(Bytes::from(compressed)), compression),
             None => (self.buffer, Compression::None),
         };

@@ -8,12 +8,15 @@ use crate::{LeaderEpoch, Offset, ProducerEpoch, ProducerId};
 pub const HEADER_BYTES: usize = 61;
 
 pub(super) const MAGIC: u8 = 2;
+const LENGTH_AT: usize = 8;
 /// The length field counts the bytes from here on.
 pub(super) const LEADER_EPOCH_AT: usize = 12;
 const CHECKSUM_AT: usize = 17;
 /// The checksum covers the bytes from here on, so stamping leaves it valid.
 const ATTRIBUTES_AT: usize = 21;
+const MAX_TIMESTAMP_AT: usize = 35;
 const ORIGIN_AT: usize = 43;
+const RECORD_COUNT_AT: usize = 57;
 
 const CODEC: u16 = 0x07;
 const LOG_APPEND_TIME: u16 = 0x08;
@@ -105,7 +108,7 @@ impl BatchHeader {
         self.attributes & CONTROL != 0
     }
 
-    pub(super) fn has_log_append_time(&self) -> bool {
+    pub fn has_log_append_time(&self) -> bool {
         self.attributes & LOG_APPEND_TIME != 0
     }
 
@@ -154,6 +157,30 @@ pub fn seal(batch: &mut [u8], origin: Origin) {
     fields.put_i64(origin.producer_id.0);
     fields.put_i16(origin.producer_epoch.0);
     fields.put_i32(origin.base_sequence);
+    put_checksum(batch);
+}
+
+/// Gives every record of exactly one batch the leader's time, in place of its own.
+pub fn stamp_append_time(batch: &mut [u8], millis: i64) {
+    batch[ATTRIBUTES_AT + 1] |= LOG_APPEND_TIME as u8;
+    set_max_timestamp(batch, millis);
+}
+
+/// Makes the header of exactly one batch agree with the new records that follow it.
+pub(super) fn refill(batch: &mut [u8], compression: Compression, record_count: i32, max_timestamp: i64) {
+    let length = i32::try_from(batch.len() - LEADER_EPOCH_AT).expect("callers bound their batches");
+    (&mut batch[LENGTH_AT..]).put_i32(length);
+    batch[ATTRIBUTES_AT + 1] = batch[ATTRIBUTES_AT + 1] & !CODEC as u8 | compression as u8;
+    (&mut batch[RECORD_COUNT_AT..]).put_i32(record_count);
+    set_max_timestamp(batch, max_timestamp);
+}
+
+pub(super) fn set_max_timestamp(batch: &mut [u8], millis: i64) {
+    (&mut batch[MAX_TIMESTAMP_AT..]).put_i64(millis);
+    put_checksum(batch);
+}
+
+fn put_checksum(batch: &mut [u8]) {
     let checksum = checksum(batch);
     (&mut batch[CHECKSUM_AT..]).put_u32(checksum);
 }

@@ -4,14 +4,18 @@ mod builder;
 mod compression;
 mod header;
 mod record;
+mod retain;
 #[cfg(test)]
 mod tests;
+
+use std::ops::RangeInclusive;
 
 pub use builder::BatchBuilder;
 use bytes::Bytes;
 pub use compression::{Compression, MAX_INFLATED_BYTES};
-pub use header::{BatchHeader, HEADER_BYTES, Origin, seal, sequence_after, stamp, verify};
+pub use header::{BatchHeader, HEADER_BYTES, Origin, seal, sequence_after, stamp, stamp_append_time, verify};
 pub use record::{Headers, Record, Records};
+pub use retain::retain;
 
 use crate::{ErrorCode, ProducerId, Refusal};
 
@@ -25,10 +29,10 @@ pub enum BatchError {
     BadLength(i32),
     #[error("a record batch failed its checksum")]
     BadChecksum,
-    #[error("a record batch uses compression codec {0}, which is not supported: use none or zstd")]
+    #[error("a record batch uses compression codec {0}, which is none of gzip, snappy, lz4 and zstd")]
     UnsupportedCompression(u8),
-    #[error("a record batch does not decompress to at most {MAX_INFLATED_BYTES} bytes")]
-    BadCompression,
+    #[error("a record batch is not valid {0}, or decompresses to more than {MAX_INFLATED_BYTES} bytes")]
+    BadCompression(Compression),
     #[error("a record batch is invalid: {0}")]
     Invalid(&'static str),
 }
@@ -41,14 +45,34 @@ impl From<BatchError> for Refusal {
             }
             BatchError::BadMagic(_) => ErrorCode::UNSUPPORTED_FOR_MESSAGE_FORMAT,
             BatchError::UnsupportedCompression(_) => ErrorCode::UNSUPPORTED_COMPRESSION_TYPE,
-            BatchError::BadCompression | BatchError::Invalid(_) => ErrorCode::INVALID_RECORD,
+            BatchError::BadCompression(_) | BatchError::Invalid(_) => ErrorCode::INVALID_RECORD,
         };
         code.because(error.to_string())
     }
 }
 
+/// What a record has in place of a timestamp.
+const NO_TIMESTAMP: i64 = -1;
+
+/// What a topic asks of its records. By default, nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rules {
+    /// As on a compacted topic.
+    pub keys_required: bool,
+    /// A record with no timestamp passes.
+    pub timestamps: RangeInclusive<i64>,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self { keys_required: false, timestamps: i64::MIN..=i64::MAX }
+    }
+}
+
 /// Everything a leader checks of exactly one batch from a client. Allocates only to decompress or to refuse.
-pub fn validate(batch: &[u8]) -> Result<BatchHeader, Refusal> {
+///
+/// Some clients leave out the max timestamp, so a wrong one is put right, as Kafka does.
+pub fn validate(batch: &mut [u8], rules: Rules) -> Result<BatchHeader, Refusal> {
     let header = verify(batch)?;
     let require = |holds: bool, fault| if holds { Ok(()) } else { Err(BatchError::Invalid(fault)) };
     require(header.size == batch.len(), "bytes follow its end, and a partition takes one batch per request")?;
@@ -69,11 +93,29 @@ pub fn validate(batch: &[u8]) -> Result<BatchHeader, Refusal> {
     for position in 0..header.record_count {
         let record = record::RawRecord::read(&mut rest).ok_or(record::MALFORMED)?;
         require(record.offset_delta == i64::from(position), "its records' offsets are not consecutive")?;
-        max_timestamp = max_timestamp.max(header.base_timestamp.wrapping_add(record.timestamp_delta));
+        require(record.key.is_some() || !rules.keys_required, "a record has no key, and the topic is compacted")?;
+        let timestamp = header.base_timestamp.wrapping_add(record.timestamp_delta);
+        if !rules.timestamps.contains(&timestamp) && timestamp != NO_TIMESTAMP {
+            return Err(out_of_range(timestamp, &rules.timestamps));
+        }
+        max_timestamp = max_timestamp.max(timestamp);
     }
     require(rest.is_empty(), "it holds more than its record count")?;
-    require(max_timestamp == header.max_timestamp, "its max timestamp disagrees with its records")?;
-    Ok(header)
+    if max_timestamp == header.max_timestamp {
+        return Ok(header);
+    }
+    header::set_max_timestamp(batch, max_timestamp);
+    Ok(BatchHeader::parse(batch)?)
+}
+
+#[cold]
+fn out_of_range(timestamp: i64, allowed: &RangeInclusive<i64>) -> Refusal {
+    let (side, bound) =
+        if timestamp < *allowed.start() { ("before", allowed.start()) } else { ("after", allowed.end()) };
+    ErrorCode::INVALID_TIMESTAMP.because(format!(
+        "a record's timestamp {timestamp} is {side} {bound}, the limit that the topic's message.timestamp.{side}.max.ms \
+         sets by the broker's clock"
+    ))
 }
 
 /// Splits a run of batches without copying. It checks headers but not checksums, and ends after the first error.

@@ -47,6 +47,11 @@ impl Records {
         let records = header.compression()?.inflate(&stored)?.map_or(stored, Bytes::from);
         Ok(Self { header, records, position: 0, remaining: header.record_count })
     }
+
+    /// The records so far, as they are encoded.
+    pub(super) fn read(&self) -> &[u8] {
+        &self.records[..self.position]
+    }
 }
 
 impl Iterator for Records {
@@ -81,7 +86,7 @@ impl Iterator for Records {
 pub(super) struct RawRecord<'a> {
     pub timestamp_delta: i64,
     pub offset_delta: i64,
-    key: Option<&'a [u8]>,
+    pub key: Option<&'a [u8]>,
     value: Option<&'a [u8]>,
     headers: &'a [u8],
 }

@@ -13,6 +13,14 @@ fn sample(compression: Compression) -> BytesMut {
     builder.finish(compression, ORIGIN)
 }
 
+fn check(batch: &[u8]) -> Result<BatchHeader, Refusal> {
+    validate(&mut batch.to_vec(), Rules::default())
+}
+
+fn read(batch: &Bytes) -> Vec<Record> {
+    Records::new(batch).unwrap().map(Result::unwrap).collect()
+}
+
 /// The sample with bytes replaced and the checksum made right again.
 fn altered(position: usize, bytes: &[u8]) -> BytesMut {
     let mut batch = sample(Compression::None);
@@ -33,15 +41,15 @@ fn with_zstd_records(stored: &[u8]) -> BytesMut {
 
 #[test]
 fn records_read_back_under_each_codec() {
-    for compression in [Compression::None, Compression::Zstd] {
+    for compression in Compression::ALL {
         let mut batch = sample(compression);
         stamp(&mut batch, Offset(10), LeaderEpoch(3));
-        let header = validate(&batch).unwrap();
+        let header = check(&batch).unwrap();
         assert_eq!(header.compression(), Ok(compression));
         assert_eq!((header.next_offset(), header.leader_epoch), (Offset(13), LeaderEpoch(3)));
         assert_eq!((header.producer_id, header.last_sequence(), header.max_timestamp), (ProducerId(7), 42, 5000));
 
-        let records: Vec<_> = Records::new(&batch.freeze()).unwrap().map(Result::unwrap).collect();
+        let records = read(&batch.freeze());
         let seen: Vec<_> =
             records.iter().map(|r| (r.offset.0, r.timestamp, r.key.as_deref(), r.value.as_deref())).collect();
         let (key, value, empty) = (Some(&b"key"[..]), Some(&[b'v'; 300][..]), Some(&b""[..]));
@@ -73,17 +81,17 @@ fn a_batch_with_a_valid_checksum_is_still_refused_for_each_fault() {
         (22, &[0x20], "control"),
         (22, &[0x10], "transactions"),
         (22, &[0x08], "only a broker"),
-        (22, &[0x01], "codec 1"),
+        (22, &[0x05], "codec 5"),
         (26, &[5], "record count"),
-        (42, &[0], "max timestamp"),
+        (22, &[0x01], "not valid gzip"),
         (65, &[2], "not consecutive"),
     ];
     for (position, bytes, fault) in cases {
-        let refusal = validate(&altered(position, bytes)).unwrap_err();
+        let refusal = check(&altered(position, bytes)).unwrap_err();
         assert!(refusal.message.contains(fault), "{refusal} should mention {fault}");
     }
     let two = [sample(Compression::None), sample(Compression::None)].concat();
-    assert_eq!(validate(&two).unwrap_err().code, ErrorCode::INVALID_RECORD);
+    assert_eq!(check(&two).unwrap_err().code, ErrorCode::INVALID_RECORD);
 }
 
 #[test]
@@ -101,12 +109,12 @@ fn whatever_passes_validation_can_be_read() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut refused = 0;
     for _ in 0..5000 {
-        let mut batch = sample(if random.bool() { Compression::None } else { Compression::Zstd });
+        let mut batch = sample(random.choice(Compression::ALL).unwrap());
         let position = random.usize(..batch.len());
         batch[position] = random.u8(..);
         seal(&mut batch, ORIGIN);
         let read = Records::new(&batch.clone().freeze()).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        match validate(&batch) {
+        match check(&batch) {
             Ok(header) => assert_eq!(read.unwrap().len(), header.record_count as usize),
             Err(_) => refused += 1,
         }
@@ -117,8 +125,11 @@ fn whatever_passes_validation_can_be_read() {
 #[test]
 fn inflation_is_bounded_and_needs_no_declared_size() {
     let streamed = |records: &[u8]| with_zstd_records(&zstd::encode_all(records, 1).unwrap());
-    assert_eq!(validate(&streamed(&sample(Compression::None)[HEADER_BYTES..])).unwrap().record_count, 3);
-    assert_eq!(validate(&streamed(&vec![0; MAX_INFLATED_BYTES + 1])), Err(BatchError::BadCompression.into()));
+    assert_eq!(check(&streamed(&sample(Compression::None)[HEADER_BYTES..])).unwrap().record_count, 3);
+    assert_eq!(
+        check(&streamed(&vec![0; MAX_INFLATED_BYTES + 1])),
+        Err(BatchError::BadCompression(Compression::Zstd).into())
+    );
 }
 
 #[test]
@@ -133,4 +144,67 @@ fn a_run_splits_into_batches_and_reports_a_torn_end() {
 #[test]
 fn sequences_wrap_to_zero() {
     assert_eq!([1, 2, 3].map(|records| sequence_after(i32::MAX - 1, records)), [i32::MAX, 0, 1]);
+}
+
+#[test]
+fn a_wrong_max_timestamp_is_put_right() {
+    let mut batch = altered(35, &(-1i64).to_be_bytes());
+    let header = validate(&mut batch, Rules::default()).unwrap();
+    assert_eq!((verify(&batch), header.max_timestamp), (Ok(header), 5000));
+    assert_eq!(batch, sample(Compression::None));
+}
+
+#[test]
+fn a_topics_rules_refuse_missing_keys_and_distant_timestamps() {
+    for compression in Compression::ALL {
+        let judge = |keys_required, timestamps| validate(&mut sample(compression), Rules { keys_required, timestamps });
+        assert_eq!(judge(false, 1000..=5000).unwrap().record_count, 3);
+        for (refused, code, cause) in [
+            (judge(true, 1000..=5000), ErrorCode::INVALID_RECORD, "no key"),
+            (judge(false, 1001..=5000), ErrorCode::INVALID_TIMESTAMP, "message.timestamp.before.max.ms"),
+            (judge(false, 1000..=4999), ErrorCode::INVALID_TIMESTAMP, "message.timestamp.after.max.ms"),
+        ] {
+            let refusal = refused.unwrap_err();
+            assert!(refusal.code == code && refusal.message.contains(cause), "{refusal}");
+        }
+    }
+}
+
+#[test]
+fn the_append_time_is_every_records_timestamp() {
+    for compression in Compression::ALL {
+        let mut batch = sample(compression);
+        stamp_append_time(&mut batch, 77);
+        assert_eq!(verify(&batch).unwrap().compression(), Ok(compression));
+        assert!(read(&batch.freeze()).iter().map(|record| record.timestamp).eq([77; 3]));
+    }
+}
+
+#[test]
+fn any_choice_of_records_can_be_retained() {
+    for (compression, append_time) in Compression::ALL.into_iter().flat_map(|codec| [(codec, false), (codec, true)]) {
+        let mut batch = sample(compression);
+        stamp(&mut batch, Offset(8), LeaderEpoch(3));
+        if append_time {
+            stamp_append_time(&mut batch, 77);
+        }
+        let (old, batch) = (verify(&batch).unwrap(), batch.freeze());
+        for choice in 0..8 {
+            let keep = |record: &Record| choice >> (record.offset.0 - 8) & 1 == 1;
+            let wanted: Vec<_> = read(&batch).into_iter().filter(keep).collect();
+            let retained = retain(&batch, keep).unwrap();
+            assert_eq!(read(&retained), wanted);
+            let new = verify(&retained).unwrap();
+            let expected = BatchHeader {
+                size: retained.len(),
+                checksum: new.checksum,
+                attributes: if wanted.is_empty() { old.attributes & !7 } else { old.attributes },
+                max_timestamp: wanted.iter().map(|record| record.timestamp).max().unwrap_or(old.max_timestamp),
+                record_count: wanted.len() as i32,
+                ..old
+            };
+            assert_eq!(new, expected);
+            assert_eq!(retain(&retained, |_| false).unwrap().len(), HEADER_BYTES);
+        }
+    }
 }
