@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
+use std::ops::RangeBounds;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -53,9 +54,9 @@ impl Descriptors {
         Ok(file)
     }
 
-    /// Closes the segments of `partition` from `base` on, whose files have been removed.
-    pub fn forget(&self, partition: PartitionId, base: Offset) {
+    /// Closes the segments of `partition` at `bases`, whose files are removed or replaced.
+    pub fn forget(&self, partition: PartitionId, bases: impl RangeBounds<Offset>) {
         self.removals.set(self.removals.get() + 1);
-        self.open.borrow_mut().retain(|key, _| key.0 != partition || key.1 < base);
+        self.open.borrow_mut().retain(|key, _| key.0 != partition || !bases.contains(&key.1));
     }
 }

@@ -8,6 +8,7 @@ use millrace_wire::{Offset, PartitionId};
 
 use super::LogIdentity;
 
+pub const BOUNDS: &str = "bounds";
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const JOURNAL: &str = "journal";
 pub const LOSSY: &str = "lossy";
@@ -17,6 +18,9 @@ pub const LOG: &str = "log";
 pub const INDEX: &str = "index";
 pub const TIME_INDEX: &str = "timeindex";
 pub const SUMMARY: &str = "summary";
+pub const SEGMENT_FILES: [&str; 4] = [LOG, INDEX, TIME_INDEX, SUMMARY];
+/// The one with the highest offset names the first segment.
+pub const ORIGIN: &str = "origin";
 
 pub fn replica_dir(root: &Path, identity: &LogIdentity) -> PathBuf {
     root.join(format!("{}-{}", identity.topic, identity.partition.index))

@@ -5,6 +5,7 @@
 //! An append is readable at once, and counts as stored when the log's durable offset has passed it. That offset moves
 //! only over bytes that recovery would find, and never again after a write or sync has failed.
 
+mod bounds;
 mod checkpoint;
 mod descriptors;
 mod epochs;
@@ -16,6 +17,7 @@ mod producers;
 mod read;
 mod recovery;
 mod replica_file;
+mod retention;
 mod segment;
 mod shard;
 mod state;
@@ -78,15 +80,26 @@ impl StoreSettings {
 
 #[derive(Debug)]
 pub enum LogEvent {
-    /// The log's durable offset has advanced.
+    /// The log's durable offset, durable start offset or cleaned offset has advanced.
     Durable(PartitionId),
-    /// A truncation is durable, and the log takes appends again.
+    /// A truncation or restart is durable, and the log takes appends again.
     Truncated(PartitionId),
     /// A write or sync failed. The store writes nothing more, and the broker must stop.
     Failed(io::Error),
 }
 
-/// Whole batches, the first of which holds the offset asked for.
+/// What retention and compaction have done since a store was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cleaning {
+    /// Of the segments that were deleted because they lay below their log's start.
+    pub deleted_bytes: u64,
+    /// Of the segments that compaction has rewritten, as they were before.
+    pub compacted_bytes: u64,
+    /// How much smaller that made them.
+    pub reclaimed_bytes: u64,
+}
+
+/// Whole batches, the first of which holds the offset asked for, or follows the gap that does.
 #[derive(Clone, Debug)]
 pub struct Read {
     pub chunks: Vec<Chunk>,
@@ -105,10 +118,14 @@ impl Read {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Mark {
     offset: Offset,
-    /// Counted from the start of the log's first segment.
+    /// Only differences mean anything, and only within a segment or among batches that were never compacted.
     bytes: u64,
 }
 
 fn now_ms() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
+}
+
+fn elapsed(since_ms: i64, now_ms: i64) -> Duration {
+    Duration::from_millis(now_ms.saturating_sub(since_ms).max(0) as u64)
 }

@@ -14,6 +14,7 @@ use super::state::State;
 use super::wait::Signal;
 use super::writer::Head;
 use super::{LogEvent, LogIdentity, Mark, ProducerEntry, Read, now_ms};
+use crate::config::TopicSettings;
 use crate::runtime::disk::{Access, File};
 
 /// A handle to the log of one replica. Once that is deleted, or its store has closed or failed, it ignores changes.
@@ -21,8 +22,48 @@ use crate::runtime::disk::{Access, File};
 pub struct Log(pub(super) Rc<Partition>);
 
 impl Log {
+    /// The log follows these from now on.
+    pub fn configure(&self, settings: TopicSettings) {
+        self.0.state.borrow_mut().settings = settings;
+    }
+
+    /// Of the batches in all its segments.
+    pub fn size_bytes(&self) -> u64 {
+        self.0.state.borrow().segments.iter().map(|segment| segment.extent.length).sum()
+    }
+
     pub fn start_offset(&self) -> Offset {
-        self.0.state.borrow().start_offset()
+        self.0.state.borrow().start
+    }
+
+    /// No crash takes the start below this.
+    pub fn durable_start_offset(&self) -> Offset {
+        self.0.state.borrow().bounds.start
+    }
+
+    /// The start that the topic's retention calls for, committed or not: the end of a segment, or the present start.
+    pub fn expired_below(&self, now_ms: i64) -> Offset {
+        self.0.state.borrow().expired_below(now_ms)
+    }
+
+    /// Hides the records below `offset` at once, and deletes their segments later. The start never goes back or past
+    /// the end, and takes the high watermark with it. During a truncation this does nothing.
+    pub fn advance_start(&self, offset: Offset) {
+        let log = &self.0;
+        if offset > self.start_offset() && log.takes_changes() && log.state.borrow().truncating.is_none() {
+            log.state.borrow_mut().advance_start(offset);
+            log.schedule();
+        }
+    }
+
+    /// Below this, compaction has durably removed every record that a later one below this supersedes.
+    pub fn cleaned_offset(&self) -> Offset {
+        self.0.state.borrow().cleaned_offset()
+    }
+
+    /// The least cleaned offset of all the partition's replicas. Tombstones stay unless they are below it.
+    pub fn set_cleaned_everywhere(&self, offset: Offset) {
+        self.0.state.borrow_mut().cleaned_everywhere = offset;
     }
 
     pub fn end_offset(&self) -> Offset {
@@ -39,7 +80,7 @@ impl Log {
         self.0.state.borrow().high_watermark
     }
 
-    /// It is kept between the start and the end.
+    /// It is kept between the start and the end. Compaction stays below it.
     pub fn set_high_watermark(&self, offset: Offset) {
         if offset != self.high_watermark() {
             self.0.state.borrow_mut().set_high_watermark(offset);
@@ -60,7 +101,8 @@ impl Log {
         self.0.state.borrow().history.producers.get(producer).cloned()
     }
 
-    /// Takes one checked batch that starts at the end offset, in the last epoch or a later one.
+    /// Takes one checked batch that starts at the end offset or after it, in the last epoch or a later one. A log
+    /// without batches also takes the batch that holds its end offset.
     ///
     /// The caller bounds the bytes that are not yet durable. A large batch is cached as it is and charged by its
     /// length, so what else shares its allocation should be batches that are appended too.
@@ -82,7 +124,7 @@ impl Log {
             return;
         }
         let mut state = log.state.borrow_mut();
-        let (offset, end) = (offset.max(state.start_offset()), state.end());
+        let (offset, end) = (offset.max(state.start), state.end());
         if offset < end.offset {
             state.truncating = Some(state.truncating.map_or(offset, |earlier| earlier.min(offset)));
             state.flush(end);
@@ -93,13 +135,30 @@ impl Log {
         log.schedule();
     }
 
-    /// As [`Self::read`], or `None` if that would need the disk.
+    /// Starts to drop every batch, epoch and producer, and to make `offset` both start and end. It ends as
+    /// [`Self::truncate`] does.
+    pub fn restart_at(&self, offset: Offset) {
+        let log = &self.0;
+        if log.takes_changes() {
+            let mut state = log.state.borrow_mut();
+            let (offset, end) = (offset.max(Offset(0)), state.end());
+            (state.restarting, state.truncating) = (Some(offset), Some(offset));
+            state.flush(end);
+            drop(state);
+            log.schedule();
+        }
+    }
+
+    /// As [`Self::read`], or `None` if that would need the disk or fail.
     pub fn read_cached(&self, from: Offset, below: Offset, max_bytes: usize, at_least_one: bool) -> Option<Read> {
-        self.0.state.borrow().tail.read(from, below, max_bytes, at_least_one)
+        let state = self.0.state.borrow();
+        if from < state.start { None } else { state.tail.read(from, below, max_bytes, at_least_one) }
     }
 
     /// Batches from the one that holds `from`, that end by `below` and fit in `max_bytes`. With `at_least_one` the
     /// first need not fit. It may stop sooner, at the end of a segment or where the cache takes over.
+    ///
+    /// It fails with `NotFound` if `from` is below the start, which may have moved meanwhile.
     pub async fn read(&self, from: Offset, below: Offset, max_bytes: usize, at_least_one: bool) -> io::Result<Read> {
         self.0.undisturbed(async || self.0.read(from, below, max_bytes, at_least_one, true).await).await
     }
@@ -118,7 +177,9 @@ impl Log {
 
     /// Of any record, committed or not. Negative if none has one.
     pub fn max_timestamp(&self) -> i64 {
-        self.0.state.borrow().segments.iter().map(|segment| segment.extent.latest.timestamp).max().unwrap_or(-1)
+        let state = self.0.state.borrow();
+        let live = state.segments.iter().filter(|segment| segment.extent.next_offset > state.start);
+        live.map(|segment| segment.extent.latest.timestamp).max().unwrap_or(-1)
     }
 
     /// The offset and timestamp of the first record below `below` whose timestamp is `timestamp` or later.
@@ -131,14 +192,27 @@ pub struct Partition {
     pub shard: Rc<Shard>,
     pub identity: LogIdentity,
     pub state: RefCell<State>,
-    /// Raised after each of the writer's jobs.
+    /// Raised after each of the writer's jobs, and each turn.
     pub changed: Signal,
     pub head: Cell<Option<Head>>,
     pub writing: Cell<bool>,
+    pub trimming: Cell<bool>,
+    /// Someone has the [`Turn`].
+    pub in_turn: Cell<bool>,
     pub deleted: Cell<bool>,
     pub in_journal_queue: Cell<bool>,
     /// A `Durable` event waits to be taken.
     pub announced: Cell<bool>,
+}
+
+/// The sole right to change a log's bounds, or to remove or replace its files. Its holder never waits for the writer.
+pub struct Turn<'a>(&'a Partition);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.in_turn.set(false);
+        self.0.changed.raise();
+    }
 }
 
 impl Partition {
@@ -150,13 +224,21 @@ impl Partition {
             changed: Signal::default(),
             head: Cell::new(None),
             writing: Cell::new(false),
+            trimming: Cell::new(false),
+            in_turn: Cell::new(false),
             deleted: Cell::new(false),
             in_journal_queue: Cell::new(false),
             announced: Cell::new(false),
         })
     }
 
-    fn takes_changes(&self) -> bool {
+    pub async fn turn(&self) -> Turn<'_> {
+        self.changed.until(|| !self.in_turn.get()).await;
+        self.in_turn.set(true);
+        Turn(self)
+    }
+
+    pub fn takes_changes(&self) -> bool {
         !(self.deleted.get() || self.shard.is_halted() || self.state.borrow().closing)
     }
 
@@ -170,6 +252,9 @@ impl Partition {
         if state.has_work() || state.closing {
             self.start_writer();
         }
+        if state.wants_trimming() {
+            self.start_trimming();
+        }
     }
 
     pub fn advance_durable(&self, mark: Mark) {
@@ -177,9 +262,13 @@ impl Partition {
         if mark > state.durable {
             state.durable = mark;
             self.shard.checkpoints.note_change();
-            if !self.deleted.get() && !self.announced.replace(true) {
-                self.shard.emit(LogEvent::Durable(self.identity.partition));
-            }
+            self.announce();
+        }
+    }
+
+    pub fn announce(&self) {
+        if !self.deleted.get() && !self.announced.replace(true) {
+            self.shard.emit(LogEvent::Durable(self.identity.partition));
         }
     }
 

@@ -21,21 +21,27 @@ const MIN_SPLICE_BYTES: u64 = 32 << 10;
 const TIME_SEARCH_BYTES: usize = 16 << 10;
 
 impl Partition {
-    /// Runs `read` until no truncation has overlapped it.
+    /// Runs `read` until no truncation, deletion or replacement of segments has overlapped it.
     pub async fn undisturbed<T>(&self, read: impl AsyncFn() -> io::Result<T>) -> io::Result<T> {
         let settled = || self.state.borrow().truncating.is_none();
         loop {
             self.changed.until(|| settled() || self.deleted.get() || self.shard.is_halted()).await;
-            let generation = self.state.borrow().generation;
+            let version = self.version();
             if self.deleted.get() {
                 return Err(self.gone());
             }
             self.shard.check()?;
             let outcome = read().await;
-            if settled() && generation == self.state.borrow().generation && !self.deleted.get() {
+            if settled() && version == self.version() && !self.deleted.get() {
                 return outcome;
             }
         }
+    }
+
+    /// While this stays the same, so does every byte that has been written.
+    fn version(&self) -> (u64, u64) {
+        let state = self.state.borrow();
+        (state.generation, state.revision)
     }
 
     pub async fn read(
@@ -48,7 +54,7 @@ impl Partition {
     ) -> io::Result<Read> {
         let base = {
             let state = self.state.borrow();
-            if from < state.start_offset() {
+            if from < state.start {
                 return Err(self.gone());
             }
             match state.tail.read(from, below, max_bytes, at_least_one) {
@@ -64,20 +70,24 @@ impl Partition {
 
         let (start, written) = (walker.position, walker.end);
         let limit = start.saturating_add(max_bytes.max(first.size) as u64).min(written);
+        let sparse = self.state.borrow().may_have_gap_at(from);
         let near_end = |segment: &Segment, index: &Index| {
             let below = segment.relative(below);
-            index.last_where(|point| point.position < limit && point.offset < below).map_or(0, |point| point.position)
+            let before = |limit| index.last_where(|point| point.position < limit && point.offset < below);
+            // Among gaps, a batch that does not fit does not tell where the one before it ends.
+            let point = before(limit).and_then(|last| if sparse { before(last.position) } else { Some(last) });
+            point.map_or(0, |point| point.position)
         };
         walker.position = self.with_index(base, near_end).await?.max(start);
-        let mut next_offset = from;
+        let mut next_offset = None;
         while walker.position < limit {
             let header = self.intact_header(&mut walker, base).await?;
-            next_offset = header.base_offset;
+            next_offset.get_or_insert(header.base_offset);
             if walker.position + header.size as u64 > limit || header.next_offset() > below {
                 break;
             }
             walker.skip(&header);
-            next_offset = header.next_offset();
+            next_offset = Some(header.next_offset());
         }
         let end = walker.position;
 
@@ -96,7 +106,7 @@ impl Partition {
             }
             chunks.push(Chunk::Copied(copied));
         }
-        Ok(Read { chunks, bytes: (end - start) as usize, next_offset })
+        Ok(Read { chunks, bytes: (end - start) as usize, next_offset: next_offset.unwrap_or(from) })
     }
 
     pub async fn read_verified(self: &Rc<Self>, from: Offset, max_bytes: usize) -> io::Result<Read> {
@@ -107,7 +117,11 @@ impl Partition {
             let Chunk::Copied(run) = chunk else { continue };
             let mut rest = &run[..];
             while !rest.is_empty() {
-                let Some(header) = batch::verify(rest).ok().filter(|header| header.base_offset <= next) else {
+                let in_order = |header: &BatchHeader| {
+                    (header.base_offset <= next || self.state.borrow().may_have_gap_at(header.base_offset))
+                        && header.next_offset() > next
+                };
+                let Some(header) = batch::verify(rest).ok().filter(in_order) else {
                     return Err(damaged(&self.dir()?, &format!("the batch at offset {next} fails its checks")));
                 };
                 (next, rest) = (header.next_offset(), &rest[header.size..]);
@@ -126,7 +140,9 @@ impl Partition {
     }
 
     pub async fn offset_for_time(self: &Rc<Self>, timestamp: i64, below: Offset) -> io::Result<Option<(Offset, i64)>> {
-        let reached = |segment: &&Segment| segment.extent.latest.timestamp >= timestamp;
+        let start = self.state.borrow().start;
+        let reached =
+            |segment: &&Segment| segment.extent.next_offset > start && segment.extent.latest.timestamp >= timestamp;
         let base = self.state.borrow().segments.iter().find(reached).map(|segment| segment.base.offset);
         let Some(base) = base else { return Ok(None) };
         let before = |segment: &Segment, index: &Index| match timestamp {
@@ -135,6 +151,8 @@ impl Partition {
         };
         let mut from = base + i64::from(self.with_index(base, before).await?);
         loop {
+            let start = self.state.borrow().start;
+            from = from.max(start);
             let read = self.read(from, below, TIME_SEARCH_BYTES, true, false).await?;
             if read.next_offset <= from {
                 return Ok(None);
@@ -142,7 +160,7 @@ impl Partition {
             from = read.next_offset;
             for chunk in read.chunks {
                 let (Chunk::Memory(run) | Chunk::Copied(run)) = chunk else { unreachable!("nothing was spliced") };
-                let found = first_record_since(run, timestamp);
+                let found = first_record_since(run, start, timestamp);
                 if let Some(found) = found.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))? {
                     return Ok(Some(found));
                 }
@@ -159,8 +177,11 @@ impl Partition {
     ) -> io::Result<(Walker, BatchHeader)> {
         let locate = |segment: &Segment, index: &Index| {
             let point = index.last_where(|point| point.offset < segment.relative(offset));
-            let written = self.state.borrow().written.bytes.saturating_sub(segment.base.bytes);
-            (point.map_or(0, |point| point.position), written.min(segment.extent.length))
+            let written = match self.state.borrow().written {
+                written if written.offset >= segment.extent.next_offset => segment.extent.length,
+                written => written.bytes.saturating_sub(segment.base.bytes),
+            };
+            (point.map_or(0, |point| point.position), written)
         };
         let (position, written) = self.with_index(base, locate).await?;
         let mut walker = Walker::hopping(self.file(base, Access::DirectRead).await?, position, written);
@@ -195,15 +216,14 @@ impl Partition {
                     _ => return Err(self.gone()),
                 }
             };
-            let generation = self.state.borrow().generation;
+            let version = self.version();
             let index = match load_index(&*self.shard.disk, &self.dir()?, base, &summary).await? {
                 Some(index) => index,
                 None => self.rebuild_index(empty, summary.extent.length).await?,
             };
             self.shard.admit_index(self, base, index.memory_bytes());
-            let mut state = self.state.borrow_mut();
-            if state.generation == generation
-                && let Some(segment) = state.segment_mut(base)
+            if version == self.version()
+                && let Some(segment) = self.state.borrow_mut().segment_mut(base)
             {
                 segment.index.get_or_insert(index);
             }
@@ -241,13 +261,13 @@ impl Partition {
     }
 }
 
-fn first_record_since(run: Bytes, timestamp: i64) -> Result<Option<(Offset, i64)>, batch::BatchError> {
+fn first_record_since(run: Bytes, start: Offset, timestamp: i64) -> Result<Option<(Offset, i64)>, batch::BatchError> {
     for batch in batch::split(run) {
         let (header, batch) = batch?;
         if header.max_timestamp >= timestamp {
             for record in Records::new(&batch)? {
                 let record = record?;
-                if record.timestamp >= timestamp {
+                if record.offset >= start && record.timestamp >= timestamp {
                     return Ok(Some((record.offset, record.timestamp)));
                 }
             }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_wire::Offset;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::index::{Index, Latest, Point};
 use super::layout::{INDEX, SUMMARY, TIME_INDEX, segment_file};
-use super::{Epochs, Mark, Producers};
+use super::{Epochs, Mark, Producers, elapsed};
 use crate::runtime::disk::{Access, Buffer, Disk, SmallFile, read_file, replace_file};
 
 const SUMMARY_FILE: SmallFile = SmallFile { kind: "summary", version: 1 };
@@ -97,6 +98,12 @@ impl Segment {
         self.saved.map(|saved| saved.extent.length)
     }
 
+    /// By its latest timestamp, or by the broker's clock if no record has one.
+    pub fn age(&self, now_ms: i64) -> Duration {
+        let Extent { latest, started_ms, .. } = self.extent;
+        elapsed(if latest.timestamp < 0 { started_ms } else { latest.timestamp }, now_ms)
+    }
+
     /// An empty segment takes a batch of any size.
     pub fn has_room(&self, header: &BatchHeader, max_bytes: u64) -> bool {
         self.extent.length == 0
@@ -180,7 +187,7 @@ impl Snapshot {
     }
 }
 
-fn to_json(value: &impl Serialize) -> String {
+pub fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("summaries hold only numbers")
 }
 

@@ -14,7 +14,7 @@ use super::descriptors::Descriptors;
 use super::journal::Journal;
 use super::partition::Partition;
 use super::wait::Signal;
-use super::{LogEvent, Mark, StoreSettings};
+use super::{Cleaning, LogEvent, Mark, StoreSettings};
 use crate::runtime::Notify;
 use crate::runtime::disk::Disk;
 
@@ -37,6 +37,7 @@ pub struct Shard {
     pub changed: Signal,
     pub events: RefCell<Vec<LogEvent>>,
     pub has_events: Notify,
+    pub cleaning: RefCell<Cleaning>,
     /// The sum of the logs' tail charges.
     pub cached_bytes: Cell<usize>,
     /// How far each log's tail may be evicted, in the order of writing.
@@ -62,6 +63,7 @@ impl Shard {
             changed: Signal::default(),
             events: RefCell::default(),
             has_events: Notify::new(),
+            cleaning: RefCell::default(),
             cached_bytes: Cell::new(0),
             evictable: RefCell::default(),
             indexes: RefCell::default(),

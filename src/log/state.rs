@@ -11,9 +11,10 @@ use bytes::Bytes;
 use millrace_wire::Offset;
 use millrace_wire::batch::BatchHeader;
 
-use super::Mark;
+use super::bounds::Bounds;
 use super::segment::{History, Segment, Snapshot};
 use super::tail::Tail;
+use super::{Mark, elapsed};
 use crate::config::{Durability, TopicSettings};
 
 /// This much earns a write and a sync of its own. Less goes through the journal.
@@ -45,6 +46,7 @@ pub enum Job {
         trim: bool,
     },
     Truncate(Offset),
+    Restart(Offset),
 }
 
 /// Consecutive batches for one segment.
@@ -56,6 +58,8 @@ pub struct Round {
     pub sync: bool,
     /// Earlier writes to the segment have not been synced.
     pub follows_unsynced: bool,
+    /// What [`Bounds::gaps_to`] must be before these are written.
+    pub gaps_to: Offset,
 }
 
 pub struct State {
@@ -68,14 +72,28 @@ pub struct State {
     pub listing: Listing,
     /// What the last one did say.
     pub listed: Listing,
+    /// Each starts where the one before it ends. Only the last may be empty, and it may then have no file.
     pub segments: Vec<Segment>,
+    /// Rises whenever sealed segments are deleted or replaced.
+    pub revision: u64,
+    /// The writer has finished with the segments below this.
+    pub sealed_to: Offset,
+    pub start: Offset,
+    /// As they are on disk.
+    pub bounds: Bounds,
+    /// The end of the last batch that was appended after a gap.
+    pub gaps_to: Offset,
+    /// The least cleaned offset of all the partition's replicas.
+    pub cleaned_everywhere: Offset,
     pub history: History,
     pub tail: Tail,
     pub high_watermark: Offset,
     pub durable: Mark,
     pub written: Mark,
     pub synced: Mark,
+    /// Also set during a restart.
     pub truncating: Option<Offset>,
+    pub restarting: Option<Offset>,
     pub closing: bool,
     /// The file that is being written may be longer than its batches.
     pub preallocated: bool,
@@ -95,6 +113,12 @@ impl State {
             generation,
             listing: Listing::Absent,
             listed: Listing::Absent,
+            revision: 0,
+            sealed_to: segments.last().map_or(end, |last| last.base).offset,
+            start: segments.first().map_or(end, |first| first.base).offset,
+            bounds: Bounds::default(),
+            gaps_to: Offset(0),
+            cleaned_everywhere: Offset(0),
             segments,
             history,
             tail: Tail::new(end),
@@ -103,6 +127,7 @@ impl State {
             written: end,
             synced: end,
             truncating: None,
+            restarting: None,
             closing: false,
             preallocated: false,
             write_to: end,
@@ -111,8 +136,12 @@ impl State {
         }
     }
 
-    pub fn start_offset(&self) -> Offset {
-        self.segments.first().map_or(self.end().offset, |first| first.base.offset)
+    pub fn cleaned_offset(&self) -> Offset {
+        self.bounds.cleaned.max(self.bounds.start)
+    }
+
+    pub fn may_have_gap_at(&self, offset: Offset) -> bool {
+        offset < self.gaps_to.max(self.bounds.gaps_to)
     }
 
     pub fn end(&self) -> Mark {
@@ -130,24 +159,22 @@ impl State {
     }
 
     pub fn set_high_watermark(&mut self, offset: Offset) {
-        self.high_watermark = offset.clamp(self.start_offset(), self.end().offset);
+        self.high_watermark = offset.clamp(self.start, self.end().offset);
         self.history.producers.commit(self.high_watermark);
     }
 
     pub fn append(&mut self, header: &BatchHeader, batch: Bytes, now_ms: i64, summary_interval_bytes: u64) {
         assert!(self.truncating.is_none(), "an append during a truncation");
-        assert_eq!((header.base_offset, header.size), (self.end().offset, batch.len()), "not the log's next batch");
+        let end = self.end().offset;
+        assert!(header.size == batch.len() && may_follow(&self.segments, header), "not the log's next batch");
         let TopicSettings { segment_bytes, segment_age, index_interval_bytes, .. } = self.settings;
         let full = |last: &Segment| {
-            let age_ms = u128::try_from(now_ms.saturating_sub(last.extent.started_ms)).unwrap_or(0);
-            !last.has_room(header, segment_bytes) || (last.extent.length > 0 && age_ms >= segment_age.as_millis())
+            !last.has_room(header, segment_bytes) || elapsed(last.extent.started_ms, now_ms) >= segment_age
         };
-        if self.segments.last().is_none_or(full) {
-            if let Some(last) = self.segments.last_mut() {
-                last.seal();
-                self.snapshot(true);
-            }
-            self.segments.push(Segment::new(self.end(), index_interval_bytes));
+        match self.segments.last() {
+            None => self.segments.push(Segment::new(self.end(), index_interval_bytes)),
+            Some(last) if full(last) => self.roll(),
+            Some(_) => {}
         }
         let last = self.segments.last_mut().expect("there is a segment with room");
         last.add(header, now_ms);
@@ -159,8 +186,22 @@ impl State {
             self.snapshot(false);
         }
         let unassigned_bytes = self.end().bytes - self.write_to.max(self.durable).bytes;
-        if unassigned_bytes >= DIRECT_BYTES || self.listed < self.needed_listing() {
+        // The journal never takes the batch after a gap, so a gap that its replay meets is a loss.
+        let follows_gap = header.base_offset != end;
+        if follows_gap {
+            self.gaps_to = header.next_offset();
+        }
+        if follows_gap || unassigned_bytes >= DIRECT_BYTES || self.listed < self.needed_listing() {
             self.bypass_journal();
+        }
+    }
+
+    /// Seals the last segment, unless it is empty, and starts another.
+    pub fn roll(&mut self) {
+        if let Some(last) = self.segments.last_mut().filter(|last| last.extent.length > 0) {
+            last.seal();
+            self.snapshot(true);
+            self.segments.push(Segment::new(self.end(), self.settings.index_interval_bytes));
         }
     }
 
@@ -221,6 +262,10 @@ impl State {
         if self.synced < self.sync_to {
             return Some(Job::Sync { segment: self.segments[self.find_segment(synced.offset)].base.offset });
         }
+        if let Some(offset) = self.restarting {
+            let has_dir = self.listed != Listing::Absent;
+            return Some(if has_dir { Job::Restart(offset) } else { Job::List(self.needed_listing()) });
+        }
         if let Some(offset) = self.truncating {
             return Some(Job::Truncate(offset));
         }
@@ -254,15 +299,20 @@ impl State {
             end,
             sync: self.synced < self.sync_to || (end > self.durable && self.needs_sync()),
             follows_unsynced: self.synced < start,
+            gaps_to: self.gaps_to,
         }
     }
 
-    pub fn handle_saved(&mut self, snapshot: &Snapshot) {
+    pub fn handle_saved(&mut self, snapshot: &Snapshot, last_of_segment: bool) {
         let sealed = self.segments.last().is_some_and(|last| last.base != snapshot.base);
-        let segment = self.segment_mut(snapshot.base.offset).expect("only a truncation removes segments");
+        let segment =
+            self.segment_mut(snapshot.base.offset).expect("a segment stays until the writer has finished with it");
         segment.saved = Some(snapshot.summary);
         if sealed && snapshot.end() == segment.end() {
             segment.index = None;
+        }
+        if sealed && last_of_segment {
+            self.sealed_to = snapshot.end().offset;
         }
     }
 
@@ -270,11 +320,35 @@ impl State {
     pub fn handle_cut(&mut self, place: usize, end: Mark, kept: &[BatchHeader], generation: u64) {
         self.segments.truncate(place + 1);
         self.segments[place].cut(end, kept);
-        self.history.epochs.truncate(end.offset);
         self.tail.cut(end);
+        self.truncating = self.truncating.filter(|&offset| offset < end.offset).or(self.restarting);
+        self.end_at(end, generation);
+    }
+
+    /// The files are gone, and the log goes on from `offset`.
+    pub fn handle_restarted(&mut self, offset: Offset, generation: u64) {
+        let end = Mark { offset, bytes: 0 };
+        self.segments = vec![Segment::new(end, self.settings.index_interval_bytes)];
+        (self.history, self.tail) = (History::default(), Tail::new(end));
+        (self.start, self.bounds.start) = (offset, offset);
+        self.restarting = self.restarting.filter(|&wanted| wanted != offset);
+        self.truncating = self.restarting;
+        self.end_at(end, generation);
+    }
+
+    fn end_at(&mut self, end: Mark, generation: u64) {
         (self.durable, self.written, self.synced, self.write_to, self.sync_to) = (end, end, end, end, end);
         (self.generation, self.preallocated) = (generation, false);
+        self.sealed_to = self.segments.last().map_or(end, |last| last.base).offset;
+        for offset in [&mut self.start, &mut self.gaps_to, &mut self.cleaned_everywhere] {
+            *offset = end.offset.min(*offset);
+        }
         self.set_high_watermark(self.high_watermark);
-        self.truncating = self.truncating.filter(|&offset| offset < end.offset);
     }
+}
+
+/// Whether a batch's offsets can come next. A log that starts in the middle of a batch holds all of that batch.
+pub fn may_follow(segments: &[Segment], header: &BatchHeader) -> bool {
+    let end = segments.last().map_or(Offset(0), |last| last.extent.next_offset);
+    header.base_offset >= end || (header.next_offset() > end && segments.iter().all(|any| any.extent.length == 0))
 }

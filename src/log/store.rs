@@ -6,14 +6,15 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
 
-use millrace_wire::{Offset, PartitionId};
+use millrace_wire::PartitionId;
 
+use super::bounds::Bounds;
 use super::layout::deleted_dir;
 use super::partition::Partition;
 use super::segment::History;
 use super::shard::Shard;
 use super::state::{Listing, State};
-use super::{Log, LogEvent, LogIdentity, RecoveredLog, StoreSettings, now_ms};
+use super::{Cleaning, Log, LogEvent, LogIdentity, RecoveredLog, StoreSettings, now_ms};
 use crate::config::TopicSettings;
 use crate::runtime::disk::Disk;
 use crate::runtime::{self, Task};
@@ -38,11 +39,15 @@ impl Store {
         recovered: Vec<RecoveredLog>,
     ) -> Self {
         let shard = Rc::new(Shard::new(disk, dir.to_owned(), shard, settings));
-        for RecoveredLog { identity, dir, generation, segments, history, high_watermark } in recovered {
+        for RecoveredLog { identity, dir, generation, segments, history, bounds, high_watermark } in recovered {
             let mut state = State::new(TopicSettings::default(), generation, segments, history);
             (state.dir, state.listing, state.listed) = (Some(dir.into()), Listing::Synced, Listing::Synced);
             state.set_high_watermark(high_watermark);
-            shard.logs.borrow_mut().insert(identity.partition, Partition::new(&shard, identity, state));
+            state.advance_start(bounds.start);
+            state.bounds = Bounds { start: state.start, ..bounds };
+            let log = Partition::new(&shard, identity, state);
+            log.schedule();
+            shard.logs.borrow_mut().insert(log.identity.partition, log);
         }
         let tasks = [
             supervise(&shard, shard.clone().write_journal()),
@@ -85,6 +90,10 @@ impl Store {
         events
     }
 
+    pub fn cleaning(&self) -> Cleaning {
+        *self.shard.cleaning.borrow()
+    }
+
     /// When the oldest write or sync that is still outstanding began.
     pub fn oldest_write(&self) -> Option<Instant> {
         self.shard.oldest_write()
@@ -124,7 +133,7 @@ impl Store {
             log.schedule();
         }
         for log in &logs {
-            shard.until(&log.changed, || !log.writing.get()).await?;
+            shard.until(&log.changed, || !(log.writing.get() || log.trimming.get() || log.in_turn.get())).await?;
         }
         shard.until(&shard.changed, || shard.deleting.borrow().is_empty()).await?;
         shard.checkpoints.clean.set(true);
@@ -161,6 +170,7 @@ async fn expire_producers(shard: Rc<Shard>) {
 async fn remove_files(log: &Rc<Partition>) -> io::Result<()> {
     let (shard, partition) = (&log.shard, log.identity.partition);
     log.changed.until(|| !log.writing.get()).await;
+    let _turn = log.turn().await;
     log.change_tail(|state| state.tail.evict(state.end()));
     shard.limit_eviction(log, None);
     let Some(dir) = log.state.borrow_mut().dir.take() else { return Ok(()) };
@@ -168,7 +178,7 @@ async fn remove_files(log: &Rc<Partition>) -> io::Result<()> {
     let deleted = deleted_dir(&shard.root, partition);
     shard.disk.rename(&dir, &deleted).await?;
     shard.disk.sync_dir(&shard.root).await?;
-    shard.descriptors.forget(partition, Offset(0));
+    shard.descriptors.forget(partition, ..);
     // A file at a time, so that other work on names gets its turn.
     for entry in shard.disk.list(&deleted).await? {
         shard.disk.remove(&deleted.join(entry.name)).await?;

@@ -5,13 +5,16 @@ use std::rc::Rc;
 
 use millrace_wire::Offset;
 
-use super::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, segment_file};
+use super::bounds::{Bounds, store_origin};
+use super::layout::{INDEX, LOG, ORIGIN, SUMMARY, TIME_INDEX, segment_file};
 use super::partition::Partition;
 use super::recovery::inspect;
+use super::segment::{History, to_json};
 use super::{LogEvent, Mark, replica_file};
 
 impl Partition {
     pub async fn truncate(self: &Rc<Self>, offset: Offset) -> io::Result<()> {
+        let _turn = self.turn().await;
         let place = self.state.borrow().find_segment(offset);
         let base = self.state.borrow().segments[place].base;
         let mut kept = Vec::new();
@@ -22,25 +25,49 @@ impl Partition {
             }
             found => found?,
         };
-        let end = Mark { offset: first_removed.base_offset, bytes: base.bytes + walker.position };
+        let end_offset = kept.last().map_or(base.offset, |last| last.next_offset());
+        let end = Mark { offset: end_offset, bytes: base.bytes + walker.position };
 
         let generation = fastrand::u64(..);
         self.shard.watched(self.cut_files(place, walker.position, generation)).await?;
+        self.change_bounds(|bounds| bounds.cut(end.offset)).await?;
         let mut producers = self.state.borrow().history.producers.clone();
         if !producers.truncate(end.offset) {
             let interval = self.state.borrow().settings.index_interval_bytes;
-            producers = inspect(&*self.shard.disk, &self.dir()?, interval).await?.history.producers;
+            producers = inspect(&*self.shard.disk, &self.dir()?, interval, end.offset).await?.history.producers;
         }
         self.change_tail(|state| {
             state.history.producers = producers;
+            state.history.epochs.truncate(first_removed.base_offset);
             state.handle_cut(place, end, &kept, generation);
         });
+        self.finish_truncation(end);
+        Ok(())
+    }
+
+    /// The log shrinks from its end, so a crash leaves a prefix of it, or an empty log.
+    pub async fn restart(self: &Rc<Self>, offset: Offset) -> io::Result<()> {
+        let _turn = self.turn().await;
+        let (disk, dir, generation) = (&*self.shard.disk, self.dir()?, fastrand::u64(..));
+        let origin = self.state.borrow().segments.first().map_or(Offset(0), |first| first.base.offset);
+        self.head.set(None);
+        self.shard.watched(replica_file::store(disk, &dir, &self.identity, generation)).await?;
+        self.remove_segments_from(0).await?;
+        disk.remove(&segment_file(&dir, origin, ORIGIN)).await?;
+        self.shard.watched(disk.sync_dir(&dir)).await?;
+        self.change_bounds(|bounds| *bounds = Bounds::default()).await?;
+        self.shard.watched(store_origin(disk, &dir, offset, to_json(&History::default()).as_bytes())).await?;
+        self.change_tail(|state| state.handle_restarted(offset, generation));
+        self.finish_truncation(Mark { offset, bytes: 0 });
+        Ok(())
+    }
+
+    fn finish_truncation(self: &Rc<Self>, end: Mark) {
         self.shard.limit_eviction(self, Some(end));
         self.shard.checkpoints.note_change();
         if self.state.borrow().truncating.is_none() && !self.deleted.get() {
             self.shard.emit(LogEvent::Truncated(self.identity.partition));
         }
-        Ok(())
     }
 
     /// Whatever promises that the removed batches exist goes before they do, so a crash leaves a longer log, not one
@@ -49,23 +76,30 @@ impl Partition {
         let (disk, dir) = (&*self.shard.disk, self.dir()?);
         replica_file::store(disk, &dir, &self.identity, generation).await?;
 
-        let (bases, saved_length) = {
-            let segments = &self.state.borrow().segments[place..];
-            (segments.iter().map(|segment| segment.base.offset).collect::<Vec<_>>(), segments[0].saved_length())
+        self.remove_segments_from(place + 1).await?;
+        let (base, saved_length) = {
+            let segment = &self.state.borrow().segments[place];
+            (segment.base.offset, segment.saved_length())
         };
-        for &base in bases[1..].iter().rev() {
+        if saved_length > Some(length) {
+            disk.remove(&segment_file(&dir, base, SUMMARY)).await?;
+            disk.sync_dir(&dir).await?;
+        }
+        self.cut_file(base, length).await
+    }
+
+    async fn remove_segments_from(&self, place: usize) -> io::Result<()> {
+        let (disk, dir) = (&*self.shard.disk, self.dir()?);
+        let bases: Vec<_> = self.state.borrow().segments[place..].iter().map(|segment| segment.base.offset).collect();
+        for &base in bases.iter().rev() {
             for extensions in [&[SUMMARY, INDEX, TIME_INDEX][..], &[LOG]] {
                 for extension in extensions {
                     disk.remove(&segment_file(&dir, base, extension)).await?;
                 }
                 disk.sync_dir(&dir).await?;
             }
-            self.shard.descriptors.forget(self.identity.partition, base);
+            self.shard.descriptors.forget(self.identity.partition, base..);
         }
-        if saved_length > Some(length) {
-            disk.remove(&segment_file(&dir, bases[0], SUMMARY)).await?;
-            disk.sync_dir(&dir).await?;
-        }
-        self.cut_file(bases[0], length).await
+        Ok(())
     }
 }

@@ -50,6 +50,10 @@ impl Partition {
         match job {
             Job::List(listing) => self.list(listing).await?,
             Job::Write(round) => {
+                if round.gaps_to > self.state.borrow().bounds.gaps_to {
+                    let _turn = self.turn().await;
+                    self.change_bounds(|bounds| bounds.gaps_to = bounds.gaps_to.max(round.gaps_to)).await?;
+                }
                 shard.watched(self.write(&round)).await?;
                 self.advance_durable(round.end);
                 let mut state = self.state.borrow_mut();
@@ -67,9 +71,10 @@ impl Partition {
             }
             Job::Save { snapshot, trim } => {
                 shard.watched(self.save(&snapshot, trim)).await?;
-                self.state.borrow_mut().handle_saved(&snapshot);
+                self.state.borrow_mut().handle_saved(&snapshot, trim);
             }
             Job::Truncate(offset) => self.truncate(offset).await?,
+            Job::Restart(offset) => self.restart(offset).await?,
         }
         Ok(())
     }

@@ -8,8 +8,12 @@ use bytes::Bytes;
 use millrace_wire::Offset;
 use millrace_wire::batch::BatchHeader;
 
-use crate::log::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, parse_segment_name, segment_file};
+use crate::log::bounds::load_origin;
+use crate::log::layout::{
+    INDEX, LOG, ORIGIN, SEGMENT_FILES, SUMMARY, TIME_INDEX, parse_segment_name, segment_file, segment_name,
+};
 use crate::log::segment::{History, Segment, Snapshot, Summary, load_index, load_summary};
+use crate::log::state::may_follow;
 use crate::log::walker::Walker;
 use crate::log::{Mark, now_ms};
 use crate::runtime::disk::{Access, Disk, damaged};
@@ -24,6 +28,8 @@ pub struct Inspection {
     pub scanned: BTreeSet<Offset>,
     /// Segments that do not continue the intact part.
     pub stranded: BTreeSet<Offset>,
+    /// The names of files that an interrupted deletion left.
+    pub leftovers: Vec<String>,
     /// Why batches that were once synced are known to be gone.
     pub loss: Option<String>,
 }
@@ -34,8 +40,10 @@ impl Inspection {
     }
 
     /// The checksum covers neither offset nor epoch, so their order is checked too.
-    pub fn is_continued_by(&self, header: &BatchHeader) -> bool {
-        header.base_offset == self.end().offset && header.leader_epoch >= self.history.epochs.last()
+    pub fn is_continued_by(&self, header: &BatchHeader, gaps_to: Offset) -> bool {
+        (header.base_offset == self.end().offset
+            || (header.base_offset < gaps_to && may_follow(&self.segments, header)))
+            && header.leader_epoch >= self.history.epochs.last()
     }
 
     pub fn add(&mut self, header: &BatchHeader) {
@@ -47,19 +55,29 @@ impl Inspection {
     }
 }
 
-pub async fn inspect(disk: &dyn Disk, dir: &Path, index_interval: u32) -> io::Result<Inspection> {
+pub async fn inspect(disk: &dyn Disk, dir: &Path, index_interval: u32, gaps_to: Offset) -> io::Result<Inspection> {
     let entries = disk.list(dir).await?;
     let lengths: BTreeMap<_, _> =
         entries.iter().filter_map(|entry| Some((parse_segment_name(&entry.name)?, entry.length))).collect();
     let bases = lengths.keys().filter(|(_, extension)| [LOG, SUMMARY].contains(extension)).map(|&(base, _)| base);
-    let mut bases = bases.collect::<BTreeSet<_>>();
     let mut found = Inspection::default();
+    let origin = lengths.keys().rfind(|(_, extension)| *extension == ORIGIN).map(|&(base, _)| base);
+    if let Some(origin) = origin {
+        found.history = load_origin(disk, dir, origin).await?;
+    }
+    let mut next = Mark { offset: origin.unwrap_or_default(), bytes: 0 };
+    let mut bases = bases.filter(|&base| base >= next.offset).collect::<BTreeSet<_>>();
+    let left_over = |&&(base, extension): &&(Offset, &str)| {
+        base < next.offset && (extension == ORIGIN || SEGMENT_FILES.contains(&extension))
+    };
+    found.leftovers =
+        lengths.keys().filter(left_over).map(|&(base, extension)| segment_name(base, extension)).collect();
     // Only the last of a run of summaries needs its history parsed.
     let mut unparsed: Option<Bytes> = None;
     let parse = |json: Bytes| serde_json::from_slice(&json).map_err(|error| damaged(dir, &error.to_string()));
 
-    while bases.remove(&found.end().offset) {
-        let base = found.end();
+    while bases.remove(&next.offset) {
+        let base = next;
         let length = |extension| lengths.get(&(base.offset, extension)).copied();
         let (file_length, is_last) = (length(LOG).unwrap_or(0), bases.is_empty());
         let summary = load_summary(disk, dir, base.offset).await?;
@@ -81,6 +99,7 @@ pub async fn inspect(disk: &dyn Disk, dir: &Path, index_interval: u32) -> io::Re
         let (trusted, has_index) = (segment.saved_length(), segment.index.is_some());
         found.segments.push(segment);
         if !has_index {
+            next = found.end();
             continue;
         }
 
@@ -93,19 +112,22 @@ pub async fn inspect(disk: &dyn Disk, dir: &Path, index_interval: u32) -> io::Re
         if trusted.unwrap_or(0) < file_length {
             let file = disk.open(&segment_file(dir, base.offset, LOG), Access::DirectRead).await?;
             let mut walker = Walker::scanning(file, trusted.unwrap_or(0), file_length);
-            while let Some(header) = walker.verified().await?.filter(|header| found.is_continued_by(header)) {
+            while let Some(header) = walker.verified().await?.filter(|header| found.is_continued_by(header, gaps_to)) {
                 walker.skip(&header);
                 found.add(&header);
             }
         }
-        let end = found.end();
-        if promised.is_some_and(|extent| extent.next_offset > end.offset) {
-            found.loss = Some(format!("a segment is damaged or cut short at offset {}", end.offset));
+        next = found.end();
+        if promised.is_some_and(|extent| extent.next_offset > next.offset) {
+            found.loss = Some(format!("a segment is damaged or cut short at offset {}", next.offset));
         }
-        if let Some(segment) = found.segments.last_mut().filter(|_| bases.contains(&end.offset)) {
+        if let Some(segment) = found.segments.last_mut().filter(|_| bases.contains(&next.offset)) {
             segment.seal();
             found.rebuilt.push(segment.snapshot(&found.history));
         }
+    }
+    if found.segments.is_empty() && origin.is_some() {
+        found.segments.push(Segment::new(next, index_interval));
     }
     if let Some(next) = bases.first() {
         found.loss = Some(format!("its batches end at offset {}, but a segment starts at {next}", found.end().offset));

@@ -12,6 +12,7 @@ use millrace_wire::{Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::LogIdentity;
+use super::bounds::Bounds;
 use super::checkpoint::{self, Checkpoint, Entry};
 use super::journal::format;
 use super::layout::{self, CHECKPOINTS, JOURNAL, LOSSY};
@@ -42,6 +43,7 @@ pub struct RecoveredLog {
     pub(super) generation: u64,
     pub(super) segments: Vec<Segment>,
     pub(super) history: History,
+    pub(super) bounds: Bounds,
     pub(super) high_watermark: Offset,
 }
 

@@ -10,6 +10,7 @@ use millrace_wire::batch::{self, BatchHeader};
 
 use super::RecoveredLog;
 use super::inspect::{Inspection, inspect};
+use crate::log::bounds::Bounds;
 use crate::log::checkpoint::Entry;
 use crate::log::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, parse_segment_name, replica_dir, segment_file};
 use crate::log::segment::Segment;
@@ -17,12 +18,18 @@ use crate::log::writer::take_proper_name;
 use crate::log::{LogIdentity, replica_file};
 use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, Disk};
 
+/// What is safe to assume in place of a damaged file. The leader tells the start again, and compaction starts over.
+static UNKNOWN_BOUNDS: Bounds =
+    Bounds { start: Offset(0), cleaned: Offset(0), gaps_to: Offset(i64::MAX / 2), tombstones: Vec::new() };
+
 pub struct Replica {
     pub identity: LogIdentity,
     pub generation: u64,
     dir: PathBuf,
     index_interval: u32,
     found: Inspection,
+    /// As they are on disk, unless they are damaged.
+    bounds: Option<Bounds>,
     /// Batches from the journal that the segments lack.
     journalled: BTreeMap<Offset, (BatchHeader, Bytes)>,
     /// For each segment that the journal continues: where, and with what.
@@ -35,9 +42,20 @@ impl Replica {
     /// `None` if the directory does not say whose it is.
     pub async fn open(disk: &dyn Disk, dir: PathBuf, index_interval: u32) -> io::Result<Option<Self>> {
         let Some((identity, generation)) = replica_file::load(disk, &dir).await? else { return Ok(None) };
-        let found = inspect(disk, &dir, index_interval).await?;
+        let bounds = Bounds::load(disk, &dir).await?;
+        let found = inspect(disk, &dir, index_interval, bounds.as_ref().unwrap_or(&UNKNOWN_BOUNDS).gaps_to).await?;
         let (journalled, additions) = (BTreeMap::new(), BTreeMap::new());
-        Ok(Some(Self { identity, generation, dir, index_interval, found, journalled, additions, checkpointed: None }))
+        Ok(Some(Self {
+            identity,
+            generation,
+            dir,
+            index_interval,
+            found,
+            bounds,
+            journalled,
+            additions,
+            checkpointed: None,
+        }))
     }
 
     pub fn dir(&self) -> &Path {
@@ -65,7 +83,7 @@ impl Replica {
         let found = &mut self.found;
         for (header, batch) in std::mem::take(&mut self.journalled).into_values() {
             let end = found.end();
-            if !found.is_continued_by(&header) {
+            if !found.is_continued_by(&header, Offset(0)) {
                 found.loss.get_or_insert(format!("the journal goes on after a gap at offset {}", end.offset));
                 break;
             }
@@ -91,6 +109,15 @@ impl Replica {
     /// Makes the files durable and exactly as long as what was found. A crash at any point can be recovered from.
     pub async fn repair(mut self, disk: &dyn Disk, root: &Path) -> io::Result<RecoveredLog> {
         self.set_stranded_aside(disk).await?;
+        let cleaned = self.bounds != Some(Bounds::default())
+            || self.found.segments.first().is_some_and(|first| first.base.offset > Offset(0));
+        if cleaned {
+            // What a killed process said of its bounds and origin must be durable before anything relies on it.
+            disk.sync_dir(&self.dir).await?;
+        }
+        for name in &self.found.leftovers {
+            disk.remove(&self.dir.join(name)).await?;
+        }
         for segment in self.found.segments.iter().filter(|segment| self.found.scanned.contains(&segment.base.offset)) {
             self.complete(disk, segment).await?;
         }
@@ -99,6 +126,11 @@ impl Replica {
             if let Some(segment) = self.found.segments.iter_mut().find(|segment| segment.base == snapshot.base) {
                 (segment.saved, segment.index) = (Some(snapshot.summary), None);
             }
+        }
+        let mut bounds = self.bounds.as_ref().unwrap_or(&UNKNOWN_BOUNDS).clone();
+        bounds.cut(self.found.end().offset);
+        if self.bounds.as_ref() != Some(&bounds) {
+            bounds.store(disk, &self.dir).await?;
         }
         let lost = self.found.loss.is_some();
         // A killed process may have left the generation, or the directory, changed but not synced.
@@ -118,7 +150,7 @@ impl Replica {
         let high_watermark =
             self.checkpointed.map_or(Offset(0), |entry| entry.high_watermark.min(self.found.end().offset));
         let Self { identity, dir, generation, found: Inspection { segments, history, .. }, .. } = self;
-        Ok(RecoveredLog { identity, dir, generation, segments, history, high_watermark })
+        Ok(RecoveredLog { identity, dir, generation, segments, history, bounds, high_watermark })
     }
 
     /// Segments beyond damage are kept for an operator, since this replica may be the only one.
