@@ -1,5 +1,9 @@
 //! Topics, metadata, offsets and the quorum.
 
+mod changes;
+mod inspect;
+pub mod plan;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -14,6 +18,8 @@ use millrace_wire::{Endpoint, ErrorCode, NewTopic, Offset, Refusal, Revision, To
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+pub use self::changes::Owner;
+pub use self::inspect::Logs;
 use crate::cluster::{BROKER_TIMEOUT_MS, Cluster, Watchers, call_while_alive};
 use crate::connection::Route;
 use crate::{ClientConfig, Error, Position, millis};
@@ -56,7 +62,7 @@ impl Admin {
         let request = CreateTopicRequest { topic, timeout_ms: BROKER_TIMEOUT_MS };
         let done_already = before.is_none().then_some(ErrorCode::TOPIC_ALREADY_EXISTS);
         let excused = self.change::<CreateTopicResponse>(request.into(), done_already).await?;
-        self.await_spread(&name, |topic| topic.is_some()).await;
+        self.await_spread(Some(&name), |view| !view.topics.is_empty()).await;
         match excused {
             // A namesake that is still being deleted gets the same refusal, and is not in the metadata.
             Some(refusal) if self.topic_id(&name).await?.is_none() => Err(refusal.into()),
@@ -69,7 +75,7 @@ impl Admin {
         let request = DeleteTopicRequest { name: name.into(), timeout_ms: BROKER_TIMEOUT_MS };
         let done_already = before.map(|_| ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
         self.change::<DeleteTopicResponse>(request.into(), done_already).await?;
-        self.await_spread(name, move |topic| topic.is_none_or(|topic| Some(topic.id) != before)).await;
+        self.await_spread(Some(name), move |view| view.topics.iter().all(|topic| Some(topic.id) != before)).await;
         Ok(())
     }
 
@@ -143,18 +149,22 @@ impl Admin {
     }
 
     /// Gives every live broker a moment to show a change, so that the caller's next step finds it wherever it asks.
-    async fn await_spread(&self, name: &str, shows: impl Fn(Option<&TopicState>) -> bool + Copy + Send + 'static) {
+    async fn await_spread(
+        &self,
+        topic: Option<&str>,
+        shows: impl Fn(&MetadataResponse) -> bool + Copy + Send + 'static,
+    ) {
         let mut waits = JoinSet::new();
         for broker in &self.cluster.view().brokers {
             let connection = self.cluster.connection(&Route { endpoint: broker.endpoint.clone(), shard: None });
             let mut request = MetadataRequest {
-                topics: vec![name.into()],
+                topics: topic.into_iter().map(String::from).collect(),
                 max_wait_ms: millis(SPREAD_TIMEOUT),
                 ..Default::default()
             };
             waits.spawn(async move {
                 while let Ok(response) = connection.call::<MetadataResponse>(request.clone(), SPREAD_TIMEOUT).await
-                    && !shows(response.topics.first())
+                    && !shows(&response)
                 {
                     request.known_revision = response.revision;
                 }

@@ -11,7 +11,7 @@ mod consumer;
 mod error;
 mod producer;
 
-pub use admin::Admin;
+pub use admin::{Admin, Logs, Owner, plan};
 pub use cluster::Position;
 pub use config::ClientConfig;
 pub use consumer::{Consumer, ConsumerConfig, ConsumerRecord};

@@ -50,6 +50,7 @@ pub enum ControlRequest {
     CreateTopic(NewTopic),
     /// Answered once this broker's metadata no longer has it.
     DeleteTopic(String),
+    DeleteTopicId(TopicId),
     /// Answered once this broker's metadata shows the changes. The request's own `timeout_ms` is not looked at.
     Admin(AdminRequest),
     NewProducerId,

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use millrace_client::{ClientConfig, Error};
+use millrace_client::{Admin, BrokerId, ClientConfig, Error};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 
@@ -30,6 +30,11 @@ impl Brokers {
             connect_timeout: self.brokers.connect_timeout.min(call_timeout),
             ..self.brokers.clone()
         }
+    }
+
+    /// Runs a command that needs an `Admin`.
+    pub fn administer(&self, command: impl AsyncFnOnce(&Admin, &mut Output) -> Result<()>) -> Result<()> {
+        run(async |output| command(&Admin::connect(&self.config()).await.map_err(explain)?, output).await)
     }
 }
 
@@ -86,4 +91,8 @@ pub fn write_json(output: &mut Output, value: &serde_json::Value) -> io::Result<
 pub fn parse_pair(text: &str) -> Result<(String, String), String> {
     let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
     pair.map(|(key, value)| (key.into(), value.into())).ok_or_else(|| format!("{text:?} is not KEY=VALUE"))
+}
+
+pub fn parse_broker(text: &str) -> Result<BrokerId, String> {
+    text.trim().parse().ok().filter(|id| *id >= 0).map(BrokerId).ok_or_else(|| format!("{text:?} is not a broker's id"))
 }

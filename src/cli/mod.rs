@@ -1,13 +1,19 @@
 //! The command line, one file per command. Data goes to standard output, and everything else to standard error.
 
+mod broker;
 mod client;
 mod cluster;
 mod consume;
 mod doctor;
 mod loadgen;
+mod moves;
+mod partition;
 mod produce;
 mod quorum;
+mod rebalance;
 mod serve;
+mod settings;
+mod table;
 mod topic;
 
 use std::io::{self, Write};
@@ -32,10 +38,14 @@ struct Cli {
 enum Command {
     /// Run one broker
     Serve(serve::Serve),
-    /// Run several brokers on this machine
+    /// Run several brokers on this machine, or check, rebalance and configure a cluster
     Cluster(cluster::Args),
-    /// Create, list, describe and delete topics
+    /// Drain a broker, or show and change its settings
+    Broker(broker::Args),
+    /// Create, list, describe, change and delete topics
     Topic(topic::Args),
+    /// Move partitions, elect their leaders, and delete their oldest records
+    Partition(partition::Args),
     /// Send each line of standard input as a record
     Produce(produce::Args),
     /// Print each record's value as a line
@@ -53,7 +63,9 @@ impl Command {
         match self {
             Self::Serve(serve) => serve.run(),
             Self::Cluster(args) => cluster::run(args),
+            Self::Broker(args) => broker::run(args),
             Self::Topic(args) => topic::run(args),
+            Self::Partition(args) => partition::run(args),
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Quorum(args) => quorum::run(args),

@@ -149,7 +149,7 @@ fn topics_are_created_listed_described_and_deleted() {
     let table = shell.text("topic describe b");
     assert_eq!(
         table.lines().last().unwrap().split_whitespace().collect::<Vec<_>>(),
-        ["2", "2", "0", "2,0", "2,0", "-"]
+        ["2", "2", "0", "2,0", "2,0", "-", "0", "0", "0", "0", "B"]
     );
 
     shell.assert_fails("topic create b", b"", "exists");

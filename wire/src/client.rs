@@ -3,6 +3,7 @@
 use crate::admin::{AdminRequest, AdminResponse};
 use crate::generated::client_generated as fb;
 use crate::group::*;
+use crate::settings::{DescribeSettingsRequest, DescribeSettingsResponse};
 use crate::{
     BrokerId, ClusterId, Endpoint, ErrorCode, Incarnation, LeaderEpoch, NewTopic, Offset, PartitionId, ProducerEpoch,
     ProducerId, Refusal, Revision, TopicId, TopicState,
@@ -224,6 +225,7 @@ tables! {
         start_offset: Offset,
         high_watermark: Offset,
         end_offset: Offset,
+        size_bytes: u64,
     }
 
     pub struct BrokerStatusResponse: BrokerStatusResponseArgs {
@@ -244,6 +246,7 @@ messages! {
         CreateTopic(CreateTopicRequest),
         DeleteTopic(DeleteTopicRequest),
         Admin(AdminRequest),
+        DescribeSettings(DescribeSettingsRequest),
         QuorumRead(QuorumReadRequest),
         QuorumWatch(QuorumWatchRequest),
         QuorumStatus(QuorumStatusRequest),
@@ -273,6 +276,7 @@ messages! {
         CreateTopic(CreateTopicResponse),
         DeleteTopic(DeleteTopicResponse),
         Admin(AdminResponse),
+        DescribeSettings(DescribeSettingsResponse),
         QuorumRead(QuorumReadResponse),
         QuorumWatch(QuorumWatchResponse),
         QuorumStatus(QuorumStatusResponse),

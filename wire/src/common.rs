@@ -72,6 +72,17 @@ impl fmt::Display for PartitionId {
     }
 }
 
+impl PartitionState {
+    pub fn is_moving(&self) -> bool {
+        !(self.adding.is_empty() && self.removing.is_empty())
+    }
+
+    /// The replicas that it has once its move, if any, is complete.
+    pub fn target(&self) -> &[BrokerId] {
+        &self.replicas[..self.replicas.len().saturating_sub(self.removing.len())]
+    }
+}
+
 impl Placement {
     /// The owning shard on a broker that has `shards` of them.
     ///

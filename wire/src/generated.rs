@@ -8,3 +8,4 @@ pub(crate) mod controller_generated;
 pub(crate) mod group_generated;
 pub(crate) mod peer_generated;
 pub(crate) mod quorum_generated;
+pub(crate) mod settings_generated;

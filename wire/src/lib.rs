@@ -17,6 +17,7 @@ mod ids;
 pub mod kafka;
 pub mod peer;
 pub mod quorum;
+pub mod settings;
 
 pub use codec::{DecodeError, Message};
 pub use common::{Endpoint, NewTopic, PartitionId, PartitionState, Placement, Setting, TopicState};

@@ -58,6 +58,10 @@ impl Cluster {
         Ok((cluster, watchers))
     }
 
+    pub fn call_timeout(&self) -> std::time::Duration {
+        self.config.call_timeout
+    }
+
     pub fn view(&self) -> Arc<View> {
         self.view.borrow().clone()
     }

@@ -1,10 +1,14 @@
-//! DescribeConfigs.
+//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
 
-use millrace_wire::common::check_topic_name;
+use std::rc::Rc;
+
+use millrace_wire::admin::{AdminRequest, EditOperation, SettingEdit, SettingsChange};
 use millrace_wire::kafka::*;
-use millrace_wire::{ErrorCode, Refusal};
+use millrace_wire::settings::DescribeSettingsRequest;
+use millrace_wire::{BrokerId, ErrorCode, Refusal};
 use rustc_hash::FxHashSet;
 
+use super::changes::{self, Outcome, code_and_message, distinct};
 use crate::broker::shard::Shard;
 use crate::config::{Described, Layer, Source};
 
@@ -13,7 +17,8 @@ pub fn describe(shard: &Shard, mut request: DescribeConfigsRequest) -> DescribeC
     let mut seen = FxHashSet::default();
     request.resources.retain(|resource| seen.insert((resource.resource_type, resource.name.clone())));
 
-    let describe = |ConfigResource { resource_type, name, keys }| match settings(shard, resource_type, &name) {
+    let settings = |resource_type, name: &str| shard.settings(&owner(resource_type, name)?);
+    let describe = |ConfigResource { resource_type, name, keys }| match settings(resource_type, &name) {
         Ok(mut settings) => {
             if let Some(keys) = keys.filter(|keys: &Vec<String>| !keys.is_empty()) {
                 settings.retain(|setting| keys.iter().any(|key| key == setting.name));
@@ -28,24 +33,56 @@ pub fn describe(shard: &Shard, mut request: DescribeConfigsRequest) -> DescribeC
     DescribeConfigsResponse { throttle_time_ms: 0, resources: request.resources.into_iter().map(describe).collect() }
 }
 
-fn settings(shard: &Shard, resource_type: i8, name: &str) -> Result<Vec<Described>, Refusal> {
-    let config = &shard.common.config;
-    match resource_type {
-        TOPIC_RESOURCE => {
-            check_topic_name(name)?;
-            let (metadata, unknown) = (shard.metadata(), ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
-            let topic =
-                metadata.topic_named(name).ok_or_else(|| unknown.because(format!("there is no topic named {name}")))?;
-            Ok(config.describe_topic(&topic.settings, topic.partitions[0].replicas.len()))
+/// AlterConfigs, which drops the settings that it does not name.
+pub async fn replace(shard: &Rc<Shard>, request: AlterConfigsRequest) -> AlterConfigsResponse {
+    let edit = |CreatableConfig { name, value }| EditedConfig {
+        name,
+        operation: if value.is_some() { SET_CONFIG } else { DELETE_CONFIG },
+        value,
+    };
+    let resource = |ReplacedResource { resource_type, name, configs }| EditedResource {
+        resource_type,
+        name,
+        configs: configs.into_iter().map(edit).collect(),
+    };
+    let (resources, validate_only) = (request.resources.into_iter().map(resource).collect(), request.validate_only);
+    alter(shard, IncrementalAlterConfigsRequest { resources, validate_only }, true).await
+}
+
+pub async fn alter(shard: &Rc<Shard>, request: IncrementalAlterConfigsRequest, replace: bool) -> AlterConfigsResponse {
+    let IncrementalAlterConfigsRequest { resources, validate_only } = request;
+    let key = |resource: &EditedResource| (resource.resource_type, resource.name.clone());
+    let item =
+        |(resource, outcome): (EditedResource, Outcome)| (key(&resource), outcome.and(change(resource, replace)));
+    let (keys, items): (Vec<_>, Vec<_>) = distinct(resources, key).into_iter().map(item).unzip();
+    let request = |alter_settings| AdminRequest { alter_settings, validate_only, ..Default::default() };
+    let outcomes = changes::make(shard, items, 0, request).await.into_iter().map(code_and_message);
+    let altered = |((resource_type, name), (code, message))| AlteredResource { code, message, resource_type, name };
+    AlterConfigsResponse { throttle_time_ms: 0, resources: keys.into_iter().zip(outcomes).map(altered).collect() }
+}
+
+fn change(resource: EditedResource, replace: bool) -> Result<SettingsChange, Refusal> {
+    let DescribeSettingsRequest { topic, broker } = owner(resource.resource_type, &resource.name)?;
+    let edit = |EditedConfig { name, operation, value }| match value {
+        None if operation != DELETE_CONFIG => {
+            Err(ErrorCode::INVALID_REQUEST.because(format!("the setting {name:?} has a null value")))
         }
-        BROKER_RESOURCE if name.is_empty() => Ok(config.describe_cluster()),
-        BROKER_RESOURCE if name == config.broker_id.to_string() => Ok(config.describe_broker()),
-        BROKER_RESOURCE => {
-            let message = format!("this is broker {}, and each broker describes only itself", config.broker_id);
-            Err(ErrorCode::INVALID_REQUEST.because(message))
-        }
-        _ => Err(ErrorCode::INVALID_REQUEST.because("only topics and brokers have settings")),
-    }
+        value => Ok(SettingEdit { name, operation: EditOperation(operation as u8), value: value.unwrap_or_default() }),
+    };
+    let edits = resource.configs.into_iter().map(edit).collect::<Result<_, _>>()?;
+    Ok(SettingsChange { topic, broker, replace, edits })
+}
+
+/// Whose settings a resource stands for. A broker without a name is the default of all.
+fn owner(resource_type: i8, name: &str) -> Result<DescribeSettingsRequest, Refusal> {
+    let (topic, broker) = match (resource_type, name.parse()) {
+        (TOPIC_RESOURCE, _) => (Some(name.to_owned()), BrokerId::NONE),
+        (BROKER_RESOURCE, _) if name.is_empty() => (None, BrokerId::NONE),
+        (BROKER_RESOURCE, Ok(id @ 0..)) => (None, BrokerId(id)),
+        (BROKER_RESOURCE, _) => return Err(ErrorCode::INVALID_REQUEST.because("a broker is named by its id")),
+        _ => return Err(ErrorCode::INVALID_REQUEST.because("only topics and brokers have settings")),
+    };
+    Ok(DescribeSettingsRequest { topic, broker })
 }
 
 pub fn config(Described { name, layers, read_only }: Described, with_synonyms: bool) -> DescribedConfig {

@@ -6,29 +6,21 @@ use std::time::Instant;
 use millrace_wire::common::ReplicaSet;
 use millrace_wire::kafka::*;
 use millrace_wire::{ErrorCode, NewTopic, Refusal, Setting};
-use rustc_hash::FxHashMap;
 
-use super::configs;
+use super::{changes, configs};
 use crate::broker::link::{ControlReply, ControlRequest};
-use crate::broker::ops::deadline_in;
 use crate::broker::shard::Shard;
 
-/// For a request without a timeout, whose client still needs to hear of errors.
-const DEFAULT_TIMEOUT_MS: u32 = 30_000;
 /// Each has all its settings listed in the response.
 const MAX_TOPICS: usize = 10_000;
 
 pub async fn topics(shard: &Rc<Shard>, request: CreateTopicsRequest) -> CreateTopicsResponse {
-    let deadline = deadline_in(if request.timeout_ms > 0 { request.timeout_ms as u32 } else { DEFAULT_TIMEOUT_MS });
-    let mut mentions = FxHashMap::<String, usize>::default();
-    request.topics.iter().for_each(|topic| *mentions.entry(topic.name.clone()).or_default() += 1);
-
+    let deadline = changes::deadline(request.timeout_ms);
     let (mut response, count) = (CreateTopicsResponse::default(), request.topics.len());
-    for topic in request.topics {
+    for (topic, outcome) in changes::distinct(request.topics, |topic| topic.name.clone()) {
         let name = topic.name.clone();
-        let result = match mentions.remove(&name) {
-            None => continue,
-            Some(2..) => Err(ErrorCode::INVALID_REQUEST.because("the request names this topic more than once")),
+        let result = match outcome {
+            Err(refusal) => Err(refusal),
             _ if count > MAX_TOPICS => {
                 Err(ErrorCode::INVALID_REQUEST.because(format!("the limit is {MAX_TOPICS} topics")))
             }

@@ -3,6 +3,7 @@
 //! Kafka takes a connection's requests one at a time, and clients rely on each seeing the effects of those before it.
 //! So it is here, except that a run of produce requests is at work together.
 
+mod changes;
 mod cluster;
 mod configs;
 mod create;
@@ -10,7 +11,9 @@ mod fetch;
 mod offsets;
 mod partitions;
 mod produce;
+mod replicas;
 mod session;
+mod topics;
 
 use std::future::ready;
 use std::io;
@@ -149,6 +152,14 @@ async fn answer(client: Rc<Client>, exchange: Exchange, request: Request) -> Rep
         Request::DescribeCluster(request) => respond(exchange, &cluster::describe(&client, &request)),
         Request::InitProducerId(request) => respond(exchange, &produce::init(shard, &request).await),
         Request::CreateTopics(request) => respond(exchange, &create::topics(shard, request).await),
+        Request::DeleteTopics(request) => respond(exchange, &topics::delete(shard, version, request).await),
+        Request::CreatePartitions(request) => respond(exchange, &topics::add_partitions(shard, request).await),
+        Request::AlterPartitionReassignments(request) => respond(exchange, &replicas::reassign(shard, request).await),
+        Request::ListPartitionReassignments(request) => respond(exchange, &replicas::list(shard, request)),
+        Request::ElectLeaders(request) => respond(exchange, &replicas::elect(shard, request).await),
+        Request::DescribeLogDirs(request) => respond(exchange, &replicas::log_dirs(shard, request).await),
+        Request::AlterConfigs(request) => respond(exchange, &configs::replace(shard, request).await),
+        Request::IncrementalAlterConfigs(request) => respond(exchange, &configs::alter(shard, request, false).await),
         Request::DescribeConfigs(request) => respond(exchange, &configs::describe(shard, request)),
     }
 }

@@ -119,6 +119,7 @@ impl Requests {
                 Stage::Resolving(context.quorum.read_barrier(), name)
             }
             ControlRequest::Admin(admin) => Stage::forward(|request| Administer { request, admin }.into(), context),
+            ControlRequest::DeleteTopicId(id) => Stage::forward(|request| DeleteTopic { request, id }.into(), context),
             ControlRequest::NewProducerId => Stage::NeedsProducerId,
             ControlRequest::QuorumRead(path) => {
                 browse::check_path(&path)?;

@@ -4,6 +4,7 @@ mod cluster;
 mod fetch;
 mod offsets;
 mod produce;
+mod settings;
 mod status;
 
 use std::time::{Duration, Instant};

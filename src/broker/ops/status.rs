@@ -53,6 +53,7 @@ impl Shard {
             start_offset: log.start_offset(),
             high_watermark: log.high_watermark(),
             end_offset: log.end_offset(),
+            size_bytes: log.size_bytes(),
         });
         statuses.collect()
     }

@@ -78,6 +78,12 @@ pub fn page_bytes() -> u64 {
     BLOCK_BYTES.max(rustix::param::page_size() as u64)
 }
 
+/// The size in bytes of the filesystem that holds `path`, and how much of it is free for this user.
+pub fn space(path: &Path) -> io::Result<[u64; 2]> {
+    let stats = rustix::fs::statvfs(path)?;
+    Ok([stats.f_blocks, stats.f_bavail].map(|blocks| blocks.saturating_mul(stats.f_frsize)))
+}
+
 /// A whole file, or `None` if it is missing. One longer than `max_bytes` is `InvalidData`.
 pub async fn read_file(disk: &dyn Disk, path: &Path, max_bytes: u64) -> io::Result<Option<Bytes>> {
     let file = match disk.open(path, Access::Read).await {

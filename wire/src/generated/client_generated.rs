@@ -7,10 +7,10 @@ use crate::generated::common_generated::*;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CLIENT_KIND: u16 = 71;
+pub const ENUM_MAX_CLIENT_KIND: u16 = 91;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 48] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 50] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -59,6 +59,8 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 48] = [
   ClientKind::DeleteGroupsResponse,
   ClientKind::AdminRequest,
   ClientKind::AdminResponse,
+  ClientKind::DescribeSettingsRequest,
+  ClientKind::DescribeSettingsResponse,
 ];
 
 /// The frame header's `kind`: which table is the root of the body.
@@ -115,9 +117,11 @@ impl ClientKind {
   pub const DeleteGroupsResponse: Self = Self(61);
   pub const AdminRequest: Self = Self(70);
   pub const AdminResponse: Self = Self(71);
+  pub const DescribeSettingsRequest: Self = Self(90);
+  pub const DescribeSettingsResponse: Self = Self(91);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 71;
+  pub const ENUM_MAX: u16 = 91;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::None,
     Self::ErrorResponse,
@@ -167,6 +171,8 @@ impl ClientKind {
     Self::DeleteGroupsResponse,
     Self::AdminRequest,
     Self::AdminResponse,
+    Self::DescribeSettingsRequest,
+    Self::DescribeSettingsResponse,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -219,6 +225,8 @@ impl ClientKind {
       Self::DeleteGroupsResponse => Some("DeleteGroupsResponse"),
       Self::AdminRequest => Some("AdminRequest"),
       Self::AdminResponse => Some("AdminResponse"),
+      Self::DescribeSettingsRequest => Some("DescribeSettingsRequest"),
+      Self::DescribeSettingsResponse => Some("DescribeSettingsResponse"),
       _ => None,
     }
   }
@@ -4546,6 +4554,7 @@ impl<'a> ReplicaStatus<'a> {
   pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 10;
   pub const VT_HIGH_WATERMARK: ::flatbuffers::VOffsetT = 12;
   pub const VT_END_OFFSET: ::flatbuffers::VOffsetT = 14;
+  pub const VT_SIZE_BYTES: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4557,6 +4566,7 @@ impl<'a> ReplicaStatus<'a> {
     args: &'args ReplicaStatusArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ReplicaStatus<'bldr>> {
     let mut builder = ReplicaStatusBuilder::new(_fbb);
+    builder.add_size_bytes(args.size_bytes);
     builder.add_end_offset(args.end_offset);
     builder.add_high_watermark(args.high_watermark);
     builder.add_start_offset(args.start_offset);
@@ -4609,6 +4619,14 @@ impl<'a> ReplicaStatus<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i64>(ReplicaStatus::VT_END_OFFSET, Some(0)).unwrap()}
   }
+  /// Of its record batches.
+  #[inline]
+  pub fn size_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReplicaStatus::VT_SIZE_BYTES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReplicaStatus<'_> {
@@ -4623,6 +4641,7 @@ impl ::flatbuffers::Verifiable for ReplicaStatus<'_> {
      .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
      .visit_field::<i64>("high_watermark", Self::VT_HIGH_WATERMARK, false)?
      .visit_field::<i64>("end_offset", Self::VT_END_OFFSET, false)?
+     .visit_field::<u64>("size_bytes", Self::VT_SIZE_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -4634,6 +4653,7 @@ pub struct ReplicaStatusArgs<'a> {
     pub start_offset: i64,
     pub high_watermark: i64,
     pub end_offset: i64,
+    pub size_bytes: u64,
 }
 impl<'a> Default for ReplicaStatusArgs<'a> {
   #[inline]
@@ -4645,6 +4665,7 @@ impl<'a> Default for ReplicaStatusArgs<'a> {
       start_offset: 0,
       high_watermark: 0,
       end_offset: 0,
+      size_bytes: 0,
     }
   }
 }
@@ -4679,6 +4700,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicaStatusBuilder<'a, 'b, 
     self.fbb_.push_slot::<i64>(ReplicaStatus::VT_END_OFFSET, end_offset, 0);
   }
   #[inline]
+  pub fn add_size_bytes(&mut self, size_bytes: u64) {
+    self.fbb_.push_slot::<u64>(ReplicaStatus::VT_SIZE_BYTES, size_bytes, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReplicaStatusBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReplicaStatusBuilder {
@@ -4702,6 +4727,7 @@ impl ::core::fmt::Debug for ReplicaStatus<'_> {
       ds.field("start_offset", &self.start_offset());
       ds.field("high_watermark", &self.high_watermark());
       ds.field("end_offset", &self.end_offset());
+      ds.field("size_bytes", &self.size_bytes());
       ds.finish()
   }
 }

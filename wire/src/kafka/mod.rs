@@ -10,6 +10,7 @@ mod codec;
 mod admin;
 mod cluster;
 mod data;
+mod operations;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +22,7 @@ pub use self::admin::*;
 pub use self::cluster::*;
 pub use self::codec::{Encoded, Field, Malformed, Reader, Records, Writer};
 pub use self::data::*;
+pub use self::operations::*;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Api {
@@ -70,9 +72,17 @@ apis! {
     3 Metadata(MetadataRequest) -> MetadataResponse, 0..=12, flexible from 9;
     18 ApiVersions(ApiVersionsRequest) -> ApiVersionsResponse, 0..=4, flexible from 3;
     19 CreateTopics(CreateTopicsRequest) -> CreateTopicsResponse, 0..=7, flexible from 5;
+    20 DeleteTopics(DeleteTopicsRequest) -> DeleteTopicsResponse, 0..=6, flexible from 4;
     22 InitProducerId(InitProducerIdRequest) -> InitProducerIdResponse, 0..=4, flexible from 2;
     23 OffsetForLeaderEpoch(OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse, 2..=4, flexible from 4;
     32 DescribeConfigs(DescribeConfigsRequest) -> DescribeConfigsResponse, 0..=4, flexible from 4;
+    33 AlterConfigs(AlterConfigsRequest) -> AlterConfigsResponse, 0..=2, flexible from 2;
+    35 DescribeLogDirs(DescribeLogDirsRequest) -> DescribeLogDirsResponse, 0..=4, flexible from 2;
+    37 CreatePartitions(CreatePartitionsRequest) -> CreatePartitionsResponse, 0..=3, flexible from 2;
+    43 ElectLeaders(ElectLeadersRequest) -> ElectLeadersResponse, 0..=2, flexible from 2;
+    44 IncrementalAlterConfigs(IncrementalAlterConfigsRequest) -> AlterConfigsResponse, 0..=1, flexible from 1;
+    45 AlterPartitionReassignments(AlterPartitionReassignmentsRequest) -> AlterPartitionReassignmentsResponse, 0..=1, flexible from 0;
+    46 ListPartitionReassignments(ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse, 0..=0, flexible from 0;
     60 DescribeCluster(DescribeClusterRequest) -> DescribeClusterResponse, 0..=1, flexible from 0;
 }
 
