@@ -14,7 +14,11 @@ pub mod frame;
 mod generated;
 pub mod group;
 mod ids;
+#[macro_use]
 pub mod kafka;
+
+// After `kafka`, whose macro it uses.
+pub mod consumer_protocol;
 pub mod peer;
 pub mod quorum;
 pub mod settings;

@@ -23,6 +23,7 @@ pub struct Broker {
     binary: PathBuf,
     dir: PathBuf,
     process: Option<Child>,
+    last_exit: Option<ExitStatus>,
     /// Where the latest process began to write in the log.
     log_start: u64,
 }
@@ -30,7 +31,7 @@ pub struct Broker {
 impl Broker {
     /// Starts nothing yet.
     pub fn new(binary: &Path, dir: &Path) -> Self {
-        Self { binary: binary.to_owned(), dir: dir.to_owned(), process: None, log_start: 0 }
+        Self { binary: binary.to_owned(), dir: dir.to_owned(), process: None, last_exit: None, log_start: 0 }
     }
 
     pub fn config_file(&self) -> PathBuf {
@@ -60,7 +61,7 @@ impl Broker {
         ensure!(self.process.is_none(), "the broker in {} is already running", self.dir.display());
         let log = File::options().create(true).append(true).open(self.log_file());
         let log = log.with_context(|| format!("cannot write {}", self.log_file().display()))?;
-        self.log_start = log.metadata()?.len();
+        (self.log_start, self.last_exit) = (log.metadata()?.len(), None);
         let mut command = Command::new(&self.binary);
         command.arg("serve").arg("--config").arg(self.config_file());
         command.args(overrides.iter().flat_map(|setting| ["-X", setting]));
@@ -96,8 +97,14 @@ impl Broker {
     /// How the process ended, given once.
     pub fn poll_exit(&mut self) -> Option<ExitStatus> {
         let status = self.process.as_mut()?.try_wait().ok()??;
-        self.process = None;
+        (self.process, self.last_exit) = (None, Some(status));
         Some(status)
+    }
+
+    /// How the latest process ended, even if `poll_exit` has told someone else.
+    pub(crate) fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.poll_exit();
+        self.last_exit
     }
 
     /// The end of what the latest process has printed.

@@ -66,6 +66,7 @@ pub(super) async fn conduct(
         recorder: Recorder::new(&workload).into(),
         report: report.into(),
         aiming: Default::default(),
+        restarted: Default::default(),
         has_broker_died: Default::default(),
     });
     // Opened before anything is sampled, so that they miss nothing.

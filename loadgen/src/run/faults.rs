@@ -15,7 +15,7 @@ use super::stage::Stage;
 use super::testbed::Wound;
 use super::victim::{self, partitions};
 use crate::report::{Anatomy, FaultReport, Outcome, Phases};
-use crate::workload::Fault;
+use crate::workload::{Fault, FaultKind};
 
 /// How much of the calm before and after a fault is measured for comparison.
 const CALM: Micros = 5_000_000;
@@ -70,7 +70,14 @@ impl Episode<'_> {
         let before = stage.open_window();
         stage.sleep_within_load(due).await;
         ensure!(load.end() > due, "it hit nothing, because the run stopped before its time");
-        let (view, wound, witness) = self.aim().await?;
+        let mut round = if fault.kind == FaultKind::Restart { Some(stage.restarted.lock().await) } else { None };
+        let (view, wound, witness) = self.aim(round.as_deref().map_or(&[], Vec::as_slice)).await?;
+        if let Some(round) = &mut round {
+            round.push(wound.broker);
+            if view.brokers.iter().all(|broker| round.contains(&broker.id)) {
+                round.clear();
+            }
+        }
 
         self.report.latency_ms.before = stage.close_window(before).summary();
         let during = stage.open_window();
@@ -88,6 +95,7 @@ impl Episode<'_> {
             pending().await
         };
         let outcome = or(self.harm_and_heal(&wound, &view, clock), observation).await;
+        drop(round);
         let Anatomy { healed_ms, full_isr_ms, .. } = self.report.anatomy;
         self.report.anatomy = Anatomy { healed_ms, full_isr_ms, ..anatomy };
         load.meter.tally().outages[outage].until = Some(load.meter.now());
@@ -104,12 +112,12 @@ impl Episode<'_> {
         Ok(())
     }
 
-    async fn aim(&mut self) -> Result<(MetadataResponse, Wound, Option<Witness>)> {
+    async fn aim(&mut self, spared: &[BrokerId]) -> Result<(MetadataResponse, Wound, Option<Witness>)> {
         let Stage { topics, testbed, .. } = self.stage;
         let _turn = self.stage.aiming.lock().await;
         let (view, raft_leader) = (topics.view().await?, topics.admin.quorum_status().await?.leader);
         let (kind, wounded) = (self.fault.kind, testbed.wounded());
-        let victim = victim::choose(kind.target(), &view, raft_leader, &wounded);
+        let victim = victim::choose(kind.target(), &view, raft_leader, &[&wounded, spared].concat());
         let victim = victim.context("it hit nothing, because no unharmed broker had that role")?;
         let wound = Wound { kind, broker: BrokerId(victim.broker), endpoint: victim.address.parse()? };
         let witness = Witness::call(&topics.admin, &view, wound.broker, &wounded).await?;
@@ -143,7 +151,8 @@ impl Episode<'_> {
 
         // After a quick restart, a view from before the failover would look whole too.
         let epochs = |view: &MetadataResponse| partitions(view).map(|it| i64::from(it.partition_epoch.0)).sum::<i64>();
-        let must_change = was_felt && wound.kind.is_kill() && partitions(view).any(|it| it.isr.contains(&wound.broker));
+        let must_change =
+            was_felt && wound.kind.ends_broker() && partitions(view).any(|it| it.isr.contains(&wound.broker));
         let is_back = async |now: &MetadataResponse| {
             (!must_change || epochs(now) > epochs(view))
                 && now.brokers.iter().any(|broker| broker.id == wound.broker)

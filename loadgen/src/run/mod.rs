@@ -66,7 +66,7 @@ pub struct Options {
     fault_cmd: Option<String>,
 
     /// The shell command that undoes it, in the same environment. It also runs if the run is interrupted. Only a kill
-    /// can do without it
+    /// or a restart can do without it
     #[arg(long, value_name = "COMMAND", conflicts_with = "local", requires = "fault_cmd")]
     heal_cmd: Option<String>,
 
@@ -139,7 +139,7 @@ fn check_means(options: &Options, workload: &Workload) -> Result<()> {
     }
     for fault in &workload.faults {
         ensure!(!fault.kind.is_cut() || options.local.is_none(), "{} needs -b and a --fault-cmd", fault.kind);
-        let can_heal = fault.kind.is_kill() || options.local.is_some() || options.heal_cmd.is_some();
+        let can_heal = fault.kind.ends_broker() || options.local.is_some() || options.heal_cmd.is_some();
         ensure!(can_heal, "{} needs a --heal-cmd, or the broker would stay harmed", fault.kind);
     }
     Ok(())

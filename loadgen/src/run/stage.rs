@@ -6,6 +6,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_client::BrokerId;
+
 use super::accounts::{Accounts, Totals};
 use super::disk::Guard;
 use super::load::Load;
@@ -34,6 +36,8 @@ pub(super) struct Stage {
     pub report: RefCell<Report>,
     /// Held while a fault chooses its victim, so that two at the same time do not choose the same.
     pub aiming: tokio::sync::Mutex<()>,
+    /// Those that this round of restarts has taken. Held for the whole of a restart, so that they go one at a time.
+    pub restarted: tokio::sync::Mutex<Vec<BrokerId>>,
     pub has_broker_died: Cell<bool>,
 }
 

@@ -86,7 +86,7 @@ impl Testbed {
     pub fn check(&self) -> Result<()> {
         let Means::Signals { cluster, .. } = &self.means else { return Ok(()) };
         let wounds = self.wounds.borrow();
-        cluster.borrow_mut().check_running_except(|id| wounds.get(&id).is_some_and(|wound| wound.kind.is_kill()))
+        cluster.borrow_mut().check_running_except(|id| wounds.get(&id).is_some_and(|wound| wound.kind.ends_broker()))
     }
 
     pub fn wounded(&self) -> Vec<BrokerId> {
@@ -97,8 +97,9 @@ impl Testbed {
         // Noted first, since a command that fails or is interrupted may have done its harm all the same.
         self.wounds.borrow_mut().insert(wound.broker, wound.clone());
         match &self.means {
+            Means::Signals { cluster, .. } if wound.kind == FaultKind::Restart => stop(cluster, wound.broker).await,
             Means::Signals { cluster, .. } => {
-                let signal = if wound.kind.is_kill() { Signal::KILL } else { Signal::STOP };
+                let signal = if wound.kind.ends_broker() { Signal::KILL } else { Signal::STOP };
                 cluster.borrow_mut().broker(wound.broker).signal(signal)
             }
             Means::Commands { fault, topics, .. } => run("--fault-cmd", fault.as_deref(), wound, topics).await,
@@ -110,7 +111,7 @@ impl Testbed {
             Means::Signals { cluster, .. } => {
                 let mut cluster = cluster.borrow_mut();
                 let broker = cluster.broker(wound.broker);
-                if wound.kind.is_kill() {
+                if wound.kind.ends_broker() {
                     // It has had its signal, so this only waits for it, and fails if it is gone already.
                     let _ = broker.kill();
                     broker.start()
@@ -147,6 +148,24 @@ impl Testbed {
         }
         left
     }
+}
+
+/// Sends SIGTERM and waits for a clean exit, without holding up the thread that measures.
+async fn stop(cluster: &RefCell<Cluster>, id: BrokerId) -> Result<()> {
+    cluster.borrow_mut().broker(id).signal(Signal::TERM)?;
+    let exit = async {
+        loop {
+            if let Some(status) = cluster.borrow_mut().broker(id).exit_status() {
+                return status;
+            }
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    let status = tokio::time::timeout(COMMAND_LIMIT, exit).await.ok();
+    let status = status.with_context(|| format!("broker {id} ignored SIGTERM for {COMMAND_LIMIT:?}"))?;
+    let last_words = || cluster.borrow_mut().broker(id).log_tail();
+    ensure!(status.success(), "broker {id} did not stop cleanly ({status}):\n{}", last_words());
+    Ok(())
 }
 
 /// What the cluster told us reaches the command only through its environment, so it cannot become shell code.

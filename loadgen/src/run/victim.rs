@@ -27,6 +27,7 @@ pub(super) fn choose(
             Target::Leader if led > 0 => (offices, led as i64),
             Target::Follower if followed > 0 => (-offices, -(led as i64)),
             Target::Controller if is_controller => (0, 0),
+            Target::Any => (0, -i64::from(id.0)),
             _ => return None,
         };
         let roles = [

@@ -24,6 +24,8 @@ pub enum FaultKind {
     /// Cuts the broker's links, which takes a `--fault-cmd`.
     CutLeader,
     CutFollower,
+    /// Stops a broker cleanly and starts it again. Each one takes the next broker, so a series is a rolling restart.
+    Restart,
 }
 
 /// The role for which a victim is chosen.
@@ -32,6 +34,7 @@ pub enum Target {
     Leader,
     Follower,
     Controller,
+    Any,
 }
 
 impl FaultKind {
@@ -40,11 +43,12 @@ impl FaultKind {
             Self::KillLeader | Self::FreezeLeader | Self::CutLeader => Target::Leader,
             Self::KillFollower | Self::FreezeFollower | Self::CutFollower => Target::Follower,
             Self::KillController => Target::Controller,
+            Self::Restart => Target::Any,
         }
     }
 
-    pub fn is_kill(self) -> bool {
-        matches!(self, Self::KillLeader | Self::KillFollower | Self::KillController)
+    pub fn ends_broker(self) -> bool {
+        matches!(self, Self::KillLeader | Self::KillFollower | Self::KillController | Self::Restart)
     }
 
     pub fn is_cut(self) -> bool {
@@ -75,11 +79,13 @@ impl FromStr for Fault {
 
     fn from_str(text: &str) -> Result<Self> {
         let (kind, times) = text.split_once('@').context("a fault is KIND@WHEN[+LENGTH], such as kill-leader@8s")?;
+        let kind = super::choice(kind)?;
         let (at, length) = match times.split_once('+') {
             Some((at, length)) => (at, units::duration(length)?),
+            None if kind == FaultKind::Restart => (times, Duration::ZERO),
             None => (times, DEFAULT_LENGTH),
         };
-        Ok(Self { kind: super::choice(kind)?, at: units::duration(at)?, length })
+        Ok(Self { kind, at: units::duration(at)?, length })
     }
 }
 

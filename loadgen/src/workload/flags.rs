@@ -31,8 +31,9 @@ pub struct Flags {
     #[arg(long, value_parser = duration, value_name = "TIME")]
     warmup: Option<Duration>,
 
-    /// kill-leader, kill-follower, kill-controller, freeze-leader, freeze-follower, cut-leader or cut-follower, when to
-    /// inject it, and when to heal it (3s later): kill-leader@8s, freeze-follower@5s+10s. May be repeated
+    /// kill-leader, kill-follower, kill-controller, freeze-leader, freeze-follower, cut-leader, cut-follower or restart,
+    /// when to inject it, and when to heal it (3s later; a restart at once): kill-leader@8s,
+    /// freeze-follower@5s+10s. May be repeated
     #[arg(long = "fault", value_name = "KIND@WHEN[+LENGTH]")]
     faults: Vec<Fault>,
 

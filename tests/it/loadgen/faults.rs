@@ -51,6 +51,17 @@ fn a_killed_controller_is_replaced() {
 }
 
 #[test]
+fn a_series_of_restarts_takes_each_broker_in_turn() {
+    let faults = "--fault restart@0 --fault restart@0 --fault restart@0";
+    let report = Bench::new().local(3, &format!("{LIGHT} {LONG_SESSIONS} --duration 8s {faults}"), 0);
+    let victims: Vec<_> = report.faults.iter().map(|fault| fault.victim.as_ref().unwrap().broker).collect();
+    assert_eq!((victims, report.records.acked), (vec![0, 1, 2], 4000));
+    for pair in report.faults.windows(2) {
+        assert!(pair[0].at_s + pair[0].anatomy.full_isr_ms.unwrap() / 1e3 <= pair[1].at_s, "{pair:?}");
+    }
+}
+
+#[test]
 fn a_frozen_leader_loses_its_session_and_no_record() {
     let (report, fault) = survive("freeze-leader@500ms+5s", "");
     assert!(has_role(&fault, "partition leader") && report.brokers.sessions_expired > 0, "{:?}", report.brokers);

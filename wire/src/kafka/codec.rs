@@ -20,6 +20,9 @@ pub enum Malformed {
 
 type Decoded<T> = Result<T, Malformed>;
 
+/// The most array elements in a value that `decode` reads.
+const MAX_LOOSE_ENTRIES: usize = 1 << 20;
+
 /// Record batches, which are never copied.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Records {
@@ -44,7 +47,7 @@ pub struct Encoded {
 
 pub struct Reader {
     pub(super) input: BytesMut,
-    pub(super) version: i16,
+    pub(crate) version: i16,
     /// Lengths are varints, and each struct ends with tagged fields.
     pub(super) flexible: bool,
     /// How many more array elements may be decoded, since each takes more memory than it did bytes.
@@ -53,7 +56,7 @@ pub struct Reader {
 
 pub struct Writer {
     output: Vec<u8>,
-    pub(super) version: i16,
+    pub(crate) version: i16,
     pub(super) flexible: bool,
     gaps: Vec<usize>,
     gap_bytes: usize,
@@ -62,6 +65,27 @@ pub struct Writer {
 pub trait Field: Sized {
     fn read(reader: &mut Reader) -> Decoded<Self>;
     fn write(&self, writer: &mut Writer);
+}
+
+/// Reads a value that is stored or passed on outside any frame. What follows it is left for later versions.
+pub fn decode<T: Field>(version: i16, bytes: &[u8]) -> Decoded<T> {
+    T::read(&mut Reader { input: bytes.into(), version, flexible: false, entries: bytes.len().min(MAX_LOOSE_ENTRIES) })
+}
+
+pub fn encode(version: i16, value: &impl Field) -> Bytes {
+    let mut writer = Writer { output: Vec::new(), ..Writer::frame(version) };
+    value.write(&mut writer);
+    writer.output.into()
+}
+
+/// Reads a value that begins with its version.
+pub fn decode_versioned<T: Field>(mut bytes: &[u8]) -> Decoded<T> {
+    let version = bytes.try_get_i16().map_err(|_| Malformed::Short)?;
+    if version < 0 { Err(Malformed::BadLength) } else { decode(version, bytes) }
+}
+
+pub fn encode_versioned(version: i16, value: &impl Field) -> Bytes {
+    [&version.to_be_bytes(), &encode(version, value)[..]].concat().into()
 }
 
 /// Of a length that is not a varint.
@@ -104,7 +128,7 @@ impl Reader {
     }
 
     /// Hands each tagged field to `read`, in a reader of its own. A tag that it ignores is skipped.
-    pub(super) fn tags(&mut self, mut read: impl FnMut(usize, &mut Self) -> Decoded<()>) -> Decoded<()> {
+    pub(crate) fn tags(&mut self, mut read: impl FnMut(usize, &mut Self) -> Decoded<()>) -> Decoded<()> {
         let count = if self.flexible { self.varint()? } else { 0 };
         self.spend(count)?;
         for _ in 0..count {
@@ -160,13 +184,13 @@ impl Writer {
     }
 
     /// One tagged field, for `tags`.
-    pub(super) fn tagged(&self, tag: usize, value: &impl Field) -> (usize, Vec<u8>) {
+    pub(crate) fn tagged(&self, tag: usize, value: &impl Field) -> (usize, Vec<u8>) {
         let mut field = Self { output: Vec::new(), gaps: Vec::new(), ..*self };
         value.write(&mut field);
         (tag, field.output)
     }
 
-    pub(super) fn tags(&mut self, fields: &[Option<(usize, Vec<u8>)>]) {
+    pub(crate) fn tags(&mut self, fields: &[Option<(usize, Vec<u8>)>]) {
         if self.flexible {
             self.varint(fields.iter().flatten().count());
             for (tag, bytes) in fields.iter().flatten() {
@@ -245,6 +269,29 @@ impl Field for String {
 
     fn write(&self, writer: &mut Writer) {
         writer.text(self);
+    }
+}
+
+/// A copy, so that keeping it does not keep the whole frame.
+impl Field for Option<Bytes> {
+    fn read(reader: &mut Reader) -> Decoded<Self> {
+        Ok(reader.length(Width::Int)?.map(|length| Bytes::copy_from_slice(&reader.input.split_to(length))))
+    }
+
+    fn write(&self, writer: &mut Writer) {
+        writer.length(self.as_ref().map(Bytes::len), Width::Int);
+        writer.output.put_slice(self.as_deref().unwrap_or_default());
+    }
+}
+
+/// Null is read as empty, since some clients send it so.
+impl Field for Bytes {
+    fn read(reader: &mut Reader) -> Decoded<Self> {
+        Ok(Option::<Self>::read(reader)?.unwrap_or_default())
+    }
+
+    fn write(&self, writer: &mut Writer) {
+        Some(self.clone()).write(writer);
     }
 }
 

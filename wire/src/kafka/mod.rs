@@ -21,6 +21,7 @@ use bytes::BytesMut;
 pub use self::admin::*;
 pub use self::cluster::*;
 pub use self::codec::{Encoded, Field, Malformed, Reader, Records, Writer};
+pub use self::codec::{decode, decode_versioned, encode, encode_versioned};
 pub use self::data::*;
 pub use self::operations::*;
 
