@@ -18,7 +18,9 @@ pub struct Serve {
 
 impl Serve {
     pub fn config(&self) -> anyhow::Result<Config> {
-        Ok(Config::load(self.config.as_deref(), &self.overrides)?)
+        let config = Config::load(self.config.as_deref(), &self.overrides)?;
+        config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(config)
     }
 
     pub fn run(self) -> anyhow::Result<()> {

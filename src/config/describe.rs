@@ -5,7 +5,7 @@ use std::time::Duration;
 use millrace_wire::Setting;
 
 use super::Config;
-use super::table::{self, ROWS, Reach, Row};
+use super::table::{self, Reach, Row};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -43,7 +43,7 @@ impl Config {
             layers: self.layers(row, replicas),
             read_only: row.reach() == Reach::Restart,
         };
-        ROWS.iter().filter(|row| row.reach() != Reach::Topic).map(describe).collect()
+        table::rows().filter(|row| row.reach() != Reach::Topic).map(describe).collect()
     }
 
     /// Only what was set for every broker while the cluster ran.
@@ -63,10 +63,14 @@ impl Config {
             let own = settings.iter().rfind(|setting| setting.name == name);
             let own = own.filter(|setting| !setting.value.trim().is_empty() || row.default.is_some());
             let own = own.map(|setting| Layer { name, value: Some(setting.value.clone()), source: Source::Topic });
+            // One that has no effect has no value in force either.
+            if row.reach() == Reach::Topic && own.is_none() && row.default.is_none() {
+                return None;
+            }
             let layers = own.into_iter().chain(self.layers(row, replicas)).collect();
             Some(Described { name, layers, read_only: false })
         };
-        ROWS.iter().filter_map(describe).collect()
+        table::rows().filter_map(describe).collect()
     }
 
     fn layers(&self, row: &Row, replicas: usize) -> Vec<Layer> {

@@ -17,28 +17,25 @@ pub struct Listener {
     pub advertised: Endpoint,
 }
 
-/// The clients' listeners, and the address of the one that `controller.listener.names` gives to peers.
-pub(super) fn resolve(values: &Values) -> Result<(Vec<Listener>, Option<Endpoint>), ConfigError> {
+/// The clients' listeners, and the one that `controller.listener.names` gives to peers.
+pub(super) fn resolve(values: &Values) -> Result<(Vec<Listener>, Option<Listener>), ConfigError> {
     let for_peers = values.given(&table::CONTROLLER_LISTENERS)?.unwrap_or_default();
     let protocols = values.given(&table::PROTOCOL_MAP)?.unwrap_or_default();
     let mut advertised = values.given(&table::ADVERTISED)?.unwrap_or_default();
-    advertised.retain(|(name, _)| !for_peers.contains(name));
 
     let (mut listeners, mut peers) = (Vec::new(), None);
     for (name, address) in values.get(&table::LISTENERS)? {
         let protocol = protocols.iter().find(|(mapped, _)| *mapped == name).map(|(_, protocol)| protocol.as_str());
         check_protocol(&name, protocol, for_peers.contains(&name)).map_err(ConfigError)?;
-        if for_peers.contains(&name) {
-            peers.get_or_insert(address);
-            continue;
-        }
         let given = advertised.extract_if(.., |(known, _)| *known == name).next().map(|(_, address)| address);
-        listeners.push(Listener {
-            advertised: reachable(given.as_ref().unwrap_or(&address), host_name),
-            name,
-            address,
-        });
+        let advertised = given.unwrap_or_else(|| address.clone());
+        if for_peers.contains(&name) {
+            peers.get_or_insert(Listener { name, address, advertised });
+        } else {
+            listeners.push(Listener { name, address, advertised: reachable(&advertised, host_name) });
+        }
     }
+    advertised.retain(|(name, _)| !for_peers.contains(name));
     let fault = match advertised.first() {
         _ if listeners.is_empty() => "listeners has none for clients: add PLAINTEXT://HOST:PORT".to_owned(),
         Some((name, _)) => format!("advertised.listeners names {name}, and listeners does not: use the same names"),

@@ -20,6 +20,9 @@ impl Config {
 
     fn overlay(&mut self, source: Source, settings: &[Setting]) -> Result<(), ConfigError> {
         let values = Values::new(Scope::Broker, settings.iter().map(Entry::from).collect())?;
+        if let Some(warning) = values.warnings().first() {
+            return Err(ConfigError(warning.clone()));
+        }
         for row in values.rows() {
             let fix = match row.reach() {
                 Reach::Restart => "while the broker runs: change it in server.properties, and restart",
@@ -78,7 +81,9 @@ pub fn alter(settings: &[Setting], changes: &[Alteration]) -> Result<Vec<Setting
             Operation::Delete => continue,
             Operation::Set(value) => value.clone(),
             Operation::Append(given) | Operation::Subtract(given) => {
-                let Some(row) = table::LISTS.iter().find(|row| row.name == name || row.topic == Some(name)) else {
+                let Some(row) =
+                    table::rows().find(|row| row.is_list() && (row.name == name || row.topic == Some(name)))
+                else {
                     let message = format!("{:?} is not a list, so it can only be set or deleted", shorten(name));
                     return Err(ErrorCode::INVALID_CONFIG.because(message));
                 };

@@ -1,9 +1,11 @@
 //! A broker's settings, and those that a topic can override.
 
 mod describe;
+mod foreign;
 mod groups;
 mod listeners;
 mod live;
+mod peers;
 mod properties;
 mod table;
 #[cfg(test)]
@@ -23,6 +25,7 @@ pub use describe::{Described, Layer, Source};
 pub use groups::GroupSettings;
 pub use listeners::Listener;
 pub use live::{Alteration, Operation, alter};
+use peers::Peers;
 pub use topic::{Cleanup, Durability, TopicSettings};
 use values::{Scope, Values};
 
@@ -45,9 +48,11 @@ pub struct Config {
     pub listeners: Vec<Listener>,
     /// Where other brokers are accepted. The port is 0, for any, in a cluster of one that nobody can join.
     pub peer_listener: Endpoint,
-    /// Sorted by id, and never empty.
+    /// Where they dial it, if `advertised.listeners` says.
+    pub peer_alias: Option<Endpoint>,
+    /// Sorted by id. Empty if the broker joins through `bootstrap_servers`.
     pub voters: Vec<(BrokerId, Endpoint)>,
-    /// Peer addresses through which a running cluster is joined.
+    /// Peer addresses through which a running cluster is joined. The broker's own is left out.
     pub bootstrap_servers: Vec<Endpoint>,
     /// False for a broker that only votes.
     pub holds_partitions: bool,
@@ -87,6 +92,8 @@ pub struct Config {
     pub topic_defaults: TopicSettings,
     /// The settings that were given in each place, as they were written. The first place wins.
     pub given: Vec<(Source, Texts)>,
+    /// One for each of Kafka's settings that was given and is ignored.
+    pub warnings: Vec<String>,
 }
 
 /// Values by the name of their setting.
@@ -123,14 +130,17 @@ impl Config {
     pub fn peer_advertised(&self) -> Endpoint {
         match self.voters.iter().find(|(id, _)| *id == self.broker_id) {
             Some((_, endpoint)) => endpoint.clone(),
-            None => reachable(&self.peer_listener, || self.listeners[0].advertised.host.clone()),
+            None => reachable(self.peer_alias.as_ref().unwrap_or(&self.peer_listener), || {
+                self.listeners[0].advertised.host.clone()
+            }),
         }
     }
 
     fn resolve(values: &Values) -> Result<Self, ConfigError> {
         let broker_id = values.get(&table::BROKER_ID)?;
         let (listeners, for_peers) = listeners::resolve(values)?;
-        let (voters, peer_listener) = resolve_peers(values, broker_id, for_peers, &listeners[0].advertised)?;
+        let Peers { listener: peer_listener, alias: peer_alias, voters, bootstrap_servers, replicas } =
+            Peers::resolve(values, broker_id, for_peers, &listeners[0].advertised)?;
         if listeners.iter().any(|listener| listeners::share_a_port(&listener.address, &peer_listener)) {
             return Err(ConfigError(format!(
                 "listeners and this broker's peer address both use port {}: give controller.quorum.voters or \
@@ -139,12 +149,11 @@ impl Config {
             )));
         }
         let log_dir = values.get(&table::LOG_DIRS)?;
-        let bootstrap_servers = values.given(&table::BOOTSTRAP_SERVERS)?.unwrap_or_default();
-        let replicas = voters.len().max(bootstrap_servers.len()).min(3) as i16;
         Ok(Self {
             broker_id,
             listeners,
             peer_listener,
+            peer_alias,
             rack: values.given(&table::RACK)?,
             metadata_log_dir: values.given(&table::METADATA_LOG_DIR)?.unwrap_or_else(|| log_dir.clone()),
             log_dir,
@@ -175,29 +184,8 @@ impl Config {
             groups: GroupSettings::resolve(values, replicas)?,
             topic_defaults: TopicSettings::resolve(values, None)?,
             given: vec![(Source::File, values.texts())],
+            warnings: values.warnings().to_vec(),
         })
-    }
-}
-
-/// The voters, and where this broker listens for peers.
-fn resolve_peers(
-    values: &Values,
-    broker_id: BrokerId,
-    named: Option<Endpoint>,
-    advertised: &Endpoint,
-) -> Result<(Vec<(BrokerId, Endpoint)>, Endpoint), ConfigError> {
-    let given = values.given(&table::PEER_LISTENER)?.or(named);
-    let Some(voters) = values.given(&table::VOTERS)? else {
-        let listener = given.unwrap_or(Endpoint { host: "127.0.0.1".to_owned(), port: 0 });
-        return Ok((vec![(broker_id, reachable(&listener, || advertised.host.clone()))], listener));
-    };
-    let own_entry = voters.iter().find(|(id, _)| *id == broker_id).map(|(_, endpoint)| endpoint.clone());
-    match given.or(own_entry) {
-        Some(listener) => Ok((voters, listener)),
-        None => Err(ConfigError(format!(
-            "broker.id={broker_id} is not in controller.quorum.voters: use a voter's id, or set \
-             peer.listener=HOST:PORT to run a broker that does not vote"
-        ))),
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::ConfigError;
-use super::values::Entry;
+use super::values::{Entry, OVERRIDE};
 
 const MOST_BYTES: u64 = 1 << 20;
 
@@ -23,7 +23,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
 /// Unlike a line of a file, it has no escapes.
 pub(super) fn parse_override(text: &str) -> Result<Entry, ConfigError> {
     let (name, value) = text.split_once('=').ok_or_else(|| ConfigError(format!("write -X {text} as -X key=value")))?;
-    Ok(Entry { name: name.trim().to_owned(), value: value.to_owned(), place: Some("-X".to_owned()) })
+    Ok(Entry { name: name.trim().to_owned(), value: value.to_owned(), place: Some(OVERRIDE.to_owned()) })
 }
 
 /// UTF-16 as Windows saves it, else UTF-8, else Latin-1 as Java assumes.

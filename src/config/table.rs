@@ -24,6 +24,8 @@ pub(super) struct Row {
     reach: Option<Reach>,
     /// Parses a value and drops it.
     pub check: fn(&str) -> Parsed<()>,
+    #[cfg_attr(not(test), expect(dead_code, reason = "only the manual is made from it"))]
+    pub about: &'static str,
 }
 
 /// Where a setting can be given.
@@ -40,6 +42,11 @@ pub(super) enum Reach {
 }
 
 impl Row {
+    /// Whether items can be added to it one at a time.
+    pub fn is_list(&self) -> bool {
+        self.name == CLEANUP.row.name || self.name.ends_with(".replicas") && self.reach() == Reach::Topic
+    }
+
     pub fn reach(&self) -> Reach {
         self.reach.unwrap_or(if self.topic.is_some() { Reach::Live } else { Reach::Restart })
     }
@@ -56,18 +63,16 @@ macro_rules! table {
             $(#[doc = $about])+
             pub(super) const $key: Key<$type> = {
                 const PARSE: fn(&str) -> Parsed<$type> = $parse;
-                let row = Row { name: $name, $($field: Some($text),)* check: |text| PARSE(text).map(drop), ..BLANK };
+                let (check, about) = (|text: &str| PARSE(text).map(drop), concat!($($about),+));
+                let row = Row { name: $name, $($field: Some($text),)* check, about, ..BLANK };
                 Key { row, parse: PARSE }
             };
         )*
-        pub(super) const ROWS: &[Row] = &[$($key.row),*];
-        /// In the order of `ROWS`.
-        #[cfg(test)]
-        pub(super) const DESCRIPTIONS: &[&str] = &[$(concat!($($about),+)),*];
+        const KEYS: &[Row] = &[$($key.row),*];
     };
 }
 
-const BLANK: Row = Row { name: "", alias: None, topic: None, default: None, reach: None, check: |_| Ok(()) };
+const BLANK: Row = Row { name: "", alias: None, topic: None, default: None, reach: None, check: |_| Ok(()), about: "" };
 
 table! {
     /// Unique in the cluster, and fixed for the life of the data directory.
@@ -83,7 +88,8 @@ table! {
     CONTROLLER_LISTENERS: Vec<String> = "controller.listener.names" => listeners::names;
     /// The quorum's 1, 3 or 5 voters, as `ID@HOST:PORT,...`, the same on every broker. By default this broker alone.
     VOTERS: Vec<(BrokerId, Endpoint)> = "controller.quorum.voters" => value::voters;
-    /// Peer addresses of some of the quorum's voters, as `HOST:PORT,...`, for a broker that joins a running cluster.
+    /// Peer addresses of some of the quorum's voters, as `HOST:PORT,...`, for a broker that joins a running cluster
+    /// without `controller.quorum.voters`. A broker that names only itself here is a cluster of one.
     BOOTSTRAP_SERVERS: Vec<Endpoint> = "controller.quorum.bootstrap.servers" => value::endpoints;
     /// `controller` alone makes a broker that is given no partitions. It is the quorum's membership that says who votes.
     HOLDS_PARTITIONS: bool = "process.roles", default "broker,controller" => value::holds_partitions;
@@ -234,13 +240,72 @@ table! {
     /// Whether a replica that may lack acknowledged records leads when no other is alive.
     UNCLEAN_ELECTION: bool = "unclean.leader.election.enable", topic "unclean.leader.election.enable", default "false"
         => value::boolean;
-    /// No effect: the throttles apply to every replica that a reassignment is adding.
-    LEADER_THROTTLED: () = "leader.replication.throttled.replicas", topic "leader.replication.throttled.replicas",
-        default "", reach Reach::Topic => value::replicas;
-    /// Likewise.
-    FOLLOWER_THROTTLED: () = "follower.replication.throttled.replicas", topic "follower.replication.throttled.replicas",
-        default "", reach Reach::Topic => value::replicas;
 }
 
-/// The settings that are lists, to which items can be added one at a time.
-pub(super) const LISTS: [Row; 3] = [CLEANUP.row, LEADER_THROTTLED.row, FOLLOWER_THROTTLED.row];
+/// Kafka's other topic settings, none of which changes what a broker does.
+const TOPIC_ONLY: &[Row] = &[
+    topic_only(
+        "leader.replication.throttled.replicas",
+        None,
+        value::replicas,
+        "No effect: the throttles apply to every replica that a reassignment is adding.",
+    ),
+    topic_only("follower.replication.throttled.replicas", None, value::replicas, "Likewise."),
+    topic_only(
+        "compression.type",
+        Some("producer"),
+        |text| value::only(text, "producer", "and choose the codec in the producer"),
+        "Only `producer`: batches are stored as they were sent.",
+    ),
+    topic_only(
+        "remote.storage.enable",
+        Some("false"),
+        |text| value::only(text, "false", "since there is no tiered storage"),
+        "Only `false`: there is no tiered storage.",
+    ),
+    topic_only(
+        "errors.deadletterqueue.group.enable",
+        None,
+        |text| value::only(text, "false", "since there are no share groups"),
+        "Only `false`: there are no share groups.",
+    ),
+    topic_only(
+        "max.decompressed.message.bytes",
+        None,
+        |_| Err("remove it, since the limit is always 64 MiB for a batch".to_owned()),
+        "Refused: the limit is always 64 MiB for a batch.",
+    ),
+    topic_only("compression.gzip.level", None, value::integer, "No effect: no batch is compressed to another codec."),
+    topic_only("compression.lz4.level", None, value::integer, "Likewise."),
+    topic_only("compression.zstd.level", None, value::integer, "Likewise."),
+    topic_only("flush.messages", None, value::integer, "No effect: `durability` says when records are synced."),
+    topic_only("flush.ms", None, value::integer, "Likewise."),
+    topic_only(
+        "file.delete.delay.ms",
+        None,
+        value::integer,
+        "No effect: a deleted segment's files are removed without a delay.",
+    ),
+    topic_only("preallocate", None, value::flag, "No effect."),
+    topic_only("segment.index.bytes", None, value::integer, "No effect: an index grows with its segment."),
+    topic_only("segment.jitter.ms", None, value::integer, "No effect."),
+    topic_only("local.retention.ms", None, value::integer, "No effect, as in Kafka without tiered storage."),
+    topic_only("local.retention.bytes", None, value::integer, "Likewise."),
+    topic_only("remote.copy.lag.ms", None, value::integer, "Likewise."),
+    topic_only("remote.copy.lag.bytes", None, value::integer, "Likewise."),
+    topic_only("remote.log.copy.disable", None, value::flag, "Likewise."),
+    topic_only("remote.log.delete.on.disable", None, value::flag, "Likewise."),
+];
+
+const fn topic_only(
+    name: &'static str,
+    default: Option<&'static str>,
+    check: fn(&str) -> Parsed<()>,
+    about: &'static str,
+) -> Row {
+    Row { name, topic: Some(name), default, check, about, reach: Some(Reach::Topic), ..BLANK }
+}
+
+pub(super) fn rows() -> impl Iterator<Item = &'static Row> {
+    KEYS.iter().chain(TOPIC_ONLY)
+}

@@ -61,6 +61,18 @@ pub(super) fn boolean(text: &str) -> Parsed<bool> {
     text.to_ascii_lowercase().parse().map_err(|_| "give true or false".to_owned())
 }
 
+pub(super) fn flag(text: &str) -> Parsed<()> {
+    boolean(text).map(drop)
+}
+
+pub(super) fn integer(text: &str) -> Parsed<()> {
+    text.parse::<i64>().map(drop).map_err(|_| "give a whole number".to_owned())
+}
+
+pub(super) fn only(text: &str, value: &str, advice: &str) -> Parsed<()> {
+    if text.eq_ignore_ascii_case(value) { Ok(()) } else { Err(format!("give {value}, {advice}")) }
+}
+
 pub(super) fn durability(text: &str) -> Parsed<Durability> {
     match text.to_ascii_lowercase().as_str() {
         "fsync" => Ok(Durability::Fsync),

@@ -1,16 +1,19 @@
 //! Matching what the user wrote to the table's rows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_wire::Setting;
 
 use super::ConfigError;
-use super::table::{Key, ROWS, Reach, Row};
+use super::foreign::{self, Family};
+use super::table::{self, Key, Reach, Row};
 use super::value::Parsed;
 
 /// Names and values come from sockets too, so errors repeat only so much of them.
 const SHOWN_CHARS: usize = 200;
 const SHOWN_ERRORS: usize = 20;
+/// The place of an entry from the command line.
+pub(super) const OVERRIDE: &str = "-X";
 
 /// One `name=value`, as it was written.
 #[derive(Debug)]
@@ -44,6 +47,14 @@ impl Entry {
         })
     }
 
+    /// Kafka does not take the last of two spellings, so neither is guessed at. `-X` still overrides the file.
+    fn contradicts(&self, earlier: &Self) -> Option<String> {
+        let is_override = |entry: &Self| entry.place.as_deref() == Some(OVERRIDE);
+        let differ = self.name != earlier.name && self.value.trim() != earlier.value.trim();
+        (differ && is_override(self) == is_override(earlier))
+            .then(|| self.complain(format!("{} and {} are one setting: remove one of them", self.name, earlier.name)))
+    }
+
     fn complain(&self, complaint: String) -> String {
         self.place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default() + &complaint
     }
@@ -69,14 +80,18 @@ impl Scope {
         let name = shorten(name);
         let spelling = name.to_ascii_lowercase().replace(['_', '-'], ".");
         // A row's name in the other scope leads to its name in this one.
-        let candidates = ROWS.iter().filter_map(|row| {
+        let candidates = table::rows().filter_map(|row| {
             let known = Self::Broker.names(row).chain(row.topic);
             Some((known.map(|known| strsim::osa_distance(&spelling, known)).min()?, self.names(row).next()?))
         });
-        let advice = match candidates.min().filter(|(distance, _)| *distance <= (spelling.len() / 6).max(2)) {
+        let foreign = foreign::whole_names().filter(|_| self == Self::Broker);
+        let candidates = candidates.chain(foreign.map(|known| (strsim::osa_distance(&spelling, known), known)));
+        let advice = match candidates
+            .min_by_key(|(distance, _)| *distance)
+            .filter(|(distance, _)| *distance <= (spelling.len() / 6).max(2))
+        {
             Some((_, nearest)) => format!("did you mean {nearest}?"),
-            None if self == Self::Broker => "remove it, or find its name in docs/configuration.md".to_owned(),
-            None => format!("there are {}", ROWS.iter().filter_map(|row| row.topic).collect::<Vec<_>>().join(", ")),
+            None => "remove it, or find its name in docs/configuration.md".to_owned(),
         };
         format!("{name:?} is not a {} setting: {advice}", if self == Self::Broker { "broker" } else { "topic" })
     }
@@ -86,45 +101,65 @@ pub(super) fn shorten(text: &str) -> String {
     text.chars().take(SHOWN_CHARS).collect()
 }
 
-/// The last entry for each row, by the row's name.
-pub(super) struct Values(BTreeMap<&'static str, Entry>);
+pub(super) struct Values {
+    /// The last for each row, by the row's name.
+    entries: BTreeMap<&'static str, Entry>,
+    warnings: Vec<String>,
+}
 
 impl Values {
-    /// Reports the unknown names together, since a file written for Kafka may have many.
-    pub fn new(scope: Scope, entries: Vec<Entry>) -> Result<Self, ConfigError> {
-        let (mut values, mut unknown) = (BTreeMap::new(), Vec::new());
-        for entry in entries {
-            match ROWS.iter().find(|row| scope.names(row).any(|name| name == entry.name)) {
-                Some(row) => drop(values.insert(row.name, entry)),
-                None if unknown.len() < SHOWN_ERRORS => {
-                    unknown.push(entry.complain(scope.explain_unknown(&entry.name)))
-                }
-                None => break,
+    /// Reports the faults together, since a file written for Kafka may have many.
+    pub fn new(scope: Scope, given: Vec<Entry>) -> Result<Self, ConfigError> {
+        let (mut entries, mut foreign, mut faults) = (BTreeMap::<_, Entry>::new(), Vec::new(), Vec::new());
+        for entry in given {
+            if faults.len() >= SHOWN_ERRORS {
+                break;
+            }
+            if let Some(row) = table::rows().find(|row| scope.names(row).any(|name| name == entry.name)) {
+                faults.extend(entries.get(row.name).and_then(|earlier| entry.contradicts(earlier)));
+                entries.insert(row.name, entry);
+            } else if let Some(family) = Family::of(&entry.name).filter(|_| scope == Scope::Broker) {
+                foreign.push((entry, family));
+            } else {
+                faults.push(entry.complain(scope.explain_unknown(&entry.name)));
             }
         }
-        if !unknown.is_empty() {
-            return Err(ConfigError(unknown.join("\n")));
+        let mut seen = BTreeSet::new();
+        foreign.reverse();
+        foreign.retain(|(entry, _)| seen.insert(entry.name.clone()));
+        let mut warnings = Vec::new();
+        // The value is not repeated, since it may be a password.
+        for (entry, family) in foreign.iter().rev() {
+            let say = |verdict| entry.complain(format!("{:?} {verdict}: {}", shorten(&entry.name), family.advice));
+            match family.refuses(entry.value.trim()) {
+                true => faults.push(say("is not supported")),
+                false => warnings.push(say("has no effect here")),
+            }
         }
-        let values = Self(values);
-        for row in values.rows() {
-            values.0[row.name].parse(row, row.check)?;
-        }
-        Ok(values)
+        let values = Self { entries, warnings };
+        faults.extend(values.rows().filter_map(|row| Some(values.entries[row.name].parse(row, row.check).err()?.0)));
+        faults.truncate(SHOWN_ERRORS);
+        if faults.is_empty() { Ok(values) } else { Err(ConfigError(faults.join("\n"))) }
+    }
+
+    /// One for each of Kafka's settings that was ignored.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// The values that are set, by the row's name.
     pub fn texts(&self) -> BTreeMap<&'static str, String> {
-        let texts = self.rows().map(|row| (row, self.0[row.name].value.trim()));
+        let texts = self.rows().map(|row| (row, self.entries[row.name].value.trim()));
         let set = texts.filter(|(row, text)| !text.is_empty() || row.default.is_some());
         set.map(|(row, text)| (row.name, text.to_owned())).collect()
     }
 
     pub fn rows(&self) -> impl Iterator<Item = &'static Row> {
-        ROWS.iter().filter(|row| self.0.contains_key(row.name))
+        table::rows().filter(|row| self.entries.contains_key(row.name))
     }
 
     pub fn given<T>(&self, key: &Key<T>) -> Result<Option<T>, ConfigError> {
-        self.0.get(key.row.name).map_or(Ok(None), |entry| entry.parse(&key.row, key.parse))
+        self.entries.get(key.row.name).map_or(Ok(None), |entry| entry.parse(&key.row, key.parse))
     }
 
     /// Leaves `field` as it is if no value was given.
