@@ -29,7 +29,7 @@ const SPREAD_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Each call goes to a broker that has just answered, and moves on to another if that one fails.
 pub struct Admin {
-    cluster: Arc<Cluster>,
+    pub(crate) cluster: Arc<Cluster>,
     _watchers: Watchers,
 }
 

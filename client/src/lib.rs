@@ -10,6 +10,7 @@ mod connection;
 mod consumer;
 mod error;
 mod producer;
+mod trim;
 
 pub use admin::{Admin, Logs, Owner, plan};
 pub use cluster::Position;

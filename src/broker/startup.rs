@@ -39,7 +39,13 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
 
     let (control, inbox) = ControlHandle::new(&config);
     let (router, jobs) = Router::new(shards);
-    let common = Arc::new(Common { config: config.clone(), router, clients: Arc::default(), control: control.clone() });
+    let common = Arc::new(Common {
+        config: config.clone(),
+        router,
+        clients: Arc::default(),
+        control: control.clone(),
+        throttle: Default::default(),
+    });
     let (finished, outcomes) = mpsc::channel();
     let (mut links, mut clients) = (Vec::new(), clients);
     for (((index, cpu), jobs), logs) in (0..).zip(cpus).zip(jobs).zip(logs) {

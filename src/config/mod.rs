@@ -126,6 +126,11 @@ impl Config {
         Self::resolve(&Values::new(Scope::Broker, entries)?)
     }
 
+    /// The bytes a second that this broker may send to replicas that are being added. Only leaders enforce a limit.
+    pub fn throttled_rate(&self) -> Option<u64> {
+        self.leader_throttled_rate.into_iter().chain(self.follower_throttled_rate).min()
+    }
+
     /// The address that other brokers dial.
     pub fn peer_advertised(&self) -> Endpoint {
         match self.voters.iter().find(|(id, _)| *id == self.broker_id) {

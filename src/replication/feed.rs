@@ -8,7 +8,7 @@ use millrace_wire::peer::{
 use millrace_wire::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId};
 use rustc_hash::FxHashMap;
 
-use super::leadership::Subscription;
+use super::leadership::{Marks, Subscription};
 use super::replicas::{Replica, Replicas, Role};
 use super::source::WINDOW_BYTES;
 use super::{Output, ReplicaLog, StreamId};
@@ -33,8 +33,24 @@ pub(super) struct Feed {
     live: VecDeque<PartitionId>,
     /// Partitions whose next batch is only on disk. They are read one at a time.
     cold: VecDeque<PartitionId>,
+    /// Partitions that wait for the throttle.
+    held: Vec<PartitionId>,
     reading: bool,
     caught_up: Option<(CatchUp, Read)>,
+}
+
+impl Feed {
+    pub fn refuse(&mut self, partition: RefusedPartition) {
+        self.refused.push(partition);
+    }
+
+    pub fn is_held(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    pub fn release(&mut self) {
+        self.live.extend(self.held.drain(..));
+    }
 }
 
 /// A read from disk for a follower that is behind the cache.
@@ -47,15 +63,27 @@ pub struct CatchUp {
     pub max_bytes: usize,
 }
 
-/// A partition's log and epoch, if it is being sent to `broker` on `stream`.
-fn subscribed<L>(
+/// A partition that is being sent to one follower.
+struct Subscribed<'a, L> {
+    log: &'a L,
+    leader_epoch: LeaderEpoch,
+    marks: Marks,
+    /// A reassignment is adding the follower, and no commit waits for it yet.
+    is_throttled: bool,
+    sent: &'a mut Subscription,
+}
+
+fn subscribed<L: ReplicaLog>(
     replica: Option<&mut Replica<L>>,
     broker: BrokerId,
     stream: StreamId,
-) -> Option<(&L, LeaderEpoch, &mut Subscription)> {
+) -> Option<Subscribed<'_, L>> {
     let Replica { state, log, role: Role::Leader(leadership), .. } = replica? else { return None };
-    let subscription = leadership.follower(broker)?.subscription.as_mut().filter(|sent| sent.stream == stream)?;
-    Some((log, state.leader_epoch, subscription))
+    let marks = leadership.marks(log);
+    let is_throttled =
+        state.adding.contains(&broker) && leadership.electable(&state.isr).all(|follower| follower.broker != broker);
+    let sent = leadership.follower(broker)?.subscription.as_mut().filter(|sent| sent.stream == stream)?;
+    Some(Subscribed { log, leader_epoch: state.leader_epoch, marks, is_throttled, sent })
 }
 
 impl<L: ReplicaLog> Replicas<L> {
@@ -70,6 +98,7 @@ impl<L: ReplicaLog> Replicas<L> {
             refused: Vec::new(),
             live: VecDeque::new(),
             cold: VecDeque::new(),
+            held: Vec::new(),
             reading: false,
             caught_up: None,
         };
@@ -126,7 +155,9 @@ impl<L: ReplicaLog> Replicas<L> {
                     (request.partition, Some((request, read)))
                 }
             };
-            let Some((log, leader_epoch, sent)) = subscribed(self.replicas.get_mut(&id), feed.broker, stream) else {
+            let Some(Subscribed { log, leader_epoch, marks, is_throttled, sent }) =
+                subscribed(self.replicas.get_mut(&id), feed.broker, stream)
+            else {
                 continue;
             };
             let read = match finished {
@@ -135,37 +166,51 @@ impl<L: ReplicaLog> Replicas<L> {
                 }
                 Some(_) => continue,
                 None if sent.cursor >= log.end_offset() => None,
-                None => match log.read_cached(sent.cursor, MESSAGE_BYTES.min(feed.credit as usize)) {
-                    Some(read) => Some(read),
-                    None => {
+                None => {
+                    let Some(room) = self.allowance.room(is_throttled, MESSAGE_BYTES.min(feed.credit as usize)) else {
+                        feed.held.push(id);
+                        continue;
+                    };
+                    let Some(read) = log.read_cached(sent.cursor, room) else {
                         feed.cold.push_back(id);
                         continue;
-                    }
-                },
+                    };
+                    Some(read)
+                }
             };
-            let length = read.as_ref().map_or(0, |read| read.bytes);
+            let (from_offset, length) = (sent.cursor, read.as_ref().map_or(0, |read| read.bytes));
             if let Some(read) = read {
                 sent.cursor = read.next_offset;
                 chunks.extend(read.chunks);
             }
             bytes += length;
             feed.credit -= length as i64;
-            sent.sent_high_watermark = log.high_watermark();
+            self.allowance.spend(if is_throttled { length } else { 0 });
+            sent.told = Some(marks);
             sent.queued = sent.cursor < log.end_offset();
             feed.live.extend(sent.queued.then_some(id));
-            let (high_watermark, length) = (log.high_watermark(), length as u32);
-            partitions.push(ReplicatePartition { partition: id, leader_epoch, high_watermark, length });
+            let Marks { high_watermark, start_offset, cleaned_everywhere } = marks;
+            partitions.push(ReplicatePartition {
+                partition: id,
+                leader_epoch,
+                high_watermark,
+                length: length as u32,
+                from_offset,
+                start_offset,
+                cleaned_everywhere,
+            });
         }
         feed.caught_up = from_disk;
         self.start_catch_up(stream);
         (!partitions.is_empty()).then(|| (Replicate { partitions }.into(), chunks))
     }
 
-    /// Queues a led partition on the stream of each follower that lacks batches or the high watermark.
+    /// Queues a led partition on the stream of each follower that lacks batches or the latest marks.
     pub(super) fn offer(&mut self, id: PartitionId) {
         let Some(Replica { log, role: Role::Leader(leadership), .. }) = self.replicas.get_mut(&id) else { return };
+        let marks = leadership.marks(log);
         for sent in leadership.followers.iter_mut().filter_map(|follower| follower.subscription.as_mut()) {
-            let stale = sent.cursor < log.end_offset() || sent.sent_high_watermark < log.high_watermark();
+            let stale = sent.cursor < log.end_offset() || sent.told != Some(marks);
             if let Some(feed) = self.feeds.get_mut(&sent.stream).filter(|_| stale && !sent.queued) {
                 sent.queued = true;
                 feed.live.push_back(id);
@@ -214,9 +259,13 @@ impl<L: ReplicaLog> Replicas<L> {
         }
 
         let (last_epoch, end_offset) = log.end_of_epoch(request.last_epoch);
-        if last_epoch != request.last_epoch || !(log.start_offset()..=end_offset).contains(&request.end_offset) {
+        let start_offset = log.start_offset();
+        // A log without batches has nothing to disagree about, wherever it starts.
+        let common_end = if request.last_epoch == LeaderEpoch::NONE { log.end_offset() } else { end_offset };
+        (follower.start, follower.cleaned) = (request.start_offset, request.cleaned_offset);
+        if last_epoch != request.last_epoch || !(start_offset..=common_end).contains(&request.end_offset) {
             (follower.subscription, follower.durable) = (None, None);
-            feed.refused.push(RefusedPartition { partition: id, leader_epoch, last_epoch, end_offset });
+            feed.refuse(RefusedPartition { partition: id, leader_epoch, last_epoch, end_offset, start_offset });
             self.outputs.push_back(Output::Wake(stream));
         } else {
             follower.durable = Some(request.durable_offset.min(request.end_offset));
@@ -224,7 +273,7 @@ impl<L: ReplicaLog> Replicas<L> {
                 stream,
                 broker_epoch: feed.broker_epoch,
                 cursor: request.end_offset,
-                sent_high_watermark: Offset::NONE,
+                told: None,
                 queued: false,
             });
         }
@@ -235,15 +284,16 @@ impl<L: ReplicaLog> Replicas<L> {
 
     fn note_progress(&mut self, stream: StreamId, progress: PartitionProgress) {
         let Some(feed) = self.feeds.get_mut(&stream) else { return };
-        let PartitionProgress { partition: id, leader_epoch, durable_offset } = progress;
+        let PartitionProgress { partition: id, leader_epoch, durable_offset, start_offset, cleaned_offset } = progress;
         if let Some(parked) = feed.parked.get_mut(&id).filter(|parked| parked.leader_epoch == leader_epoch) {
-            parked.durable_offset = durable_offset;
+            *parked = FollowPartition { durable_offset, start_offset, cleaned_offset, ..*parked };
         } else if let Some(Replica { state, role: Role::Leader(leadership), .. }) = self.replicas.get_mut(&id)
             && state.leader_epoch == leader_epoch
             && let Some(follower) = leadership.follower(feed.broker)
             && let Some(sent) = follower.subscription.as_ref().filter(|sent| sent.stream == stream)
         {
             follower.durable = Some(durable_offset.min(sent.cursor));
+            (follower.start, follower.cleaned) = (start_offset, cleaned_offset);
             self.review(id);
         }
     }
@@ -256,11 +306,19 @@ impl<L: ReplicaLog> Replicas<L> {
             && let Some(partition) = feed.cold.pop_front()
         {
             let replica = self.replicas.get_mut(&partition);
-            let Some((log, leader_epoch, sent)) = subscribed(replica, feed.broker, stream) else { continue };
-            if sent.cursor < log.end_offset() {
-                feed.reading = true;
-                let request = CatchUp { stream, partition, leader_epoch, from: sent.cursor, max_bytes: MESSAGE_BYTES };
-                self.outputs.push_back(Output::CatchUp(request));
+            let Some(Subscribed { log, leader_epoch, is_throttled, sent, .. }) =
+                subscribed(replica, feed.broker, stream)
+            else {
+                continue;
+            };
+            match self.allowance.room(is_throttled, MESSAGE_BYTES) {
+                _ if sent.cursor >= log.end_offset() => {}
+                None => feed.held.push(partition),
+                Some(max_bytes) => {
+                    feed.reading = true;
+                    let request = CatchUp { stream, partition, leader_epoch, from: sent.cursor, max_bytes };
+                    self.outputs.push_back(Output::CatchUp(request));
+                }
             }
         }
     }

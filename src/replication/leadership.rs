@@ -3,8 +3,8 @@
 use millrace_wire::peer::IsrMember;
 use millrace_wire::{BrokerEpoch, BrokerId, Offset, PartitionState};
 
-use super::StreamId;
 use super::produce::Waiters;
+use super::{ReplicaLog, StreamId};
 
 #[derive(Debug)]
 pub(super) struct Leadership {
@@ -16,6 +16,18 @@ pub(super) struct Leadership {
     /// The controller has just refused or removed someone, so asking again at once would be futile.
     pub held_back: bool,
     pub waiters: Waiters,
+    /// The lowest durable start of any replica that could be elected.
+    pub low_watermark: Offset,
+    /// Every assigned replica has compacted this far, so none could miss a tombstone below it.
+    pub cleaned_everywhere: Offset,
+}
+
+/// What a leader tells its followers besides batches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Marks {
+    pub high_watermark: Offset,
+    pub start_offset: Offset,
+    pub cleaned_everywhere: Offset,
 }
 
 #[derive(Debug)]
@@ -23,6 +35,9 @@ pub(super) struct Follower {
     pub broker: BrokerId,
     /// None until it has shown, in this epoch, that its log is a prefix of ours.
     pub durable: Option<Offset>,
+    /// As it last reported them in this epoch, or 0.
+    pub start: Offset,
+    pub cleaned: Offset,
     pub subscription: Option<Subscription>,
     /// An offset that it has yet to reach, and for how many ticks. Ticks, so that our own pause blames nobody.
     behind: Option<(Offset, u32)>,
@@ -34,15 +49,22 @@ pub(super) struct Subscription {
     pub broker_epoch: BrokerEpoch,
     /// The next offset to send.
     pub cursor: Offset,
-    pub sent_high_watermark: Offset,
+    pub told: Option<Marks>,
     /// It is in one of its feed's queues, or its read from disk is under way.
     pub queued: bool,
 }
 
 impl Leadership {
     pub fn new(me: BrokerId, state: &PartitionState, epoch_start: Offset) -> Self {
-        let mut leadership =
-            Self { epoch_start, followers: Vec::new(), proposed: None, held_back: false, waiters: Waiters::default() };
+        let mut leadership = Self {
+            epoch_start,
+            followers: Vec::new(),
+            proposed: None,
+            held_back: false,
+            waiters: Waiters::default(),
+            low_watermark: Offset(0),
+            cleaned_everywhere: Offset(0),
+        };
         leadership.track(me, &state.replicas);
         leadership
     }
@@ -51,7 +73,15 @@ impl Leadership {
         self.followers.retain(|follower| replicas.contains(&follower.broker));
         for &broker in replicas {
             if broker != me && self.follower(broker).is_none() {
-                self.followers.push(Follower { broker, durable: None, subscription: None, behind: None });
+                let (start, cleaned) = (Offset(0), Offset(0));
+                self.followers.push(Follower {
+                    broker,
+                    durable: None,
+                    start,
+                    cleaned,
+                    subscription: None,
+                    behind: None,
+                });
             }
         }
     }
@@ -65,11 +95,18 @@ impl Leadership {
         if isr.len() < min_isr {
             return None;
         }
+        self.electable(isr).try_fold(own_durable, |least, follower| Some(least.min(follower.durable?)))
+    }
+
+    /// The followers that are in the ISR, or may be by now.
+    pub fn electable(&self, isr: &[BrokerId]) -> impl Iterator<Item = &Follower> {
         let proposed = |broker| self.proposed.iter().flatten().any(|member| member.broker == broker);
-        self.followers
-            .iter()
-            .filter(|follower| isr.contains(&follower.broker) || proposed(follower.broker))
-            .try_fold(own_durable, |least, follower| Some(least.min(follower.durable?)))
+        self.followers.iter().filter(move |follower| isr.contains(&follower.broker) || proposed(follower.broker))
+    }
+
+    pub fn marks(&self, log: &impl ReplicaLog) -> Marks {
+        let (high_watermark, start_offset) = (log.high_watermark(), log.start_offset());
+        Marks { high_watermark, start_offset, cleaned_everywhere: self.cleaned_everywhere }
     }
 
     /// Followers are measured against what we have stored ourselves, so that our slow disk evicts none of them.
@@ -87,14 +124,14 @@ impl Leadership {
     pub fn better_isr(
         &mut self,
         isr: &[BrokerId],
-        high_watermark: Offset,
+        marks: Marks,
         max_lag_ticks: u32,
         is_live: impl Fn(BrokerId) -> bool,
     ) -> Option<Vec<IsrMember>> {
         if self.proposed.is_some() || self.held_back {
             return None;
         }
-        let needed = high_watermark.max(self.epoch_start);
+        let needed = marks.high_watermark.max(self.epoch_start);
         let (mut leaving, mut joining) = (Vec::new(), Vec::new());
         for follower in &mut self.followers {
             let broker = follower.broker;
@@ -103,6 +140,8 @@ impl Leadership {
                 leaving.extend(lags.then_some(broker));
             } else if let Some(subscription) = &follower.subscription
                 && follower.durable >= Some(needed)
+                // Or its election would bring deleted records back.
+                && follower.start >= marks.start_offset
                 // A stalled follower is level with a high watermark that it has itself frozen.
                 && !follower.behind.is_some_and(|(target, _)| lags && follower.durable < Some(target))
                 && is_live(broker)
@@ -119,9 +158,9 @@ impl Leadership {
     }
 
     /// Whether nothing can become due with time alone.
-    pub fn is_settled(&self, isr: &[BrokerId], end: Offset, high_watermark: Offset) -> bool {
+    pub fn is_settled(&self, isr: &[BrokerId], end: Offset, marks: Marks) -> bool {
         let settled = |follower: &Follower| {
-            let informed = follower.subscription.as_ref().is_none_or(|sent| sent.sent_high_watermark == high_watermark);
+            let informed = follower.subscription.as_ref().is_none_or(|sent| sent.told == Some(marks));
             if isr.contains(&follower.broker) {
                 informed && follower.durable >= Some(end)
             } else {

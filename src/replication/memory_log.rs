@@ -8,6 +8,7 @@ use millrace_wire::batch::BatchHeader;
 use millrace_wire::{LeaderEpoch, Offset, ProducerId};
 
 use super::ReplicaLog;
+use crate::config::TopicSettings;
 use crate::log::{Epochs, ProducerEntry, Producers, Read};
 use crate::runtime::Chunk;
 
@@ -17,7 +18,15 @@ pub struct MemoryLog(Rc<RefCell<Contents>>);
 
 #[derive(Default)]
 struct Contents {
+    /// Those below the start too, as in a segment that is not yet deleted.
     batches: Vec<(BatchHeader, Bytes)>,
+    /// Where the log ends while it has no batches.
+    base: Offset,
+    start: Offset,
+    durable_start: Offset,
+    expired: Offset,
+    cleaned: Offset,
+    cleaned_everywhere: Offset,
     epochs: Epochs,
     producers: Producers,
     durable: Offset,
@@ -34,7 +43,24 @@ impl MemoryLog {
     /// Makes everything durable, and says whether anything was not.
     pub fn sync(&self) -> bool {
         let end = self.end_offset();
-        std::mem::replace(&mut self.0.borrow_mut().durable, end) < end
+        let Contents { durable, durable_start, start, .. } = &mut *self.0.borrow_mut();
+        (std::mem::replace(durable, end), std::mem::replace(durable_start, *start)) != (end, *start)
+    }
+
+    /// Has retention call for this start.
+    pub fn expire(&self, below: Offset) {
+        self.0.borrow_mut().expired = below;
+    }
+
+    /// Compacts up to `below`, removing the batches that `superseded` picks.
+    pub fn clean(&self, below: Offset, superseded: impl Fn(Offset) -> bool) {
+        let contents = &mut *self.0.borrow_mut();
+        contents.batches.retain(|(header, _)| header.next_offset() > below || !superseded(header.base_offset));
+        contents.cleaned = below;
+    }
+
+    pub fn cleaned_everywhere(&self) -> Offset {
+        self.0.borrow().cleaned_everywhere
     }
 
     pub fn is_truncating(&self) -> bool {
@@ -57,6 +83,8 @@ impl MemoryLog {
         self.truncate(self.durable_offset());
         self.finish_truncation();
         self.evict();
+        let contents = &mut *self.0.borrow_mut();
+        (contents.start, contents.cleaned_everywhere) = (contents.durable_start, Offset(0));
     }
 
     /// At least one batch, cached or not.
@@ -77,11 +105,12 @@ impl MemoryLog {
 
 impl ReplicaLog for MemoryLog {
     fn start_offset(&self) -> Offset {
-        Offset(0)
+        self.0.borrow().start
     }
 
     fn end_offset(&self) -> Offset {
-        self.0.borrow().batches.last().map_or(Offset(0), |(header, _)| header.next_offset())
+        let contents = self.0.borrow();
+        contents.batches.last().map_or(contents.base, |(header, _)| header.next_offset())
     }
 
     fn durable_offset(&self) -> Offset {
@@ -110,7 +139,7 @@ impl ReplicaLog for MemoryLog {
 
     fn append(&mut self, batch: Bytes) {
         let header = BatchHeader::parse_whole(&batch).expect("only checked batches are appended");
-        assert_eq!(header.base_offset, self.end_offset(), "an append must continue the log");
+        assert!(header.next_offset() > self.end_offset(), "an append must continue the log");
         let contents = &mut *self.0.borrow_mut();
         assert!(!contents.truncating, "an append must wait for a truncation");
         contents.epochs.record(header.leader_epoch, header.base_offset);
@@ -119,16 +148,59 @@ impl ReplicaLog for MemoryLog {
     }
 
     fn truncate(&mut self, offset: Offset) {
-        let old = self.0.take();
-        let kept = old.batches.into_iter().take_while(|(header, _)| header.next_offset() <= offset);
+        let mut old = self.0.take();
+        let batches = std::mem::take(&mut old.batches);
+        self.0.replace(Contents {
+            epochs: Epochs::default(),
+            producers: Producers::default(),
+            truncating: false,
+            ..old
+        });
+        let kept = batches.into_iter().take_while(|(header, _)| header.next_offset() <= offset);
         kept.for_each(|(_, batch)| self.append(batch));
         let end = self.end_offset();
         let contents = &mut *self.0.borrow_mut();
-        contents.durable = old.durable.min(end);
-        contents.high_watermark = old.high_watermark.min(end);
-        contents.cached_from = old.cached_from.min(end);
+        for mark in [&mut contents.durable, &mut contents.high_watermark, &mut contents.cached_from] {
+            *mark = end.min(*mark);
+        }
         contents.truncating = true;
     }
+
+    fn restart_at(&mut self, offset: Offset) {
+        let (base, start, durable_start, durable, high_watermark) = (offset, offset, offset, offset, offset);
+        self.0.replace(Contents {
+            base,
+            start,
+            durable_start,
+            durable,
+            high_watermark,
+            truncating: true,
+            ..Contents::default()
+        });
+    }
+
+    fn expired_below(&self, _: i64) -> Offset {
+        self.0.borrow().expired
+    }
+
+    fn advance_start(&mut self, offset: Offset) {
+        assert!((self.start_offset()..=self.high_watermark()).contains(&offset), "only committed records are deleted");
+        self.0.borrow_mut().start = offset;
+    }
+
+    fn durable_start_offset(&self) -> Offset {
+        self.0.borrow().durable_start
+    }
+
+    fn cleaned_offset(&self) -> Offset {
+        self.0.borrow().cleaned
+    }
+
+    fn set_cleaned_everywhere(&mut self, offset: Offset) {
+        self.0.borrow_mut().cleaned_everywhere = offset;
+    }
+
+    fn configure(&mut self, _: TopicSettings) {}
 
     fn read_cached(&self, from: Offset, max_bytes: usize) -> Option<Read> {
         (from >= self.0.borrow().cached_from).then(|| self.read(from, max_bytes))

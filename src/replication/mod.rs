@@ -17,6 +17,8 @@ mod sequence;
 mod source;
 #[cfg(test)]
 mod tests;
+mod throttle;
+mod trim;
 
 use std::time::Duration;
 
@@ -28,6 +30,8 @@ pub use self::feed::CatchUp;
 pub use self::memory_log::MemoryLog;
 pub use self::produce::Append;
 pub use self::replicas::Replicas;
+pub use self::throttle::Throttle;
+use crate::config::TopicSettings;
 use crate::log::{Log, ProducerEntry, Read};
 
 /// How often `Replicas::handle_tick` is due while `Replicas::wants_ticks`.
@@ -46,6 +50,16 @@ pub trait ReplicaLog {
     fn producer(&self, id: ProducerId) -> Option<ProducerEntry>;
     fn append(&mut self, batch: Bytes);
     fn truncate(&mut self, offset: Offset);
+    /// Drops everything and goes on from `offset`. It ends as a truncation does.
+    fn restart_at(&mut self, offset: Offset);
+    /// The start that the retention settings call for.
+    fn expired_below(&self, clock_ms: i64) -> Offset;
+    fn advance_start(&mut self, offset: Offset);
+    fn durable_start_offset(&self) -> Offset;
+    /// Compaction has removed every record that one below this has superseded.
+    fn cleaned_offset(&self) -> Offset;
+    fn set_cleaned_everywhere(&mut self, offset: Offset);
+    fn configure(&mut self, settings: TopicSettings);
     /// At least one batch from `from` on, or None if that takes a disk read.
     fn read_cached(&self, from: Offset, max_bytes: usize) -> Option<Read>;
 }
@@ -69,7 +83,7 @@ pub enum Output {
         partition: PartitionId,
         result: Result<Offset, ProduceError>,
     },
-    /// The high watermark or the leader has changed, so waiting fetches should look again.
+    /// The high or low watermark or the leader has changed, so waiting requests should look again.
     Readable(PartitionId),
     ProposeIsr(IsrProposal),
     /// Connect to a leader's shard, after a pause if the last connection failed. `handle_closed` reports a failure.
@@ -126,6 +140,34 @@ impl ReplicaLog for Log {
 
     fn truncate(&mut self, offset: Offset) {
         Log::truncate(self, offset);
+    }
+
+    fn restart_at(&mut self, offset: Offset) {
+        Log::restart_at(self, offset);
+    }
+
+    fn expired_below(&self, clock_ms: i64) -> Offset {
+        Log::expired_below(self, clock_ms)
+    }
+
+    fn advance_start(&mut self, offset: Offset) {
+        Log::advance_start(self, offset);
+    }
+
+    fn durable_start_offset(&self) -> Offset {
+        Log::durable_start_offset(self)
+    }
+
+    fn cleaned_offset(&self) -> Offset {
+        Log::cleaned_offset(self)
+    }
+
+    fn set_cleaned_everywhere(&mut self, offset: Offset) {
+        Log::set_cleaned_everywhere(self, offset);
+    }
+
+    fn configure(&mut self, settings: TopicSettings) {
+        Log::configure(self, settings);
     }
 
     fn read_cached(&self, from: Offset, max_bytes: usize) -> Option<Read> {

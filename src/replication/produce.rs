@@ -20,6 +20,8 @@ pub struct Append {
     pub batch: BytesMut,
     pub acks: Acks,
     pub deadline: Instant,
+    /// When it arrived, in milliseconds since 1970.
+    pub clock_ms: i64,
 }
 
 #[derive(Debug)]
@@ -85,20 +87,32 @@ impl Waiters {
 impl<L: ReplicaLog> Replicas<L> {
     pub fn handle_append(&mut self, append: Append, now: Instant) {
         let (token, partition) = (append.token, append.partition);
-        let claimed = BatchHeader::parse(&append.batch).ok().filter(|header| header.producer_id.0 >= 0);
+        let claimed = BatchHeader::parse(&append.batch).ok();
         match self.append(append, now) {
             Ok(()) => {
                 self.unsettled.insert(partition);
                 self.offer(partition);
             }
-            Err(refusal) => {
-                if let Some(header) = claimed.filter(|_| refusal.code.is_retriable()) {
-                    self.refused.note(partition, &header);
-                }
-                let result = Err(ProduceError { refusal, maybe_written: false });
-                self.outputs.push_back(Output::Produced { token, partition, result });
-            }
+            Err(refusal) => self.refuse(token, partition, claimed, refusal),
         }
+    }
+
+    /// Answers a batch with a passing refusal, without looking into it.
+    pub fn handle_shed(&mut self, append: &Append, refusal: Refusal) {
+        self.refuse(append.token, append.partition, BatchHeader::parse(&append.batch).ok(), refusal);
+    }
+
+    fn refuse(&mut self, token: u64, partition: PartitionId, claimed: Option<BatchHeader>, refusal: Refusal) {
+        if let Some(header) = claimed.filter(|header| header.producer_id.0 >= 0 && refusal.code.is_retriable()) {
+            self.refused.note(partition, &header);
+        }
+        let result = Err(ProduceError { refusal, maybe_written: false });
+        self.outputs.push_back(Output::Produced { token, partition, result });
+    }
+
+    /// The start of a partition's log, and whether its leader puts its own time on records.
+    pub fn produce_facts(&self, id: PartitionId) -> Option<(Offset, bool)> {
+        self.replicas.get(&id).map(|replica| (replica.log.start_offset(), replica.settings.log_append_time))
     }
 
     /// The broker has refused a batch for a passing reason, without handing it to `handle_append`.
@@ -107,7 +121,7 @@ impl<L: ReplicaLog> Replicas<L> {
     }
 
     fn append(&mut self, append: Append, now: Instant) -> Result<(), Refusal> {
-        let Append { token, partition, mut batch, acks, deadline } = append;
+        let Append { token, partition, mut batch, acks, deadline, clock_ms } = append;
         // Without a lease another broker may lead by now. Only followers could tell us, and only acks=all asks them.
         let has_lease = self.has_lease(now);
         let trusted = acks == Acks::All || has_lease;
@@ -128,7 +142,7 @@ impl<L: ReplicaLog> Replicas<L> {
             let cause = format!("{name} has {in_sync} replicas in sync, and min.insync.replicas is {min_isr}");
             return Err(ErrorCode::NOT_ENOUGH_REPLICAS.because(cause));
         }
-        let header = batch::validate(&mut batch, batch::Rules::default())?;
+        let header = batch::validate(&mut batch, settings.rules(clock_ms))?;
 
         let mut verdict = Verdict::New;
         if header.producer_id.0 >= 0 {
@@ -143,6 +157,9 @@ impl<L: ReplicaLog> Replicas<L> {
             Verdict::Retry(stored) => (stored.base_offset, stored.next_offset),
             Verdict::New => {
                 let base_offset = log.end_offset();
+                if settings.log_append_time {
+                    batch::stamp_append_time(&mut batch, clock_ms);
+                }
                 batch::stamp(&mut batch, base_offset, state.leader_epoch);
                 self.appended_bytes += batch.len() as u64;
                 log.append(batch.freeze());

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use millrace_wire::peer::IsrProposal;
-use millrace_wire::{BrokerEpoch, BrokerId, ErrorCode, LeaderEpoch, PartitionId, PartitionState};
+use millrace_wire::{BrokerEpoch, BrokerId, ErrorCode, LeaderEpoch, Offset, PartitionId, PartitionState};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::feed::Feed;
 use super::leadership::Leadership;
 use super::sequence::RefusedSequences;
 use super::source::{Following, Source};
+use super::throttle::Allowance;
+use super::trim::cleaned_offset;
 use super::{Output, ReplicaLog, StreamId, TICK};
 use crate::config::TopicSettings;
 
@@ -29,6 +31,7 @@ pub struct Replicas<L> {
     pub(super) sources: BTreeMap<StreamId, Source>,
     streams_opened: u64,
     pub(super) refused: RefusedSequences,
+    pub(super) allowance: Allowance,
     pub(super) appended_bytes: u64,
     pub(super) outputs: VecDeque<Output>,
 }
@@ -52,10 +55,16 @@ pub(super) enum Role {
 }
 
 pub(super) fn min_isr(settings: &TopicSettings, state: &PartitionState) -> usize {
-    settings.min_isr(state.replicas.len()).max(state.min_isr as usize)
+    settings.min_isr(state.replicas.len().saturating_sub(state.adding.len())).max(state.min_isr as usize)
 }
 
-impl<L> Replica<L> {
+impl<L: ReplicaLog> Replica<L> {
+    fn configure(&mut self, settings: TopicSettings) {
+        if std::mem::replace(&mut self.settings, settings) != settings {
+            self.log.configure(settings);
+        }
+    }
+
     pub fn name(&self) -> String {
         format!("{}-{}", self.topic, self.state.index)
     }
@@ -75,6 +84,7 @@ impl<L: ReplicaLog> Replicas<L> {
             sources: BTreeMap::new(),
             streams_opened: 0,
             refused: RefusedSequences::default(),
+            allowance: Allowance::default(),
             appended_bytes: 0,
             outputs: VecDeque::new(),
         }
@@ -142,7 +152,7 @@ impl<L: ReplicaLog> Replicas<L> {
             return;
         }
         let old = std::mem::replace(&mut replica.state, state.clone());
-        replica.settings = settings;
+        replica.configure(settings);
         replica.active = true;
         if (old.leader, old.leader_epoch) != (state.leader, state.leader_epoch) {
             self.leave_role(id);
@@ -155,6 +165,12 @@ impl<L: ReplicaLog> Replicas<L> {
             self.unsettled.insert(id);
         }
         self.take_role(id);
+        self.review(id);
+    }
+
+    /// A topic's settings, or the defaults under them, have changed.
+    pub fn handle_settings(&mut self, id: PartitionId, settings: TopicSettings) {
+        self.replicas.entry(id).and_modify(|replica| replica.configure(settings));
         self.review(id);
     }
 
@@ -176,7 +192,7 @@ impl<L: ReplicaLog> Replicas<L> {
         self.replicas.remove(&id);
     }
 
-    /// The log's durable offset has advanced.
+    /// The log's durable offset has advanced, or its durable start, or how far it is compacted.
     pub fn handle_durable(&mut self, id: PartitionId) {
         self.review(id);
         self.report_progress(id);
@@ -194,7 +210,7 @@ impl<L: ReplicaLog> Replicas<L> {
     }
 
     pub fn wants_ticks(&self) -> bool {
-        !self.unsettled.is_empty() || self.sources.values().any(Source::is_unused)
+        !self.unsettled.is_empty() || self.wants_allowance() || self.sources.values().any(Source::is_unused)
     }
 
     pub fn handle_tick(&mut self, now: Instant) {
@@ -205,7 +221,7 @@ impl<L: ReplicaLog> Replicas<L> {
             leadership.held_back = false;
             leadership.count_lag(log.durable_offset());
             leadership.waiters.expire(id, log.durable_offset(), now, &mut self.outputs);
-            if !leadership.is_settled(&state.isr, log.end_offset(), log.high_watermark()) {
+            if !leadership.is_settled(&state.isr, log.end_offset(), leadership.marks(log)) {
                 self.unsettled.insert(id);
             }
             self.review(id);
@@ -265,7 +281,7 @@ impl<L: ReplicaLog> Replicas<L> {
         StreamId(self.streams_opened)
     }
 
-    fn partitions_where(&self, wanted: impl Fn(&Replica<L>) -> bool) -> Vec<PartitionId> {
+    pub(super) fn partitions_where(&self, wanted: impl Fn(&Replica<L>) -> bool) -> Vec<PartitionId> {
         self.replicas.iter().filter(|(_, replica)| wanted(replica)).map(|(&id, _)| id).collect()
     }
 
@@ -319,8 +335,21 @@ impl<L: ReplicaLog> Replicas<L> {
             leadership.waiters.fail_uncommittable(id, &mut self.outputs);
         }
 
+        let starts = leadership.electable(&state.isr).map(|follower| follower.start);
+        let low_watermark = starts.fold(log.durable_start_offset(), Offset::min);
+        if std::mem::replace(&mut leadership.low_watermark, low_watermark) != low_watermark {
+            self.outputs.push_back(Output::Readable(id));
+        }
+        let cleaned =
+            leadership.followers.iter().map(|follower| follower.cleaned).fold(cleaned_offset(log), Offset::min);
+        if cleaned > leadership.cleaned_everywhere {
+            leadership.cleaned_everywhere = cleaned;
+            log.set_cleaned_everywhere(cleaned);
+            self.unsettled.insert(id);
+        }
+
         let is_live = |broker| self.brokers.contains_key(&broker);
-        if let Some(isr) = leadership.better_isr(&state.isr, log.high_watermark(), self.max_lag_ticks, is_live) {
+        if let Some(isr) = leadership.better_isr(&state.isr, leadership.marks(log), self.max_lag_ticks, is_live) {
             tracing::debug!("{topic}-{}: proposing the ISR {isr:?} in place of {:?}", id.index, state.isr);
             leadership.proposed = Some(isr.clone());
             let (leader_epoch, partition_epoch) = (state.leader_epoch, state.partition_epoch);

@@ -10,10 +10,13 @@ use millrace_wire::{BrokerId, LeaderEpoch, Offset, PartitionId, batch};
 
 use super::feed::MESSAGE_PARTITIONS;
 use super::replicas::{Replica, Replicas, Role};
+use super::trim::cleaned_offset;
 use super::{Output, ReplicaLog, StreamId};
 
 /// The bytes that one leader shard may have on their way to our disk. Credit returns as they become durable.
 pub(super) const WINDOW_BYTES: u32 = 16 << 20;
+
+const LOST: &str = "committed records are lost, since no replica that had them could be elected";
 
 pub(super) struct Source {
     /// The leader's broker and shard.
@@ -28,6 +31,18 @@ pub(super) struct Following {
     stream: StreamId,
     /// Batches that are not yet durable: where each message's ended, and its bytes.
     in_window: VecDeque<(Offset, u32)>,
+    leader_start: Offset,
+}
+
+impl Following {
+    /// What lies below the leader's start is committed, and can go as soon as it is stored here.
+    fn keep_start_in_step(&self, log: &mut impl ReplicaLog) {
+        let start = self.leader_start.min(log.durable_offset());
+        if start > log.start_offset() {
+            log.set_high_watermark(start.max(log.high_watermark()));
+            log.advance_start(start);
+        }
+    }
 }
 
 impl Source {
@@ -73,6 +88,8 @@ impl<L: ReplicaLog> Replicas<L> {
                 last_epoch: replica.log.last_epoch(),
                 end_offset: replica.log.end_offset(),
                 durable_offset: replica.log.durable_offset(),
+                start_offset: replica.log.durable_start_offset(),
+                cleaned_offset: cleaned_offset(&replica.log),
             });
             return Some(Follow { broker_epoch: self.broker_epoch, partitions: partitions.collect() }.into());
         }
@@ -83,6 +100,8 @@ impl<L: ReplicaLog> Replicas<L> {
             partition,
             leader_epoch: replica.state.leader_epoch,
             durable_offset: replica.log.durable_offset(),
+            start_offset: replica.log.durable_start_offset(),
+            cleaned_offset: cleaned_offset(&replica.log),
         });
         Some(Progress { credit_bytes: std::mem::take(&mut source.credit_due), partitions: partitions.collect() }.into())
     }
@@ -92,7 +111,7 @@ impl<L: ReplicaLog> Replicas<L> {
         let existing = self.sources.iter().find(|(_, source)| source.target == target).map(|(&stream, _)| stream);
         let stream = existing.unwrap_or_else(|| self.dial(target, false));
         if let (Some(source), Some(replica)) = (self.sources.get_mut(&stream), self.replicas.get_mut(&id)) {
-            replica.role = Role::Follower(Following { stream, in_window: VecDeque::new() });
+            replica.role = Role::Follower(Following { stream, in_window: VecDeque::new(), leader_start: Offset(0) });
             source.partitions.insert(id);
             source.to_follow.insert(id);
             self.outputs.push_back(Output::Wake(stream));
@@ -122,6 +141,7 @@ impl<L: ReplicaLog> Replicas<L> {
             while let Some((_, bytes)) = following.in_window.pop_front_if(|(end, _)| *end <= log.durable_offset()) {
                 source.refund(bytes);
             }
+            following.keep_start_in_step(log);
             source.to_report.insert(id);
             self.outputs.push_back(Output::Wake(following.stream));
         }
@@ -174,10 +194,17 @@ impl<L: ReplicaLog> Replicas<L> {
             self.outputs.push_back(Output::Wake(stream));
             return Ok(());
         };
+        let wanted = replica.log.end_offset();
+        if part.length > 0 && part.from_offset != wanted {
+            return Err(format!("{} ends at {wanted}, and was sent what follows {}", replica.name(), part.from_offset));
+        }
         while !batches.is_empty() {
             let end = replica.log.end_offset();
             let header = batch::verify(&batches).map_err(|error| format!("{} at {end}: {error}", replica.name()))?;
-            if header.base_offset != end
+            // A log that began afresh may have begun inside a batch.
+            let is_first = replica.log.last_epoch() == LeaderEpoch::NONE;
+            if header.base_offset < if is_first { Offset(0) } else { end }
+                || header.next_offset() <= end
                 || !(replica.log.last_epoch()..=part.leader_epoch).contains(&header.leader_epoch)
             {
                 let (name, offset, epoch) = (replica.name(), header.base_offset, header.leader_epoch);
@@ -185,11 +212,13 @@ impl<L: ReplicaLog> Replicas<L> {
             }
             replica.log.append(batches.split_to(header.size));
         }
-        let Replica { log, role, .. } = replica;
-        if let (Role::Follower(following), 1..) = (role, part.length) {
-            following.in_window.push_back((log.end_offset(), part.length));
+        if let Replica { log, role: Role::Follower(following), .. } = replica {
+            following.in_window.extend((part.length > 0).then(|| (log.end_offset(), part.length)));
+            log.set_high_watermark(part.high_watermark.min(log.durable_offset()).max(log.high_watermark()));
+            log.set_cleaned_everywhere(part.cleaned_everywhere);
+            following.leader_start = part.start_offset;
+            following.keep_start_in_step(log);
         }
-        log.set_high_watermark(part.high_watermark.min(log.durable_offset()).max(log.high_watermark()));
         self.appended_bytes += u64::from(part.length);
         Ok(())
     }
@@ -197,14 +226,28 @@ impl<L: ReplicaLog> Replicas<L> {
     /// Cuts the log where it leaves the leader's, then follows again, which may show that more must go.
     fn cut_back(&mut self, stream: StreamId, leader: RefusedPartition) -> Result<(), String> {
         let Some(replica) = self.addressed(stream, leader.partition, leader.leader_epoch) else { return Ok(()) };
-        let (name, end) = (replica.name(), replica.log.end_offset());
-        let cut = leader.end_offset.min(replica.log.end_of_epoch(leader.last_epoch).1).max(replica.log.start_offset());
+        let (name, start, end) = (replica.name(), replica.log.start_offset(), replica.log.end_offset());
+        let cut = leader.end_offset.min(replica.log.end_of_epoch(leader.last_epoch).1);
+        // With nothing left in common, even the epochs of deleted batches must go.
+        if cut < leader.start_offset || (cut <= start && start > Offset(0)) {
+            let offset = cut.max(leader.start_offset).max(Offset(0));
+            if offset < replica.log.high_watermark() {
+                tracing::error!("{name}: {LOST}, so the log starts afresh at {offset}");
+            } else {
+                tracing::info!("{name}: starting afresh at {offset}, since the leader has nothing that comes before");
+            }
+            replica.truncating = true;
+            replica.log.restart_at(offset);
+            self.leave_role(leader.partition);
+            return Ok(());
+        }
+        let cut = cut.max(start);
         if cut >= end {
             return Err(format!("{name} was refused, yet it agrees with the leader up to its end at {end}"));
         }
         let cause = format!("{name}: truncating from {end} to {cut}, to follow leader epoch {}", leader.leader_epoch);
         if cut < replica.log.high_watermark() {
-            tracing::error!("{cause}: committed records are lost, since no replica that had them could be elected");
+            tracing::error!("{cause}: {LOST}");
         } else {
             tracing::info!("{cause}");
         }

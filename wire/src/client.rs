@@ -73,6 +73,8 @@ tables! {
         message: String,
         base_offset: Offset,
         maybe_written: bool,
+        append_time_ms: i64,
+        start_offset: Offset,
     }
 
     pub struct ProduceResponse: ProduceResponseArgs {
@@ -129,6 +131,28 @@ tables! {
 
     pub struct ListOffsetsResponse: ListOffsetsResponseArgs {
         partitions: Vec<OffsetResult>,
+    }
+
+    #[derive(Copy)]
+    pub struct DeleteRecordsPartition: DeleteRecordsPartitionArgs {
+        partition: PartitionId,
+        offset: Offset,
+    }
+
+    pub struct DeleteRecordsRequest: DeleteRecordsRequestArgs {
+        partitions: Vec<DeleteRecordsPartition>,
+        timeout_ms: u32,
+    }
+
+    #[derive(Copy)]
+    pub struct DeletedRecords: DeletedRecordsArgs {
+        partition: PartitionId,
+        code: ErrorCode,
+        start_offset: Offset,
+    }
+
+    pub struct DeleteRecordsResponse: DeleteRecordsResponseArgs {
+        partitions: Vec<DeletedRecords>,
     }
 
     pub struct InitProducerRequest: InitProducerRequestArgs {
@@ -242,6 +266,7 @@ messages! {
         Produce(ProduceRequest),
         Fetch(FetchRequest),
         ListOffsets(ListOffsetsRequest),
+        DeleteRecords(DeleteRecordsRequest),
         InitProducer(InitProducerRequest),
         CreateTopic(CreateTopicRequest),
         DeleteTopic(DeleteTopicRequest),
@@ -272,6 +297,7 @@ messages! {
         Produce(ProduceResponse),
         Fetch(FetchResponse),
         ListOffsets(ListOffsetsResponse),
+        DeleteRecords(DeleteRecordsResponse),
         InitProducer(InitProducerResponse),
         CreateTopic(CreateTopicResponse),
         DeleteTopic(DeleteTopicResponse),

@@ -68,6 +68,7 @@ codes! {
     NOT_CONTROLLER = 41, true;
     INVALID_REQUEST = 42, false;
     UNSUPPORTED_FOR_MESSAGE_FORMAT = 43, false;
+    POLICY_VIOLATION = 44, false;
     OUT_OF_ORDER_SEQUENCE_NUMBER = 45, false;
     INVALID_PRODUCER_EPOCH = 47, false;
     KAFKA_STORAGE_ERROR = 56, true;

@@ -20,6 +20,8 @@ tables! {
         last_epoch: LeaderEpoch,
         end_offset: Offset,
         durable_offset: Offset,
+        start_offset: Offset,
+        cleaned_offset: Offset,
     }
 
     pub struct Follow: FollowArgs {
@@ -32,6 +34,8 @@ tables! {
         partition: PartitionId,
         leader_epoch: LeaderEpoch,
         durable_offset: Offset,
+        start_offset: Offset,
+        cleaned_offset: Offset,
     }
 
     pub struct Progress: ProgressArgs {
@@ -45,6 +49,9 @@ tables! {
         leader_epoch: LeaderEpoch,
         high_watermark: Offset,
         length: u32,
+        from_offset: Offset,
+        start_offset: Offset,
+        cleaned_everywhere: Offset,
     }
 
     pub struct Replicate: ReplicateArgs {
@@ -57,6 +64,7 @@ tables! {
         leader_epoch: LeaderEpoch,
         last_epoch: LeaderEpoch,
         end_offset: Offset,
+        start_offset: Offset,
     }
 
     pub struct Refuse: RefuseArgs {

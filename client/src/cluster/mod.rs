@@ -22,7 +22,7 @@ use crate::connection::{Connection, Route};
 use crate::{ClientConfig, Error, lock};
 
 pub(crate) struct Cluster {
-    config: ClientConfig,
+    pub config: ClientConfig,
     view: watch::Sender<Arc<View>>,
     connections: Mutex<BTreeMap<Route, Connection>>,
     /// The broker to try first for a call that any can answer.

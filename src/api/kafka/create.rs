@@ -39,7 +39,7 @@ async fn create(
     validate_only: bool,
     deadline: Instant,
 ) -> Result<CreatedTopic, Refusal> {
-    let (topic, config) = (new_topic(topic, validate_only)?, &shard.common.config);
+    let (topic, config) = (new_topic(topic, validate_only)?, shard.config());
     let reply = shard.ask_control(ControlRequest::CreateTopic(topic.clone()), deadline).await?;
     let ControlReply::Topic(id, _) = reply else { unreachable!("a creation is answered with a topic's id") };
 

@@ -14,6 +14,7 @@ mod produce;
 mod replicas;
 mod session;
 mod topics;
+mod trim;
 
 use std::future::ready;
 use std::io;
@@ -146,6 +147,7 @@ async fn answer(client: Rc<Client>, exchange: Exchange, request: Request) -> Rep
         Request::Produce(_) => unreachable!("`start` takes these"),
         Request::Fetch(request) => fetch::fetch(&client, exchange, request).await,
         Request::ListOffsets(request) => respond(exchange, &offsets::list(shard, version, request).await),
+        Request::DeleteRecords(request) => respond(exchange, &trim::delete_records(shard, request).await),
         Request::OffsetForLeaderEpoch(request) => respond(exchange, &offsets::epoch_ends(shard, request).await),
         Request::ApiVersions(_) => respond(exchange, &cluster::api_versions(ErrorCode::NONE)),
         Request::Metadata(request) => respond(exchange, &cluster::metadata(&client, version, request).await),

@@ -140,6 +140,7 @@ fn fill_in(
         let (topic, position) = places[&result.partition];
         let answer = &mut response.topics[topic].partitions[position];
         answer.base_offset = result.base_offset;
+        (answer.log_append_time_ms, answer.log_start_offset) = (result.append_time_ms, result.start_offset);
         if !result.code.is_ok() {
             let code = if version < 4 { partitions::without_storage_error(result.code) } else { result.code };
             refuse(answer, partitions::by_name(code).because(result.message));

@@ -89,6 +89,10 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
         Request::Metadata(request) => return Ok(plain(id, shard.describe(request, listener).await)),
         Request::BrokerStatus(request) => return Ok(plain(id, shard.status(request.with_replicas).await)),
         Request::DescribeSettings(request) => return Ok(plain(id, shard.settings_in_force(&request)?)),
+        Request::DeleteRecords(request) => {
+            let partitions = shard.delete_records(request.partitions, deadline_in(request.timeout_ms)).await?;
+            return Ok(plain(id, DeleteRecordsResponse { partitions }));
+        }
         Request::ListOffsets(request) => {
             let partitions = shard.list_offsets(request.partitions).await?;
             return Ok(plain(id, ListOffsetsResponse { partitions }));

@@ -23,7 +23,7 @@ impl Shard {
         request.topics.sort_unstable();
         request.topics.dedup();
         let mut refused = FxHashMap::default();
-        if request.create_missing && self.common.config.auto_create_topics {
+        if request.create_missing && self.config().auto_create_topics {
             refused = self.create_missing(&request.topics).await;
         }
         if request.max_wait_ms > 0 {

@@ -161,6 +161,11 @@ impl Shard {
                 None => {
                     let read = log.read(offset, high_watermark, room, is_first).await;
                     self.log_for(&wanted)?;
+                    if offset < log.start_offset() {
+                        (fetched.result.code, fetched.result.start_offset) =
+                            (ErrorCode::OFFSET_OUT_OF_RANGE, log.start_offset());
+                        return Ok(fetched);
+                    }
                     read.map_err(|error| super::storage_error(partition, &error))?
                 }
             };

@@ -6,6 +6,7 @@ mod offsets;
 mod produce;
 mod settings;
 mod status;
+mod trim;
 
 use std::time::{Duration, Instant};
 

@@ -43,7 +43,11 @@ impl Shard {
         self.ask_owners(queries, |query| query.partition, |shard, query| ready(shard.epoch_end(query))).await
     }
 
-    async fn ask_owners<Q: Send + 'static, T: Send + 'static, F: Future<Output = Result<T, ErrorCode>> + 'static>(
+    pub(super) async fn ask_owners<
+        Q: Send + 'static,
+        T: Send + 'static,
+        F: Future<Output = Result<T, ErrorCode>> + 'static,
+    >(
         self: &Rc<Self>,
         queries: Vec<Q>,
         partition: fn(&Q) -> PartitionId,

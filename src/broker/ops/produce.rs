@@ -10,6 +10,7 @@ use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
 
 use super::check_distinct;
 use crate::broker::shard::Shard;
+use crate::log;
 use crate::replication::{Append, ProduceError};
 use crate::runtime::{self, Permit};
 
@@ -52,28 +53,35 @@ impl Shard {
         Ok(async move { replied.recv().await.unwrap_or_default() })
     }
 
-    fn append(
+    pub(in crate::broker) fn append(
         self: Rc<Self>,
         batches: Batches,
         acks: Acks,
         deadline: Instant,
     ) -> impl Future<Output = Vec<ProduceResult>> {
         let (token, outcomes) = self.answers.expect(batches.len());
-        let now = Instant::now();
+        let (now, clock_ms) = (Instant::now(), log::now_ms());
         self.drive(|replicas| {
             for (partition, batch) in batches {
-                let compressed =
-                    BatchHeader::parse(&batch).ok().filter(|it| it.compression().ok() != Some(Compression::None));
-                if let Some(header) = compressed.filter(|_| now.elapsed() > MAX_INFLATING) {
-                    replicas.handle_unrouted(partition, &header);
+                let append = Append { token, partition, batch, acks, deadline, clock_ms };
+                if now.elapsed() > MAX_INFLATING && is_compressed(&append.batch) {
                     let refusal = ErrorCode::REQUEST_TIMED_OUT.because("the request took too long to decompress");
-                    self.answers.deliver(token, partition, Err(ProduceError { refusal, maybe_written: false }));
+                    replicas.handle_shed(&append, refusal);
                 } else {
-                    replicas.handle_append(Append { token, partition, batch, acks, deadline }, now);
+                    replicas.handle_append(append, now);
                 }
             }
         });
-        async { outcomes.await.into_iter().map(|(partition, outcome)| result(partition, outcome)).collect() }
+        async move {
+            let mut results: Vec<_> = outcomes.await.into_iter().map(|(id, outcome)| result(id, outcome)).collect();
+            for result in results.iter_mut().filter(|result| result.code.is_ok()) {
+                if let Some((start_offset, is_stamped)) = self.replicas.borrow().produce_facts(result.partition) {
+                    (result.start_offset, result.append_time_ms) =
+                        (start_offset, if is_stamped { clock_ms } else { -1 });
+                }
+            }
+            results
+        }
     }
 
     /// Any shard may turn out to lead these partitions, and must not let the producer's next batch overtake this one.
@@ -93,17 +101,22 @@ impl Shard {
     }
 }
 
+fn is_compressed(batch: &[u8]) -> bool {
+    BatchHeader::parse(batch).is_ok_and(|header| header.compression() != Ok(Compression::None))
+}
+
 fn result(partition: PartitionId, outcome: Result<Offset, ProduceError>) -> ProduceResult {
-    match outcome {
-        Ok(base_offset) => ProduceResult {
-            partition,
-            code: ErrorCode::NONE,
-            message: String::new(),
-            base_offset,
-            maybe_written: false,
-        },
-        Err(ProduceError { refusal: Refusal { code, message }, maybe_written }) => {
-            ProduceResult { partition, code, message, base_offset: Offset::NONE, maybe_written }
-        }
+    let (base_offset, Refusal { code, message }, maybe_written) = match outcome {
+        Ok(base_offset) => (base_offset, ErrorCode::NONE.because(""), false),
+        Err(ProduceError { refusal, maybe_written }) => (Offset::NONE, refusal, maybe_written),
+    };
+    ProduceResult {
+        partition,
+        code,
+        message,
+        base_offset,
+        maybe_written,
+        append_time_ms: -1,
+        start_offset: Offset::NONE,
     }
 }

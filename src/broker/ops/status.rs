@@ -31,7 +31,6 @@ impl Shard {
             ("fetch_bytes_splice", total.fetched.splice),
             ("fetch_bytes_copy", total.fetched.copy),
             ("replicate_bytes_cache", total.replicated.cache),
-            ("replicate_bytes_splice", total.replicated.splice),
             ("replicate_bytes_copy", total.replicated.copy),
             ("appended_bytes", appended_bytes),
             ("sessions_expired", self.common.control.sessions_expired()),

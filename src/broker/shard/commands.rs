@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use async_channel::Receiver;
 use millrace_wire::{PartitionId, Placement};
 
-use super::{Interest, Shard};
+use super::Shard;
 use crate::broker::apply::{Logs, apply};
 use crate::broker::control::driver::Progress;
 use crate::broker::link::{FromShard, ToShards};
@@ -38,10 +38,9 @@ impl Shard {
     pub(super) async fn obey(self: &Rc<Self>, commands: Receiver<ToShards>) {
         while let Ok(command) = commands.recv().await {
             if let ToShards::Metadata(metadata) = &command {
-                self.metadata.replace(metadata.clone());
-                self.watchers.wake(Interest::Metadata);
+                self.adopt(metadata);
             }
-            let defaults = &self.common.config.topic_defaults;
+            let defaults = &self.config().topic_defaults;
             if let Some(answer) = self.drive(|replicas| apply(&command, replicas, &mut &**self, defaults)) {
                 self.report(answer);
             }

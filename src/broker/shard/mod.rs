@@ -5,6 +5,7 @@
 mod commands;
 mod router;
 mod streams;
+mod upkeep;
 mod waiting;
 
 use std::cell::{Cell, RefCell};
@@ -26,7 +27,7 @@ use super::metadata::Metadata;
 use super::peers::Connection;
 use crate::config::Config;
 use crate::log::{Log, LogEvent, Store};
-use crate::replication::{self, Output, Replicas, StreamId};
+use crate::replication::{self, Output, Replicas, StreamId, Throttle};
 use crate::runtime::framed::SentBytes;
 use crate::runtime::{self, Budget, Notify, Task};
 
@@ -34,11 +35,13 @@ const FETCH_SESSION_BYTES: usize = 32 << 20;
 
 /// What all of a broker's shards have in common.
 pub struct Common {
+    /// As it was at start-up. `Shard::config` has what may change.
     pub config: Config,
     pub router: Router,
     /// Each client connection holds a reference.
     pub clients: Arc<()>,
     pub control: ControlHandle,
+    pub throttle: Throttle,
 }
 
 /// What reaches a shard from other threads.
@@ -63,6 +66,7 @@ pub struct Shard {
     pub(super) answers: Answers,
     pub(super) watchers: Watchers,
     store: Store,
+    config: RefCell<Arc<Config>>,
     metadata: RefCell<Arc<Metadata>>,
     streams: RefCell<FxHashMap<StreamId, StreamTask>>,
     ticker: Notify,
@@ -76,12 +80,15 @@ pub struct Counters {
 
 impl Shard {
     pub fn new(index: u16, common: Arc<Common>, store: Store) -> Rc<Self> {
+        let mut replicas = Replicas::new(common.config.broker_id, common.config.replica_lag_max);
+        replicas.handle_allowance(common.config.throttled_rate().map(|_| 0));
         Rc::new(Self {
             index,
             unanswered: Budget::new(common.config.client_memory_bytes),
             arriving: Budget::new(common.config.client_memory_bytes),
             sessions: Budget::new(FETCH_SESSION_BYTES),
-            replicas: RefCell::new(Replicas::new(common.config.broker_id, common.config.replica_lag_max)),
+            replicas: RefCell::new(replicas),
+            config: RefCell::new(Arc::new(common.config.clone())),
             common,
             counters: Cell::default(),
             answers: Answers::default(),
@@ -100,6 +107,7 @@ impl Shard {
             Task::spawn(self.clone().run_jobs(jobs)),
             Task::spawn(self.clone().feed_followers(connections)),
             Task::spawn(self.clone().tick()),
+            Task::spawn(self.clone().apply_retention()),
             Task::spawn(self.clone().show_life(progress)),
         ];
         let serve = async {
@@ -156,7 +164,9 @@ impl Shard {
         loop {
             self.ticker.notified().await;
             runtime::sleep(replication::TICK).await;
-            self.drive(|replicas| replicas.handle_tick(Instant::now()));
+            let now = Instant::now();
+            self.refill_allowance(now);
+            self.drive(|replicas| replicas.handle_tick(now));
         }
     }
 

@@ -84,12 +84,17 @@ impl Shard {
         runtime::spawn(async move {
             let CatchUp { stream, partition, leader_epoch, from, max_bytes } = request;
             let led = || shard.replicas.borrow().led_log(partition, leader_epoch).cloned();
+            let nothing = || crate::log::Read { chunks: Vec::new(), bytes: 0, next_offset: from };
             let read = match led() {
                 Ok(log) => log.read_into_memory(from, max_bytes).await,
-                Err(_) => Ok(crate::log::Read { chunks: Vec::new(), bytes: 0, next_offset: from }),
+                Err(_) => Ok(nothing()),
             };
             match read {
                 Ok(read) => shard.drive(|replicas| replicas.handle_caught_up(request, read)),
+                // The follower has been told to start afresh.
+                Err(_) if led().is_ok_and(|log| from < log.start_offset()) => {
+                    shard.drive(|replicas| replicas.handle_caught_up(request, nothing()));
+                }
                 Err(error) => {
                     let is_damage = error.kind() == io::ErrorKind::InvalidData;
                     // Recovery sets aside all that follows the damage, so the only copy of it stays in service.

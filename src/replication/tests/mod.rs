@@ -3,6 +3,7 @@
 mod isr;
 mod producers;
 mod streams;
+mod trim;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -107,10 +108,13 @@ impl Trio {
     fn send(&mut self, broker: usize, acks: Acks, origin: Origin, value: &[u8]) -> u64 {
         let mut batch = BatchBuilder::new();
         batch.push(0, None, Some(value), &[]);
+        self.send_batch(broker, acks, batch.finish(Compression::None, origin))
+    }
+
+    fn send_batch(&mut self, broker: usize, acks: Acks, batch: bytes::BytesMut) -> u64 {
         self.tokens += 1;
-        let (token, batch) = (self.tokens, batch.finish(Compression::None, origin));
-        let deadline = self.now + Duration::from_secs(30);
-        self.nodes[broker].handle_append(Append { token, partition: ID, batch, acks, deadline }, self.now);
+        let (token, deadline) = (self.tokens, self.now + Duration::from_secs(30));
+        self.nodes[broker].handle_append(Append { token, partition: ID, batch, acks, deadline, clock_ms: 0 }, self.now);
         self.run();
         token
     }

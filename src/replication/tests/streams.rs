@@ -112,12 +112,14 @@ fn a_damaged_or_misplaced_batch_is_not_appended_and_the_stream_recovers() {
     let (_, stored) = trio.logs[0].batches().remove(0);
     let mut damaged = stored.to_vec();
     batch::stamp(&mut damaged, Offset(1), LeaderEpoch(1));
+    let mut skipping = stored.to_vec();
+    batch::stamp(&mut skipping, Offset(2), LeaderEpoch(1));
     *damaged.last_mut().unwrap() ^= 1;
-    for bad in [stored, damaged.into(), Bytes::new()] {
+    for (from, bad) in [(1, stored), (1, damaged.into()), (1, Bytes::new()), (2, skipping.into())] {
         let source = trio.links.iter().rfind(|(follower, _)| follower.0 == 1).unwrap().0.1;
         let length = bad.len().max(1) as u32;
-        let part =
-            ReplicatePartition { partition: ID, leader_epoch: LeaderEpoch(1), high_watermark: Offset(0), length };
+        let (leader_epoch, from_offset) = (LeaderEpoch(1), Offset(from));
+        let part = ReplicatePartition { partition: ID, leader_epoch, length, from_offset, ..Default::default() };
         trio.nodes[1].handle_from_leader(source, Replicate { partitions: vec![part] }.into(), bad);
         assert_eq!(trio.nodes[1].poll_output(), Some(Output::Close(source)));
         trio.run();

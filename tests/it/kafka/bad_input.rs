@@ -47,6 +47,7 @@ fn damaged_and_truncated_requests_get_an_answer_or_a_closed_connection() {
         frames(ApiVersionsRequest::default()),
         frames(CreateTopicsRequest { validate_only: true, ..create(new) }),
         frames(InitProducerIdRequest::default()),
+        frames(trim::request("events", 1, 0)),
         frames(epoch_end("events", 0)),
         frames(describe_configs(TOPIC_RESOURCE, "events")),
         frames(DescribeClusterRequest::default()),

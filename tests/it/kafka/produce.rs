@@ -94,6 +94,46 @@ fn a_refused_batch_gets_the_code_that_kafka_gives() {
 }
 
 #[test]
+fn records_get_the_brokers_time_where_the_topic_asks_for_it() {
+    let cluster = Cluster::start(1, &[]);
+    let mut kafka = Kafka::to(&cluster, BROKER);
+    for (name, kind) in [("created", "CreateTime"), ("appended", "LogAppendTime")] {
+        let topic = cluster.create(name, 1, 1, &[&format!("message.timestamp.type={kind}")]);
+        let mut builder = BatchBuilder::new();
+        (5..8).for_each(|time| builder.push(time, None, Some(b"x"), &[]));
+        let before = millrace::log::now_ms();
+        let answer = kafka.produce(11, name, 0, &builder.finish(Compression::Gzip, Origin::NONE));
+        let Records::Here(stored) = kafka.fetch(17, &fetch(&topic, &[(0, 0)])).remove(0).records else { panic!() };
+        let header = millrace_wire::batch::verify(&stored).unwrap();
+        let found = kafka.call(7, &list_offsets(name, 0, 6)).topics.remove(0).partitions.remove(0);
+        let seen = (answer.log_append_time_ms, found.offset, found.timestamp);
+        if kind == "CreateTime" {
+            assert_eq!((seen, header.max_timestamp), ((-1, Offset(1), 6), 7));
+        } else {
+            assert!((before..=millrace::log::now_ms()).contains(&header.max_timestamp));
+            assert_eq!(seen, (header.max_timestamp, Offset(0), header.max_timestamp));
+        }
+    }
+}
+
+#[test]
+fn a_topic_refuses_records_without_the_key_or_the_time_that_it_needs() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.create("events", 1, 1, &["cleanup.policy=compact", "message.timestamp.before.max.ms=60000"]);
+    let (mut kafka, now) = (Kafka::to(&cluster, BROKER), millrace::log::now_ms());
+    for (time, key, code) in [
+        (now, None, ErrorCode::INVALID_RECORD),
+        (now - 61_000, Some(&b"k"[..]), ErrorCode::INVALID_TIMESTAMP),
+        (now + 7_200_000, Some(b"k"), ErrorCode::INVALID_TIMESTAMP),
+        (now, Some(b"k"), ErrorCode::NONE),
+    ] {
+        let mut builder = BatchBuilder::new();
+        builder.push(time, key, Some(b"x"), &[]);
+        assert_eq!(kafka.produce(11, "events", 0, &builder.finish(Compression::None, Origin::NONE)).code, code);
+    }
+}
+
+#[test]
 fn a_batch_cannot_overtake_one_that_was_sent_before_its_topic_existed() {
     let cluster = Cluster::start(1, &[]);
     let mut kafka = Kafka::to(&cluster, BROKER);

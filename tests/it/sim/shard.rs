@@ -86,7 +86,7 @@ impl World {
             ShardInput::FromFollower(stream, message) => replicas.handle_from_follower(stream, message),
             ShardInput::FromLeader(stream, message, payload) => replicas.handle_from_leader(stream, message, payload),
             ShardInput::Produce { token, partition, batch } => {
-                let append = Append { token, partition, batch, acks: Acks::All, deadline: now + ms(1000) };
+                let append = Append { token, partition, batch, acks: Acks::All, deadline: now + ms(1000), clock_ms: 0 };
                 replicas.handle_append(append, now);
             }
         }

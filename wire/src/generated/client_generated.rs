@@ -10,7 +10,7 @@ pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 pub const ENUM_MAX_CLIENT_KIND: u16 = 91;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 50] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 52] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -35,6 +35,8 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 50] = [
   ClientKind::QuorumStatusResponse,
   ClientKind::BrokerStatusRequest,
   ClientKind::BrokerStatusResponse,
+  ClientKind::DeleteRecordsRequest,
+  ClientKind::DeleteRecordsResponse,
   ClientKind::FindCoordinatorRequest,
   ClientKind::FindCoordinatorResponse,
   ClientKind::JoinGroupRequest,
@@ -93,6 +95,8 @@ impl ClientKind {
   pub const QuorumStatusResponse: Self = Self(21);
   pub const BrokerStatusRequest: Self = Self(22);
   pub const BrokerStatusResponse: Self = Self(23);
+  pub const DeleteRecordsRequest: Self = Self(24);
+  pub const DeleteRecordsResponse: Self = Self(25);
   pub const FindCoordinatorRequest: Self = Self(40);
   pub const FindCoordinatorResponse: Self = Self(41);
   pub const JoinGroupRequest: Self = Self(42);
@@ -147,6 +151,8 @@ impl ClientKind {
     Self::QuorumStatusResponse,
     Self::BrokerStatusRequest,
     Self::BrokerStatusResponse,
+    Self::DeleteRecordsRequest,
+    Self::DeleteRecordsResponse,
     Self::FindCoordinatorRequest,
     Self::FindCoordinatorResponse,
     Self::JoinGroupRequest,
@@ -201,6 +207,8 @@ impl ClientKind {
       Self::QuorumStatusResponse => Some("QuorumStatusResponse"),
       Self::BrokerStatusRequest => Some("BrokerStatusRequest"),
       Self::BrokerStatusResponse => Some("BrokerStatusResponse"),
+      Self::DeleteRecordsRequest => Some("DeleteRecordsRequest"),
+      Self::DeleteRecordsResponse => Some("DeleteRecordsResponse"),
       Self::FindCoordinatorRequest => Some("FindCoordinatorRequest"),
       Self::FindCoordinatorResponse => Some("FindCoordinatorResponse"),
       Self::JoinGroupRequest => Some("JoinGroupRequest"),
@@ -1342,6 +1350,8 @@ impl<'a> ProduceResult<'a> {
   pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 8;
   pub const VT_BASE_OFFSET: ::flatbuffers::VOffsetT = 10;
   pub const VT_MAYBE_WRITTEN: ::flatbuffers::VOffsetT = 12;
+  pub const VT_APPEND_TIME_MS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1353,6 +1363,8 @@ impl<'a> ProduceResult<'a> {
     args: &'args ProduceResultArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ProduceResult<'bldr>> {
     let mut builder = ProduceResultBuilder::new(_fbb);
+    builder.add_start_offset(args.start_offset);
+    builder.add_append_time_ms(args.append_time_ms);
     builder.add_base_offset(args.base_offset);
     if let Some(x) = args.message { builder.add_message(x); }
     if let Some(x) = args.partition { builder.add_partition(x); }
@@ -1399,6 +1411,22 @@ impl<'a> ProduceResult<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ProduceResult::VT_MAYBE_WRITTEN, Some(false)).unwrap()}
   }
+  /// The timestamp that the records were given, under `message.timestamp.type=LogAppendTime`.
+  #[inline]
+  pub fn append_time_ms(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ProduceResult::VT_APPEND_TIME_MS, Some(-1)).unwrap()}
+  }
+  /// Where the partition starts. -1 with an error.
+  #[inline]
+  pub fn start_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ProduceResult::VT_START_OFFSET, Some(-1)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ProduceResult<'_> {
@@ -1412,6 +1440,8 @@ impl ::flatbuffers::Verifiable for ProduceResult<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, false)?
      .visit_field::<i64>("base_offset", Self::VT_BASE_OFFSET, false)?
      .visit_field::<bool>("maybe_written", Self::VT_MAYBE_WRITTEN, false)?
+     .visit_field::<i64>("append_time_ms", Self::VT_APPEND_TIME_MS, false)?
+     .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
      .finish();
     Ok(())
   }
@@ -1422,6 +1452,8 @@ pub struct ProduceResultArgs<'a> {
     pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub base_offset: i64,
     pub maybe_written: bool,
+    pub append_time_ms: i64,
+    pub start_offset: i64,
 }
 impl<'a> Default for ProduceResultArgs<'a> {
   #[inline]
@@ -1432,6 +1464,8 @@ impl<'a> Default for ProduceResultArgs<'a> {
       message: None,
       base_offset: 0,
       maybe_written: false,
+      append_time_ms: -1,
+      start_offset: -1,
     }
   }
 }
@@ -1462,6 +1496,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProduceResultBuilder<'a, 'b, 
     self.fbb_.push_slot::<bool>(ProduceResult::VT_MAYBE_WRITTEN, maybe_written, false);
   }
   #[inline]
+  pub fn add_append_time_ms(&mut self, append_time_ms: i64) {
+    self.fbb_.push_slot::<i64>(ProduceResult::VT_APPEND_TIME_MS, append_time_ms, -1);
+  }
+  #[inline]
+  pub fn add_start_offset(&mut self, start_offset: i64) {
+    self.fbb_.push_slot::<i64>(ProduceResult::VT_START_OFFSET, start_offset, -1);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProduceResultBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ProduceResultBuilder {
@@ -1484,6 +1526,8 @@ impl ::core::fmt::Debug for ProduceResult<'_> {
       ds.field("message", &self.message());
       ds.field("base_offset", &self.base_offset());
       ds.field("maybe_written", &self.maybe_written());
+      ds.field("append_time_ms", &self.append_time_ms());
+      ds.field("start_offset", &self.start_offset());
       ds.finish()
   }
 }
@@ -2626,6 +2670,461 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListOffsetsResponseBuilder<'a
 impl ::core::fmt::Debug for ListOffsetsResponse<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ListOffsetsResponse");
+      ds.field("partitions", &self.partitions());
+      ds.finish()
+  }
+}
+pub enum DeleteRecordsPartitionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct DeleteRecordsPartition<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DeleteRecordsPartition<'a> {
+  type Inner = DeleteRecordsPartition<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DeleteRecordsPartition<'a> {
+  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DeleteRecordsPartition { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DeleteRecordsPartitionArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DeleteRecordsPartition<'bldr>> {
+    let mut builder = DeleteRecordsPartitionBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    if let Some(x) = args.partition { builder.add_partition(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partition(&self) -> Option<PartitionId<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<PartitionId>>(DeleteRecordsPartition::VT_PARTITION, None)}
+  }
+  /// The records below this are deleted. -1 is the high watermark.
+  #[inline]
+  pub fn offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(DeleteRecordsPartition::VT_OFFSET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DeleteRecordsPartition<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<PartitionId>>("partition", Self::VT_PARTITION, false)?
+     .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DeleteRecordsPartitionArgs<'a> {
+    pub partition: Option<::flatbuffers::WIPOffset<PartitionId<'a>>>,
+    pub offset: i64,
+}
+impl<'a> Default for DeleteRecordsPartitionArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DeleteRecordsPartitionArgs {
+      partition: None,
+      offset: 0,
+    }
+  }
+}
+
+pub struct DeleteRecordsPartitionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeleteRecordsPartitionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partition(&mut self, partition: ::flatbuffers::WIPOffset<PartitionId<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<PartitionId>>(DeleteRecordsPartition::VT_PARTITION, partition);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: i64) {
+    self.fbb_.push_slot::<i64>(DeleteRecordsPartition::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeleteRecordsPartitionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DeleteRecordsPartitionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DeleteRecordsPartition<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DeleteRecordsPartition<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DeleteRecordsPartition");
+      ds.field("partition", &self.partition());
+      ds.field("offset", &self.offset());
+      ds.finish()
+  }
+}
+pub enum DeleteRecordsRequestOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// To the partitions' leader, which answers once every replica in sync has stored its new start.
+pub struct DeleteRecordsRequest<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DeleteRecordsRequest<'a> {
+  type Inner = DeleteRecordsRequest<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DeleteRecordsRequest<'a> {
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TIMEOUT_MS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DeleteRecordsRequest { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DeleteRecordsRequestArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DeleteRecordsRequest<'bldr>> {
+    let mut builder = DeleteRecordsRequestBuilder::new(_fbb);
+    builder.add_timeout_ms(args.timeout_ms);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partitions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DeleteRecordsPartition<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DeleteRecordsPartition>>>>(DeleteRecordsRequest::VT_PARTITIONS, None)}
+  }
+  #[inline]
+  pub fn timeout_ms(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(DeleteRecordsRequest::VT_TIMEOUT_MS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DeleteRecordsRequest<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<DeleteRecordsPartition>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .visit_field::<u32>("timeout_ms", Self::VT_TIMEOUT_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DeleteRecordsRequestArgs<'a> {
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DeleteRecordsPartition<'a>>>>>,
+    pub timeout_ms: u32,
+}
+impl<'a> Default for DeleteRecordsRequestArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DeleteRecordsRequestArgs {
+      partitions: None,
+      timeout_ms: 0,
+    }
+  }
+}
+
+pub struct DeleteRecordsRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeleteRecordsRequestBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<DeleteRecordsPartition<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(DeleteRecordsRequest::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_timeout_ms(&mut self, timeout_ms: u32) {
+    self.fbb_.push_slot::<u32>(DeleteRecordsRequest::VT_TIMEOUT_MS, timeout_ms, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeleteRecordsRequestBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DeleteRecordsRequestBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DeleteRecordsRequest<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DeleteRecordsRequest<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DeleteRecordsRequest");
+      ds.field("partitions", &self.partitions());
+      ds.field("timeout_ms", &self.timeout_ms());
+      ds.finish()
+  }
+}
+pub enum DeletedRecordsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct DeletedRecords<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DeletedRecords<'a> {
+  type Inner = DeletedRecords<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DeletedRecords<'a> {
+  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CODE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DeletedRecords { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DeletedRecordsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DeletedRecords<'bldr>> {
+    let mut builder = DeletedRecordsBuilder::new(_fbb);
+    builder.add_start_offset(args.start_offset);
+    if let Some(x) = args.partition { builder.add_partition(x); }
+    builder.add_code(args.code);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partition(&self) -> Option<PartitionId<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<PartitionId>>(DeletedRecords::VT_PARTITION, None)}
+  }
+  #[inline]
+  pub fn code(&self) -> i16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i16>(DeletedRecords::VT_CODE, Some(0)).unwrap()}
+  }
+  /// -1 with an error.
+  #[inline]
+  pub fn start_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(DeletedRecords::VT_START_OFFSET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DeletedRecords<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<PartitionId>>("partition", Self::VT_PARTITION, false)?
+     .visit_field::<i16>("code", Self::VT_CODE, false)?
+     .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DeletedRecordsArgs<'a> {
+    pub partition: Option<::flatbuffers::WIPOffset<PartitionId<'a>>>,
+    pub code: i16,
+    pub start_offset: i64,
+}
+impl<'a> Default for DeletedRecordsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DeletedRecordsArgs {
+      partition: None,
+      code: 0,
+      start_offset: 0,
+    }
+  }
+}
+
+pub struct DeletedRecordsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeletedRecordsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partition(&mut self, partition: ::flatbuffers::WIPOffset<PartitionId<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<PartitionId>>(DeletedRecords::VT_PARTITION, partition);
+  }
+  #[inline]
+  pub fn add_code(&mut self, code: i16) {
+    self.fbb_.push_slot::<i16>(DeletedRecords::VT_CODE, code, 0);
+  }
+  #[inline]
+  pub fn add_start_offset(&mut self, start_offset: i64) {
+    self.fbb_.push_slot::<i64>(DeletedRecords::VT_START_OFFSET, start_offset, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeletedRecordsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DeletedRecordsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DeletedRecords<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DeletedRecords<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DeletedRecords");
+      ds.field("partition", &self.partition());
+      ds.field("code", &self.code());
+      ds.field("start_offset", &self.start_offset());
+      ds.finish()
+  }
+}
+pub enum DeleteRecordsResponseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct DeleteRecordsResponse<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DeleteRecordsResponse<'a> {
+  type Inner = DeleteRecordsResponse<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DeleteRecordsResponse<'a> {
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DeleteRecordsResponse { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DeleteRecordsResponseArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DeleteRecordsResponse<'bldr>> {
+    let mut builder = DeleteRecordsResponseBuilder::new(_fbb);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partitions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DeletedRecords<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DeletedRecords>>>>(DeleteRecordsResponse::VT_PARTITIONS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DeleteRecordsResponse<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<DeletedRecords>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DeleteRecordsResponseArgs<'a> {
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DeletedRecords<'a>>>>>,
+}
+impl<'a> Default for DeleteRecordsResponseArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DeleteRecordsResponseArgs {
+      partitions: None,
+    }
+  }
+}
+
+pub struct DeleteRecordsResponseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeleteRecordsResponseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<DeletedRecords<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(DeleteRecordsResponse::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeleteRecordsResponseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DeleteRecordsResponseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DeleteRecordsResponse<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DeleteRecordsResponse<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DeleteRecordsResponse");
       ds.field("partitions", &self.partitions());
       ds.finish()
   }

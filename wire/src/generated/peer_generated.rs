@@ -276,6 +276,8 @@ impl<'a> FollowPartition<'a> {
   pub const VT_LAST_EPOCH: ::flatbuffers::VOffsetT = 8;
   pub const VT_END_OFFSET: ::flatbuffers::VOffsetT = 10;
   pub const VT_DURABLE_OFFSET: ::flatbuffers::VOffsetT = 12;
+  pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 14;
+  pub const VT_CLEANED_OFFSET: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -287,6 +289,8 @@ impl<'a> FollowPartition<'a> {
     args: &'args FollowPartitionArgs<'args>
   ) -> ::flatbuffers::WIPOffset<FollowPartition<'bldr>> {
     let mut builder = FollowPartitionBuilder::new(_fbb);
+    builder.add_cleaned_offset(args.cleaned_offset);
+    builder.add_start_offset(args.start_offset);
     builder.add_durable_offset(args.durable_offset);
     builder.add_end_offset(args.end_offset);
     builder.add_last_epoch(args.last_epoch);
@@ -332,6 +336,21 @@ impl<'a> FollowPartition<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i64>(FollowPartition::VT_DURABLE_OFFSET, Some(0)).unwrap()}
   }
+  /// As in `PartitionProgress`.
+  #[inline]
+  pub fn start_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(FollowPartition::VT_START_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn cleaned_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(FollowPartition::VT_CLEANED_OFFSET, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FollowPartition<'_> {
@@ -345,6 +364,8 @@ impl ::flatbuffers::Verifiable for FollowPartition<'_> {
      .visit_field::<i32>("last_epoch", Self::VT_LAST_EPOCH, false)?
      .visit_field::<i64>("end_offset", Self::VT_END_OFFSET, false)?
      .visit_field::<i64>("durable_offset", Self::VT_DURABLE_OFFSET, false)?
+     .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
+     .visit_field::<i64>("cleaned_offset", Self::VT_CLEANED_OFFSET, false)?
      .finish();
     Ok(())
   }
@@ -355,6 +376,8 @@ pub struct FollowPartitionArgs<'a> {
     pub last_epoch: i32,
     pub end_offset: i64,
     pub durable_offset: i64,
+    pub start_offset: i64,
+    pub cleaned_offset: i64,
 }
 impl<'a> Default for FollowPartitionArgs<'a> {
   #[inline]
@@ -365,6 +388,8 @@ impl<'a> Default for FollowPartitionArgs<'a> {
       last_epoch: 0,
       end_offset: 0,
       durable_offset: 0,
+      start_offset: 0,
+      cleaned_offset: 0,
     }
   }
 }
@@ -395,6 +420,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FollowPartitionBuilder<'a, 'b
     self.fbb_.push_slot::<i64>(FollowPartition::VT_DURABLE_OFFSET, durable_offset, 0);
   }
   #[inline]
+  pub fn add_start_offset(&mut self, start_offset: i64) {
+    self.fbb_.push_slot::<i64>(FollowPartition::VT_START_OFFSET, start_offset, 0);
+  }
+  #[inline]
+  pub fn add_cleaned_offset(&mut self, cleaned_offset: i64) {
+    self.fbb_.push_slot::<i64>(FollowPartition::VT_CLEANED_OFFSET, cleaned_offset, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FollowPartitionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FollowPartitionBuilder {
@@ -417,6 +450,8 @@ impl ::core::fmt::Debug for FollowPartition<'_> {
       ds.field("last_epoch", &self.last_epoch());
       ds.field("end_offset", &self.end_offset());
       ds.field("durable_offset", &self.durable_offset());
+      ds.field("start_offset", &self.start_offset());
+      ds.field("cleaned_offset", &self.cleaned_offset());
       ds.finish()
   }
 }
@@ -553,6 +588,8 @@ impl<'a> PartitionProgress<'a> {
   pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
   pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 6;
   pub const VT_DURABLE_OFFSET: ::flatbuffers::VOffsetT = 8;
+  pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CLEANED_OFFSET: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -564,6 +601,8 @@ impl<'a> PartitionProgress<'a> {
     args: &'args PartitionProgressArgs<'args>
   ) -> ::flatbuffers::WIPOffset<PartitionProgress<'bldr>> {
     let mut builder = PartitionProgressBuilder::new(_fbb);
+    builder.add_cleaned_offset(args.cleaned_offset);
+    builder.add_start_offset(args.start_offset);
     builder.add_durable_offset(args.durable_offset);
     builder.add_leader_epoch(args.leader_epoch);
     if let Some(x) = args.partition { builder.add_partition(x); }
@@ -592,6 +631,22 @@ impl<'a> PartitionProgress<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i64>(PartitionProgress::VT_DURABLE_OFFSET, Some(0)).unwrap()}
   }
+  /// Where the follower's log would start after a crash.
+  #[inline]
+  pub fn start_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(PartitionProgress::VT_START_OFFSET, Some(0)).unwrap()}
+  }
+  /// Below this it holds no record that a later one with the same key has superseded.
+  #[inline]
+  pub fn cleaned_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(PartitionProgress::VT_CLEANED_OFFSET, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for PartitionProgress<'_> {
@@ -603,6 +658,8 @@ impl ::flatbuffers::Verifiable for PartitionProgress<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<PartitionId>>("partition", Self::VT_PARTITION, false)?
      .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
      .visit_field::<i64>("durable_offset", Self::VT_DURABLE_OFFSET, false)?
+     .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
+     .visit_field::<i64>("cleaned_offset", Self::VT_CLEANED_OFFSET, false)?
      .finish();
     Ok(())
   }
@@ -611,6 +668,8 @@ pub struct PartitionProgressArgs<'a> {
     pub partition: Option<::flatbuffers::WIPOffset<PartitionId<'a>>>,
     pub leader_epoch: i32,
     pub durable_offset: i64,
+    pub start_offset: i64,
+    pub cleaned_offset: i64,
 }
 impl<'a> Default for PartitionProgressArgs<'a> {
   #[inline]
@@ -619,6 +678,8 @@ impl<'a> Default for PartitionProgressArgs<'a> {
       partition: None,
       leader_epoch: 0,
       durable_offset: 0,
+      start_offset: 0,
+      cleaned_offset: 0,
     }
   }
 }
@@ -641,6 +702,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionProgressBuilder<'a, 
     self.fbb_.push_slot::<i64>(PartitionProgress::VT_DURABLE_OFFSET, durable_offset, 0);
   }
   #[inline]
+  pub fn add_start_offset(&mut self, start_offset: i64) {
+    self.fbb_.push_slot::<i64>(PartitionProgress::VT_START_OFFSET, start_offset, 0);
+  }
+  #[inline]
+  pub fn add_cleaned_offset(&mut self, cleaned_offset: i64) {
+    self.fbb_.push_slot::<i64>(PartitionProgress::VT_CLEANED_OFFSET, cleaned_offset, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartitionProgressBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PartitionProgressBuilder {
@@ -661,6 +730,8 @@ impl ::core::fmt::Debug for PartitionProgress<'_> {
       ds.field("partition", &self.partition());
       ds.field("leader_epoch", &self.leader_epoch());
       ds.field("durable_offset", &self.durable_offset());
+      ds.field("start_offset", &self.start_offset());
+      ds.field("cleaned_offset", &self.cleaned_offset());
       ds.finish()
   }
 }
@@ -781,7 +852,7 @@ impl ::core::fmt::Debug for Progress<'_> {
 pub enum ReplicatePartitionOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// `length` bytes of whole batches in the payload, or none to carry the high watermark alone.
+/// `length` bytes of whole batches in the payload, or none to carry the leader's offsets alone.
 pub struct ReplicatePartition<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -799,6 +870,9 @@ impl<'a> ReplicatePartition<'a> {
   pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 6;
   pub const VT_HIGH_WATERMARK: ::flatbuffers::VOffsetT = 8;
   pub const VT_LENGTH: ::flatbuffers::VOffsetT = 10;
+  pub const VT_FROM_OFFSET: ::flatbuffers::VOffsetT = 12;
+  pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 14;
+  pub const VT_CLEANED_EVERYWHERE: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -810,6 +884,9 @@ impl<'a> ReplicatePartition<'a> {
     args: &'args ReplicatePartitionArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ReplicatePartition<'bldr>> {
     let mut builder = ReplicatePartitionBuilder::new(_fbb);
+    builder.add_cleaned_everywhere(args.cleaned_everywhere);
+    builder.add_start_offset(args.start_offset);
+    builder.add_from_offset(args.from_offset);
     builder.add_high_watermark(args.high_watermark);
     builder.add_length(args.length);
     builder.add_leader_epoch(args.leader_epoch);
@@ -846,6 +923,29 @@ impl<'a> ReplicatePartition<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(ReplicatePartition::VT_LENGTH, Some(0)).unwrap()}
   }
+  /// The offset that the batches continue from. Compaction may have left a gap after it.
+  #[inline]
+  pub fn from_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ReplicatePartition::VT_FROM_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn start_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ReplicatePartition::VT_START_OFFSET, Some(0)).unwrap()}
+  }
+  /// The least `cleaned_offset` of all assigned replicas. Only tombstones below it may be dropped.
+  #[inline]
+  pub fn cleaned_everywhere(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ReplicatePartition::VT_CLEANED_EVERYWHERE, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReplicatePartition<'_> {
@@ -858,6 +958,9 @@ impl ::flatbuffers::Verifiable for ReplicatePartition<'_> {
      .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
      .visit_field::<i64>("high_watermark", Self::VT_HIGH_WATERMARK, false)?
      .visit_field::<u32>("length", Self::VT_LENGTH, false)?
+     .visit_field::<i64>("from_offset", Self::VT_FROM_OFFSET, false)?
+     .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
+     .visit_field::<i64>("cleaned_everywhere", Self::VT_CLEANED_EVERYWHERE, false)?
      .finish();
     Ok(())
   }
@@ -867,6 +970,9 @@ pub struct ReplicatePartitionArgs<'a> {
     pub leader_epoch: i32,
     pub high_watermark: i64,
     pub length: u32,
+    pub from_offset: i64,
+    pub start_offset: i64,
+    pub cleaned_everywhere: i64,
 }
 impl<'a> Default for ReplicatePartitionArgs<'a> {
   #[inline]
@@ -876,6 +982,9 @@ impl<'a> Default for ReplicatePartitionArgs<'a> {
       leader_epoch: 0,
       high_watermark: 0,
       length: 0,
+      from_offset: 0,
+      start_offset: 0,
+      cleaned_everywhere: 0,
     }
   }
 }
@@ -902,6 +1011,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicatePartitionBuilder<'a,
     self.fbb_.push_slot::<u32>(ReplicatePartition::VT_LENGTH, length, 0);
   }
   #[inline]
+  pub fn add_from_offset(&mut self, from_offset: i64) {
+    self.fbb_.push_slot::<i64>(ReplicatePartition::VT_FROM_OFFSET, from_offset, 0);
+  }
+  #[inline]
+  pub fn add_start_offset(&mut self, start_offset: i64) {
+    self.fbb_.push_slot::<i64>(ReplicatePartition::VT_START_OFFSET, start_offset, 0);
+  }
+  #[inline]
+  pub fn add_cleaned_everywhere(&mut self, cleaned_everywhere: i64) {
+    self.fbb_.push_slot::<i64>(ReplicatePartition::VT_CLEANED_EVERYWHERE, cleaned_everywhere, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReplicatePartitionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReplicatePartitionBuilder {
@@ -923,6 +1044,9 @@ impl ::core::fmt::Debug for ReplicatePartition<'_> {
       ds.field("leader_epoch", &self.leader_epoch());
       ds.field("high_watermark", &self.high_watermark());
       ds.field("length", &self.length());
+      ds.field("from_offset", &self.from_offset());
+      ds.field("start_offset", &self.start_offset());
+      ds.field("cleaned_everywhere", &self.cleaned_everywhere());
       ds.finish()
   }
 }
@@ -1043,6 +1167,7 @@ impl<'a> RefusedPartition<'a> {
   pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 6;
   pub const VT_LAST_EPOCH: ::flatbuffers::VOffsetT = 8;
   pub const VT_END_OFFSET: ::flatbuffers::VOffsetT = 10;
+  pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1054,6 +1179,7 @@ impl<'a> RefusedPartition<'a> {
     args: &'args RefusedPartitionArgs<'args>
   ) -> ::flatbuffers::WIPOffset<RefusedPartition<'bldr>> {
     let mut builder = RefusedPartitionBuilder::new(_fbb);
+    builder.add_start_offset(args.start_offset);
     builder.add_end_offset(args.end_offset);
     builder.add_last_epoch(args.last_epoch);
     builder.add_leader_epoch(args.leader_epoch);
@@ -1091,6 +1217,14 @@ impl<'a> RefusedPartition<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i64>(RefusedPartition::VT_END_OFFSET, Some(0)).unwrap()}
   }
+  /// Where the leader's log starts.
+  #[inline]
+  pub fn start_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(RefusedPartition::VT_START_OFFSET, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for RefusedPartition<'_> {
@@ -1103,6 +1237,7 @@ impl ::flatbuffers::Verifiable for RefusedPartition<'_> {
      .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
      .visit_field::<i32>("last_epoch", Self::VT_LAST_EPOCH, false)?
      .visit_field::<i64>("end_offset", Self::VT_END_OFFSET, false)?
+     .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
      .finish();
     Ok(())
   }
@@ -1112,6 +1247,7 @@ pub struct RefusedPartitionArgs<'a> {
     pub leader_epoch: i32,
     pub last_epoch: i32,
     pub end_offset: i64,
+    pub start_offset: i64,
 }
 impl<'a> Default for RefusedPartitionArgs<'a> {
   #[inline]
@@ -1121,6 +1257,7 @@ impl<'a> Default for RefusedPartitionArgs<'a> {
       leader_epoch: 0,
       last_epoch: 0,
       end_offset: 0,
+      start_offset: 0,
     }
   }
 }
@@ -1147,6 +1284,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RefusedPartitionBuilder<'a, '
     self.fbb_.push_slot::<i64>(RefusedPartition::VT_END_OFFSET, end_offset, 0);
   }
   #[inline]
+  pub fn add_start_offset(&mut self, start_offset: i64) {
+    self.fbb_.push_slot::<i64>(RefusedPartition::VT_START_OFFSET, start_offset, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RefusedPartitionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RefusedPartitionBuilder {
@@ -1168,13 +1309,14 @@ impl ::core::fmt::Debug for RefusedPartition<'_> {
       ds.field("leader_epoch", &self.leader_epoch());
       ds.field("last_epoch", &self.last_epoch());
       ds.field("end_offset", &self.end_offset());
+      ds.field("start_offset", &self.start_offset());
       ds.finish()
   }
 }
 pub enum RefuseOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Leader to follower: your log has diverged, so truncate it and follow again.
+/// Leader to follower: your log has diverged or ends before mine starts, so cut it and follow again.
 pub struct Refuse<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }

@@ -58,6 +58,37 @@ structs! {
         epoch: LeaderEpoch = LeaderEpoch::NONE,
     }
 
+    pub struct DeleteRecordsRequest {
+        topics: Vec<DeleteRecordsTopic>,
+        timeout_ms: i32,
+    }
+
+    pub struct DeleteRecordsTopic {
+        name: String,
+        partitions: Vec<DeleteRecordsPartition>,
+    }
+
+    pub struct DeleteRecordsPartition {
+        index: i32,
+        offset: Offset,
+    }
+
+    pub struct DeleteRecordsResponse {
+        throttle_time_ms: i32,
+        topics: Vec<TrimmedTopic>,
+    }
+
+    pub struct TrimmedTopic {
+        name: String,
+        partitions: Vec<TrimmedPartition>,
+    }
+
+    pub struct TrimmedPartition {
+        index: i32,
+        low_watermark: Offset = Offset::NONE,
+        code: ErrorCode,
+    }
+
     pub struct FetchRequest {
         replica_id: BrokerId [0..=14] = BrokerId::NONE,
         max_wait_ms: i32,

@@ -74,6 +74,7 @@ apis! {
     18 ApiVersions(ApiVersionsRequest) -> ApiVersionsResponse, 0..=4, flexible from 3;
     19 CreateTopics(CreateTopicsRequest) -> CreateTopicsResponse, 0..=7, flexible from 5;
     20 DeleteTopics(DeleteTopicsRequest) -> DeleteTopicsResponse, 0..=6, flexible from 4;
+    21 DeleteRecords(DeleteRecordsRequest) -> DeleteRecordsResponse, 0..=2, flexible from 2;
     22 InitProducerId(InitProducerIdRequest) -> InitProducerIdResponse, 0..=4, flexible from 2;
     23 OffsetForLeaderEpoch(OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse, 2..=4, flexible from 4;
     32 DescribeConfigs(DescribeConfigsRequest) -> DescribeConfigsResponse, 0..=4, flexible from 4;
