@@ -6,11 +6,13 @@ mod cluster;
 mod consume;
 mod doctor;
 mod loadgen;
+mod log;
 mod moves;
 mod partition;
 mod produce;
 mod quorum;
 mod rebalance;
+mod record;
 mod serve;
 mod settings;
 mod table;
@@ -52,6 +54,8 @@ enum Command {
     Consume(consume::Args),
     /// Show the cluster's replicated state
     Quorum(quorum::Args),
+    /// Print or check segment files, without a broker
+    Log(log::Args),
     /// Check that this host suits a broker, without changing it
     Doctor(doctor::Args),
     /// Measure a cluster under load and faults, and audit every acknowledged record
@@ -69,6 +73,7 @@ impl Command {
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Quorum(args) => quorum::run(args),
+            Self::Log(args) => log::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Loadgen(args) => loadgen::run(args),
         }

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use millrace_client::{Acks, Compression, Delivery, Producer, ProducerConfig, Record, SendError};
 use tokio::sync::mpsc;
 
-use super::client::{self, Brokers, explain, parse_pair};
+use super::client::{self, Brokers, Format, explain, parse_pair};
+use super::record;
 
 const MAX_LINE_BYTES: usize = 16 << 20;
 
@@ -27,6 +28,14 @@ pub struct Args {
     /// Take what comes before this text in a line as its key. A line without it has no key
     #[arg(short, long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     key_separator: Option<String>,
+
+    /// Send a value that is exactly this text as null, which deletes its key from a compacted topic
+    #[arg(long, value_name = "TEXT")]
+    null_marker: Option<String>,
+
+    /// With json, a line is an object as `consume` prints it: value, and any of key, headers, partition and timestamp
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
 
     /// A header for every record
     #[arg(short = 'H', long = "header", value_name = "KEY=VALUE", value_parser = parse_pair)]
@@ -55,6 +64,10 @@ fn parse_acks(text: &str) -> Result<Acks, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    ensure!(
+        args.format == Format::Text || (args.key_separator.is_none() && args.null_marker.is_none()),
+        "JSON has its own keys and nulls: leave out --key-separator and --null-marker"
+    );
     let client = args.brokers.config();
     let config = ProducerConfig {
         acks: args.acks,
@@ -71,8 +84,7 @@ pub fn run(args: Args) -> Result<()> {
         let producer = Producer::connect(&client, config).await.map_err(explain)?;
         // Before any input, so that a wrong topic is reported at once.
         producer.partitions(&args.topic).await?;
-        let separator = args.key_separator.as_deref().map(str::as_bytes);
-        let mut lines = Lines { producer, template, separator, unconfirmed: VecDeque::new(), confirmed: 0 };
+        let mut lines = Lines { producer, template, args: &args, unconfirmed: VecDeque::new(), next_line: 1 };
         let sent = lines.send_all(read_input()).await;
         // The lines before a bad one are still delivered, and a failure among them comes first.
         while !lines.unconfirmed.is_empty() {
@@ -104,10 +116,10 @@ fn read_input() -> mpsc::Receiver<io::Result<Vec<u8>>> {
 struct Lines<'a> {
     producer: Producer,
     template: Record<'a>,
-    separator: Option<&'a [u8]>,
-    unconfirmed: VecDeque<Delivery>,
-    /// How many lines come before those.
-    confirmed: u64,
+    args: &'a Args,
+    /// With the numbers of their lines.
+    unconfirmed: VecDeque<(u64, Delivery)>,
+    next_line: u64,
 }
 
 impl Lines<'_> {
@@ -128,7 +140,7 @@ impl Lines<'_> {
                 if partial.len() + line.unwrap_or(piece).len() > MAX_LINE_BYTES {
                     bail!(
                         "line {} is longer than {MAX_LINE_BYTES} bytes, the most that a record may hold",
-                        self.next_line()
+                        self.next_line
                     );
                 }
                 match line {
@@ -145,30 +157,49 @@ impl Lines<'_> {
     }
 
     async fn send(&mut self, line: &[u8]) -> Result<()> {
-        let split = self.separator.and_then(|separator| {
-            let position = line.windows(separator.len()).position(|window| window == separator)?;
-            Some((&line[..position], &line[position + separator.len()..]))
-        });
-        let record = split.map_or(self.template.value(line), |(key, value)| self.template.key(key).value(value));
-        let delivery = self.producer.send(record).await.map_err(|error| failure(self.next_line(), &error))?;
-        self.unconfirmed.push_back(delivery);
+        let number = self.next_line;
+        self.next_line += 1;
+        let sent = match self.args.format {
+            Format::Text => self.producer.send(self.split(line)).await,
+            Format::Json if line.trim_ascii().is_empty() => return Ok(()),
+            Format::Json => {
+                let parsed = record::parse(line).map_err(|error| anyhow!("line {number} was not written: {error}"))?;
+                let own = parsed.headers.iter().map(|(name, value)| (name.as_str(), value.as_deref()));
+                let headers: Vec<_> = own.chain(self.template.headers.iter().copied()).collect();
+                let record = Record {
+                    topic: self.template.topic,
+                    partition: self.template.partition.or(parsed.partition),
+                    key: parsed.key.as_deref(),
+                    value: parsed.value.as_deref(),
+                    headers: &headers,
+                    timestamp: parsed.timestamp,
+                };
+                self.producer.send(record).await
+            }
+        };
+        self.unconfirmed.push_back((number, sent.map_err(|error| failure(number, &error))?));
         Ok(())
+    }
+
+    fn split<'a>(&'a self, line: &'a [u8]) -> Record<'a> {
+        let split = self.args.key_separator.as_deref().map(str::as_bytes).and_then(|separator| {
+            let position = line.windows(separator.len()).position(|window| window == separator)?;
+            Some((Some(&line[..position]), &line[position + separator.len()..]))
+        });
+        let (key, value) = split.unwrap_or((None, line));
+        let is_null = self.args.null_marker.as_deref().map(str::as_bytes) == Some(value);
+        Record { key, value: (!is_null).then_some(value), ..self.template }
     }
 
     /// Cancelling it loses nothing. After a failure no later line is waited for.
     async fn confirm_oldest(&mut self) -> Result<()> {
-        let Some(oldest) = self.unconfirmed.front_mut() else { return Ok(()) };
+        let Some(&mut (number, ref mut oldest)) = self.unconfirmed.front_mut() else { return Ok(()) };
         if let Err(error) = oldest.await {
             self.unconfirmed.clear();
-            return Err(failure(self.confirmed + 1, &error));
+            return Err(failure(number, &error));
         }
         self.unconfirmed.pop_front();
-        self.confirmed += 1;
         Ok(())
-    }
-
-    fn next_line(&self) -> u64 {
-        self.confirmed + self.unconfirmed.len() as u64 + 1
     }
 }
 

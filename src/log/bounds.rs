@@ -10,7 +10,7 @@ use super::layout::{BOUNDS, ORIGIN, segment_file};
 use super::segment::{History, unless_damaged};
 use crate::runtime::disk::{Disk, SmallFile};
 
-const FORMAT: SmallFile = SmallFile { kind: "bounds", version: 1 };
+pub const FORMAT: SmallFile = SmallFile { kind: "bounds", version: 1 };
 const ORIGIN_FORMAT: SmallFile = SmallFile { kind: "origin", version: 1 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

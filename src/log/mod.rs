@@ -12,6 +12,7 @@ mod epochs;
 mod index;
 mod journal;
 mod layout;
+pub mod offline;
 mod partition;
 mod producers;
 mod read;

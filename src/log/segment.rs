@@ -14,7 +14,7 @@ use super::layout::{INDEX, SUMMARY, TIME_INDEX, segment_file};
 use super::{Epochs, Mark, Producers, elapsed};
 use crate::runtime::disk::{Access, Buffer, Disk, SmallFile, read_file, replace_file};
 
-const SUMMARY_FILE: SmallFile = SmallFile { kind: "summary", version: 1 };
+pub const SUMMARY_FILE: SmallFile = SmallFile { kind: "summary", version: 1 };
 
 /// Indexes hold positions and relative offsets in 31 bits.
 const MAX_SPAN: u64 = i32::MAX as u64;
@@ -50,7 +50,7 @@ pub struct Digest {
 }
 
 impl Digest {
-    fn of(bytes: &[u8]) -> Self {
+    pub fn of(bytes: &[u8]) -> Self {
         Self { length: bytes.len(), checksum: crc32fast::hash(bytes) }
     }
 }

@@ -82,7 +82,7 @@ impl Numbered {
 fn keys_headers_timestamps_and_nulls_come_back_under_each_codec() {
     let cluster = Cluster::start(1, &[]);
     run(async {
-        for compression in [Compression::None, Compression::Zstd] {
+        for compression in Compression::ALL {
             let topic = cluster.create(&compression.to_string(), 1, 1, &[]);
             let config = ProducerConfig { compression, linger: PATIENCE, ..Default::default() };
             let producer = new_producer(&cluster, config).await;

@@ -1,5 +1,7 @@
 //! The commands, run as a user runs them.
 
+mod files;
+
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::process::{Child, Command, ExitStatus, Stdio};
