@@ -1,0 +1,37 @@
+"""How a case states what it expects."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Only a failing case waits this long.
+PATIENCE_S = 60
+
+
+class Failure(Exception):
+    """A case did not see what it expected, or something that it needs is missing."""
+
+
+def brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) < 600 else f"{text[:400]} ... {text[-200:]}"
+
+
+def expect(what: str, seen: T, wanted: T) -> None:
+    if seen == wanted:
+        return
+    if isinstance(seen, list) and isinstance(wanted, list):
+        same = next((at for at, (a, b) in enumerate(zip(seen, wanted, strict=False)) if a != b), None)
+        if same is not None:
+            what = f"{what} ({len(seen)} of {len(wanted)}), at {same}"
+            raise Failure(f"{what}: saw {brief(seen[same])}, expected {brief(wanted[same])}")
+    raise Failure(f"{what}: saw {brief(seen)}, expected {brief(wanted)}")
+
+
+def eventually(what: str, look: Callable[[], T], wanted: T, patience_s: float = PATIENCE_S) -> None:
+    deadline = time.monotonic() + patience_s
+    while (seen := look()) != wanted and time.monotonic() < deadline:
+        time.sleep(0.05)
+    expect(what, seen, wanted)

@@ -1,0 +1,138 @@
+"""The interface of the drivers, which are one long-lived process for each client.
+
+Both directions carry a JSON object a line, whose `job` is a number. Jobs run at the same time. The first line of a job
+has `brokers`, a `command` and that command's fields. Later ones have `records`, and the last has `stop`.
+
+    version  `result` is the client's version.
+    produce  Writes each of the `records` (key, value) that it is sent to partition 0 of `topic`, idempotently, with
+             `codec` and `headers`. Reports `acked` with the `offset` of each. Flushes when it is stopped.
+    consume  Reads partition 0 of `topic` from `offset`, or from `time` if that is given, until it is stopped.
+             Reports each `record` with its partition, offset, timestamp, key, value and headers.
+    join     Reads `topic` in `group` until it is stopped, from the start unless the group has committed, and commits
+             automatically. Reports each `record`, and `owns` with all its `partitions` whenever they change.
+             It uses the `assignor` named, or else the client's default.
+    admin    Does `action` to the topic or group `name`: create (with 2 partitions), grow (to 3), set (retention.ms
+             to `value`), get (`result` is retention.ms), delete, list-groups (`result` has their names),
+             describe-group (`result` is its number of members) or delete-group.
+    tool     Java only: runs the main method of `class` with `arguments`. `result` has its `status` and `output`.
+
+A report's kind is in `event`. A job ends with `done`, which has any `result`, or with `failed` and an `error`. The Java
+and confluent-kafka drivers also hand `settings` to their producers.
+"""
+
+import itertools
+import json
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from .checks import PATIENCE_S, Failure, brief
+from .install import CLIENTS
+from .records import Record
+
+Event = dict[str, Any]
+
+
+class Job:
+    def __init__(self, write: Callable[[Event], None], title: str) -> None:
+        self.write, self.title, self.began = write, title, time.monotonic()
+        self.events: list[Event] = []
+        self.end: Event | None = None
+        self.changed = threading.Condition()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            self.stop()
+        else:
+            self.write({"stop": True})
+
+    def receive(self, event: Event) -> None:
+        with self.changed:
+            self.events.append(event | {"at": time.monotonic()})
+            if event["event"] in ("done", "failed"):
+                self.end = self.end or event
+            self.changed.notify_all()
+
+    def seen(self, kind: str) -> list[Event]:
+        if self.end and self.end["event"] == "failed":
+            raise Failure(f"{self.title} failed: {self.end['error']}")
+        return [event for event in self.events if event["event"] == kind]
+
+    def wait(self, kind: str, count: int, patience_s: float = PATIENCE_S) -> list[Event]:
+        with self.changed:
+            self.changed.wait_for(lambda: self.end or len(self.seen(kind)) >= count, patience_s)
+        if len(seen := self.seen(kind)) < count:
+            raise Failure(f"{self.title} reported {len(seen)} of {count} `{kind}`, and last {brief(self.events[-1:])}")
+        return seen
+
+    def send(self, records: Iterable[Record]) -> None:
+        self.write({"records": [{"key": record.key, "value": record.value} for record in records]})
+
+    def records(self) -> list[Record]:
+        return [Record.from_json(event) for event in self.seen("record")]
+
+    def owns(self) -> list[int]:
+        return next((sorted(event["partitions"]) for event in reversed(self.seen("owns"))), [])
+
+    def stop(self) -> Any:
+        self.write({"stop": True})
+        return self.wait("done", 1)[0].get("result")
+
+
+class Driver:
+    """The client's own log goes to `directory/NAME.log`."""
+
+    def __init__(self, name: str, brokers: str, directory: Path) -> None:
+        self.name, self.brokers, self.log = name, brokers, directory / f"{name}.log"
+        self.jobs: dict[int, Job] = {}
+        self.numbers, self.writing = itertools.count(), threading.Lock()
+        with self.log.open("w") as log:
+            pipe = subprocess.PIPE
+            self.process = subprocess.Popen(CLIENTS[name](), stdin=pipe, stdout=pipe, stderr=log, text=True)
+        threading.Thread(target=self.read, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # At the end of its input a driver stops whatever it has started.
+        with suppress(OSError, subprocess.TimeoutExpired):
+            assert self.process.stdin
+            self.process.stdin.close()
+            self.process.wait(5)
+        self.process.kill()
+        self.process.wait()
+
+    def read(self) -> None:
+        for line in self.process.stdout or []:
+            event = json.loads(line)
+            self.jobs[event["job"]].receive(event)
+        for job in list(self.jobs.values()):
+            job.receive({"event": "failed", "error": f"the driver ended: see {self.log}"})
+
+    def write(self, message: Event) -> None:
+        try:
+            with self.writing:
+                print(json.dumps(message), file=self.process.stdin, flush=True)
+        except (OSError, ValueError) as error:
+            raise Failure(f"the driver of {self.name} ended: see {self.log}") from error
+
+    def start(self, command: str, **fields: object) -> Job:
+        number = next(self.numbers)
+        title = f"{self.name}'s {command} {fields.get('topic') or fields.get('action') or ''}".strip()
+        job = self.jobs[number] = Job(lambda message: self.write({"job": number, **message}), title)
+        job.write({"command": command, "brokers": self.brokers, **fields})
+        return job
+
+    def ask(self, command: str, **fields: object) -> Any:
+        return self.start(command, **fields).stop()
+
+    def producer(self, topic: str, **fields: object) -> Job:
+        return self.start("produce", **{"topic": topic, "codec": "none", "headers": [], "settings": {}} | fields)
