@@ -9,8 +9,7 @@ has `brokers`, a `command` and that command's fields. Later ones have `records`,
     consume  Reads partition 0 of `topic` from `offset`, or from `time` if that is given, until it is stopped.
              Reports each `record` with its partition, offset, timestamp, key, value and headers.
     join     Reads `topic` in `group` until it is stopped, from the start unless the group has committed, and commits
-             automatically. Reports each `record`, and `owns` with all its `partitions` whenever they change.
-             It uses the `assignor` named, or else the client's default.
+             automatically. Reports each `record`. Java takes any `assignor`, and franz-go takes `range`.
     admin    Does `action` to the topic or group `name`: create (with 2 partitions), grow (to 3), set (retention.ms
              to `value`), get (`result` is retention.ms), delete, list-groups (`result` has their names),
              describe-group (`result` is its number of members) or delete-group.
@@ -25,13 +24,13 @@ import json
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from .checks import PATIENCE_S, Failure, brief
-from .install import CLIENTS
 from .records import Record
 
 Event = dict[str, Any]
@@ -39,8 +38,9 @@ Event = dict[str, Any]
 
 class Job:
     def __init__(self, write: Callable[[Event], None], title: str) -> None:
-        self.write, self.title, self.began = write, title, time.monotonic()
+        self.write, self.title = write, title
         self.events: list[Event] = []
+        self.counts: Counter[str] = Counter()
         self.end: Event | None = None
         self.changed = threading.Condition()
 
@@ -56,6 +56,7 @@ class Job:
     def receive(self, event: Event) -> None:
         with self.changed:
             self.events.append(event | {"at": time.monotonic()})
+            self.counts[event["event"]] += 1
             if event["event"] in ("done", "failed"):
                 self.end = self.end or event
             self.changed.notify_all()
@@ -67,7 +68,7 @@ class Job:
 
     def wait(self, kind: str, count: int, patience_s: float = PATIENCE_S) -> list[Event]:
         with self.changed:
-            self.changed.wait_for(lambda: self.end or len(self.seen(kind)) >= count, patience_s)
+            self.changed.wait_for(lambda: self.end or self.counts[kind] >= count, patience_s)
         if len(seen := self.seen(kind)) < count:
             raise Failure(f"{self.title} reported {len(seen)} of {count} `{kind}`, and last {brief(self.events[-1:])}")
         return seen
@@ -78,9 +79,6 @@ class Job:
     def records(self) -> list[Record]:
         return [Record.from_json(event) for event in self.seen("record")]
 
-    def owns(self) -> list[int]:
-        return next((sorted(event["partitions"]) for event in reversed(self.seen("owns"))), [])
-
     def stop(self) -> Any:
         self.write({"stop": True})
         return self.wait("done", 1)[0].get("result")
@@ -89,14 +87,14 @@ class Job:
 class Driver:
     """The client's own log goes to `directory/NAME.log`."""
 
-    def __init__(self, name: str, brokers: str, directory: Path) -> None:
+    def __init__(self, name: str, command: list[str], brokers: str, directory: Path) -> None:
         self.name, self.brokers, self.log = name, brokers, directory / f"{name}.log"
         self.jobs: dict[int, Job] = {}
         self.numbers, self.writing = itertools.count(), threading.Lock()
         with self.log.open("w") as log:
             pipe = subprocess.PIPE
-            self.process = subprocess.Popen(CLIENTS[name](), stdin=pipe, stdout=pipe, stderr=log, text=True)
-        threading.Thread(target=self.read, daemon=True).start()
+            self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
+        threading.Thread(target=self.listen, daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -110,7 +108,7 @@ class Driver:
         self.process.kill()
         self.process.wait()
 
-    def read(self) -> None:
+    def listen(self) -> None:
         for line in self.process.stdout or []:
             event = json.loads(line)
             self.jobs[event["job"]].receive(event)
@@ -135,4 +133,11 @@ class Driver:
         return self.start(command, **fields).stop()
 
     def producer(self, topic: str, **fields: object) -> Job:
-        return self.start("produce", **{"topic": topic, "codec": "none", "headers": [], "settings": {}} | fields)
+        defaults: Event = {"topic": topic, "codec": "none", "headers": [], "settings": {}}
+        return self.start("produce", **defaults | fields)
+
+    def read(self, topic: str, count: int, **start: int) -> list[Record]:
+        """At least `count` records of partition 0."""
+        with self.start("consume", topic=topic, **start) as job:
+            job.wait("record", count)
+        return job.records()

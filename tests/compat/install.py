@@ -106,6 +106,10 @@ def python_driver(script: str) -> list[str]:
     return [str(built("python", [requirements], fetch) / "bin/python"), str(DRIVERS / "python" / script)]
 
 
+def native_driver(binary: Path) -> list[str]:
+    return [sys.executable, str(DRIVERS / "python/drive_native.py"), program(binary)]
+
+
 def kcat_driver() -> list[str]:
     program("kcat")
     return [sys.executable, str(DRIVERS / "python/drive_kcat.py")]

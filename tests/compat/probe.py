@@ -1,7 +1,8 @@
 """Prepares topics and looks at what a cluster holds, with requests of its own."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from io import BytesIO
 
 from . import wire
 from .checks import eventually, expect
@@ -10,6 +11,17 @@ from .records import Batch, Record, encode_batch, split_batches
 from .wire import Api, Message, one, only
 
 EARLIEST, LATEST = -2, -1
+
+
+def first_success(what: str, ask: Callable[[], Message]) -> Message:
+    answers = []
+
+    def error() -> int:
+        answers.append(ask())
+        return wire.error(answers[-1])
+
+    eventually(f"the error from {what}", error, 0)
+    return answers[-1]
 
 
 class Probe:
@@ -23,6 +35,10 @@ class Probe:
     def call(self, broker: int | None, api: Api, request: Message) -> Message:
         """With None, any running broker is asked."""
         return wire.call(self.cluster.ports[min(self.cluster.processes) if broker is None else broker], api, request)
+
+    def insist(self, broker: int, api: Api, request: Message) -> Message:
+        """For requests that are safe to repeat: it asks until the broker answers without an error."""
+        return first_success(f"request {api.key}", lambda: self.call(broker, api, request))
 
     def partitions(self, topic: str, broker: int | None = None) -> list[Message]:
         found = self.call(broker, wire.METADATA, {"topics": [topic]})["topics"][0]["partitions"]
@@ -51,17 +67,12 @@ class Probe:
         self.ends(topic)
 
     def ask_leader(self, api: Api, topic: str, index: int, **fields: object) -> Message:
-        """For requests that are safe to repeat: it asks until a leader answers without an error."""
-        answers: list[Message] = []
-
-        def ask() -> object:
+        def ask() -> Message:
             if (leader := self.partitions(topic)[index]["leader"]) not in self.cluster.processes:
-                return "no leader"
-            answers.append(only(self.call(leader, api, one(topic, index=index, **fields))))
-            return answers[-1]["code"]
+                return {"code": "no leader"}
+            return only(self.call(leader, api, one(topic, index=index, **fields)))
 
-        eventually(f"the error from the leader of {topic}-{index}", ask, 0)
-        return answers[-1]
+        return first_success(f"the leader of {topic}-{index}", ask)
 
     def offset(self, topic: str, index: int = 0, time: int = LATEST) -> int:
         return int(self.ask_leader(wire.LIST_OFFSETS, topic, index, time=time)["offset"])
@@ -97,22 +108,19 @@ class Probe:
 
         eventually(f"{name} of {topic} on each broker", known, {value})
 
-    def ask_coordinator(self, group: str, api: Api, request: Message) -> tuple[int, Message]:
-        """The broker that answered without an error, and its answer."""
-        answers: list[tuple[int, Message]] = []
+    def ask_coordinator(self, group: str, api: Api, request: Message) -> Message:
+        """The answer also names its `broker`."""
 
-        def ask() -> object:
+        def ask() -> Message:
             found = self.call(None, wire.FIND_COORDINATOR, {"key": group})
             if found["code"] or found["id"] not in self.cluster.processes:
-                return found
-            answers.append((found["id"], self.call(found["id"], api, request)))
-            return wire.error(answers[-1][1])
+                return {"code": f"no coordinator: {found}"}
+            return self.call(found["id"], api, request) | {"broker": found["id"]}
 
-        eventually(f"the error from the coordinator of {group}", ask, 0)
-        return answers[-1]
+        return first_success(f"the coordinator of {group}", ask)
 
     def coordinator(self, group: str) -> int:
-        return self.ask_coordinator(group, wire.OFFSET_FETCH, {"group": group})[0]
+        return int(self.ask_coordinator(group, wire.OFFSET_FETCH, {"group": group})["broker"])
 
     def commit(self, group: str, topic: str, offset: int, index: int = 0, metadata: str = "") -> None:
         request = {"group": group, **one(topic, index=index, offset=offset, metadata=metadata)}
@@ -122,9 +130,16 @@ class Probe:
         """For each partition, with -1 for none."""
         indexes = list(range(len(self.partitions(topic))))
         request = {"group": group, "topics": [{"name": topic, "partitions": indexes}]}
-        answers = self.ask_coordinator(group, wire.OFFSET_FETCH, request)[1]["topics"][0]["partitions"]
+        answers = self.ask_coordinator(group, wire.OFFSET_FETCH, request)["topics"][0]["partitions"]
         return [answer["offset"] for answer in sorted(answers, key=lambda answer: answer["index"])]
 
     def group(self, group: str) -> Message:
-        described: Message = self.ask_coordinator(group, wire.DESCRIBE_GROUPS, {"groups": [group]})[1]["groups"][0]
+        described: Message = self.ask_coordinator(group, wire.DESCRIBE_GROUPS, {"groups": [group]})["groups"][0]
         return described
+
+    def assignments(self, group: str) -> list[list[int]]:
+        """Each member's partitions, once the group is stable."""
+        described, shape = self.group(group), wire.parse("version:i16 topics:[name:str partitions:[i32]]")
+        members = described["members"] if described["state"] == "Stable" else []
+        shares = [wire.decode(shape, BytesIO(member["assignment"]))["topics"] for member in members]
+        return [[index for topic in share for index in topic["partitions"]] for share in shares]

@@ -118,6 +118,10 @@ class Batch:
     max_time: int
     body: bytes
 
+    @property
+    def size(self) -> int:
+        return HEADER.size + len(self.body)
+
     def records(self) -> Iterator[Record]:
         if self.codec != "none":
             raise ValueError(f"the batch at {self.offset} is compressed with {self.codec}")

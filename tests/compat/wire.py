@@ -97,7 +97,6 @@ DESCRIBE_GROUPS = Api(
     """throttle:i32 groups:[code:i16 group:str state:str kind:str protocol:str
     members:[member:str client:str host:str metadata:bytes assignment:bytes]]""",
 )
-API_VERSIONS = Api(18, 0, "", "code:i16 apis:[key:i16 min:i16 max:i16]")
 CREATE_TOPICS = Api(
     19,
     4,

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -57,23 +56,9 @@ func franzConsume(j *job) (any, error) {
 }
 
 func franzJoin(j *job) (any, error) {
-	owned := []int32{}
-	assigned := func(_ context.Context, _ *kgo.Client, added map[string][]int32) {
-		owned = append(owned, added[j.Topic]...)
-		j.report("owns", fields{"partitions": owned})
-	}
-	revoked := func(ctx context.Context, client *kgo.Client, gone map[string][]int32) {
-		// This replaces the default, which commits.
-		if err := client.CommitUncommittedOffsets(context.WithoutCancel(ctx)); err != nil {
-			println("committing before a rebalance:", err.Error())
-		}
-		owned = slices.DeleteFunc(owned, func(partition int32) bool { return slices.Contains(gone[j.Topic], partition) })
-		j.report("owns", fields{"partitions": owned})
-	}
 	options := []kgo.Opt{
 		kgo.ConsumerGroup(j.Group), kgo.ConsumeTopics(j.Topic),
 		kgo.AutoCommitInterval(200 * time.Millisecond), kgo.HeartbeatInterval(300 * time.Millisecond),
-		kgo.OnPartitionsAssigned(assigned), kgo.OnPartitionsRevoked(revoked),
 	}
 	if j.Assignor == "range" {
 		options = append(options, kgo.Balancers(kgo.RangeBalancer()))

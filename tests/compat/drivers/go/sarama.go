@@ -106,13 +106,11 @@ func saramaConsume(j *job) (any, error) {
 
 type member struct{ *job }
 
-func (m member) Setup(session sarama.ConsumerGroupSession) error {
-	m.report("owns", fields{"partitions": append([]int32{}, session.Claims()[m.Topic]...)})
+func (m member) Setup(sarama.ConsumerGroupSession) error {
 	return nil
 }
 
 func (m member) Cleanup(sarama.ConsumerGroupSession) error {
-	m.report("owns", fields{"partitions": []int32{}})
 	return nil
 }
 

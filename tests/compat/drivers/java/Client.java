@@ -2,7 +2,6 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 
 import java.time.Duration;
 import java.util.ArrayList;
-import java.util.Collection;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
@@ -14,7 +13,6 @@ import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.admin.GroupListing;
 import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
-import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.CooperativeStickyAssignor;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.RangeAssignor;
@@ -98,20 +96,7 @@ final class Client {
       settings.put("partition.assignment.strategy", ASSIGNORS.get(job.text("assignor")).getName());
     }
     try (var consumer = consumer(settings)) {
-      var listener =
-          new ConsumerRebalanceListener() {
-            @Override
-            public void onPartitionsAssigned(Collection<TopicPartition> added) {
-              onPartitionsRevoked(List.of());
-            }
-
-            @Override
-            public void onPartitionsRevoked(Collection<TopicPartition> revoked) {
-              var kept = consumer.assignment().stream().filter(owned -> !revoked.contains(owned));
-              job.report("owns", Map.of("partitions", kept.map(TopicPartition::partition).toList()));
-            }
-          };
-      consumer.subscribe(List.of(job.text("topic")), listener);
+      consumer.subscribe(List.of(job.text("topic")));
       poll(job, consumer);
     }
   }

@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Maven only fetches these: Kafka's broker, client and tools, and the formatter. javac builds the driver. -->
+<!-- Maven only fetches these: Kafka's broker, client and tools. javac builds the driver. -->
 <project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>millrace</groupId>
@@ -34,17 +34,6 @@
       <plugin>
         <artifactId>maven-dependency-plugin</artifactId>
         <version>3.11.0</version>
-        <configuration>
-          <artifactItems>
-            <artifactItem>
-              <groupId>com.google.googlejavaformat</groupId>
-              <artifactId>google-java-format</artifactId>
-              <version>1.28.0</version>
-              <classifier>all-deps</classifier>
-              <destFileName>google-java-format.jar</destFileName>
-            </artifactItem>
-          </artifactItems>
-        </configuration>
       </plugin>
     </plugins>
   </build>

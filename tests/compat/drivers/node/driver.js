@@ -72,9 +72,6 @@ function produce(job) {
 function read(job, groupId, autoCommit, started) {
   const options = { groupId, heartbeatInterval: 300, maxWaitTimeInMs: 300 };
   return connected(job.kafka.consumer(options), async (consumer) => {
-    const owns = (partitions) => job.report("owns", { partitions });
-    consumer.on(consumer.events.GROUP_JOIN, ({ payload }) => owns(payload.memberAssignment[job.topic] ?? []));
-    consumer.on(consumer.events.REBALANCING, () => owns([]));
     consumer.on(consumer.events.CRASH, ({ payload }) => payload.restart || job.fail(payload.error));
     await consumer.subscribe({ topics: [job.topic], fromBeginning: true });
     const running = consumer.run({

@@ -62,20 +62,8 @@ def consume(job: Job) -> None:
 def join(job: Job) -> None:
     settings = {"bootstrap.servers": job["brokers"], "group.id": job["group"], "auto.offset.reset": "earliest"}
     settings |= {"auto.commit.interval.ms": 200, "heartbeat.interval.ms": 300}
-    if "assignor" in job.fields:
-        settings["partition.assignment.strategy"] = job["assignor"]
-    owned: set[int] = set()
-
-    def assigned(_: object, partitions: list[Any]) -> None:
-        owned.update(partition.partition for partition in partitions)
-        job.report("owns", partitions=list(owned))
-
-    def revoked(_: object, partitions: list[Any]) -> None:
-        owned.difference_update(partition.partition for partition in partitions)
-        job.report("owns", partitions=list(owned))
-
     with closing(Consumer(settings)) as consumer:
-        consumer.subscribe([job["topic"]], on_assign=assigned, on_revoke=revoked)
+        consumer.subscribe([job["topic"]])
         poll(job, consumer)
 
 

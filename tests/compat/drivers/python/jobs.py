@@ -3,6 +3,8 @@
 import json
 import os
 import queue
+import signal
+import subprocess
 import sys
 import threading
 import traceback
@@ -10,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 OUTPUT = threading.Lock()
+PROCESSES: list[subprocess.Popen[bytes]] = []
 
 
 def encode(text: str | None) -> bytes | None:
@@ -49,6 +52,41 @@ class Job:
     def fail(self, error: object) -> None:
         self.report("failed", error=repr(error))
 
+    def spawn(
+        self,
+        command: list[str],
+        on_record: Callable[[Any], None] = lambda _: None,
+        on_log: Callable[[str], object] = sys.stderr.write,
+        lines: Iterable[bytes] | None = None,
+    ) -> None:
+        """Runs a command that prints JSON lines, until it has been fed `lines`, or else until the job is stopped."""
+        pipe = subprocess.PIPE
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
+        PROCESSES.append(process)
+
+        def steer() -> None:
+            if lines is None:
+                self.stopped.wait()
+                return process.terminate()
+            assert process.stdin
+            with process.stdin as sink:
+                for line in lines:
+                    sink.write(line + b"\n")
+                    sink.flush()
+
+        def read() -> None:
+            for line in process.stdout or []:
+                on_record(json.loads(line))
+
+        reader, last = threading.Thread(target=read), ""
+        reader.start()
+        threading.Thread(target=steer).start()
+        for last in map(bytes.decode, process.stderr or []):
+            on_log(last)
+        reader.join()
+        if process.wait() not in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
+            raise RuntimeError(f"{command[0]} ended with status {process.returncode}: {last}")
+
     def run(self, command: Callable[["Job"], object]) -> None:
         try:
             self.report("done", result=command(self))
@@ -57,7 +95,7 @@ class Job:
             self.fail(error)
 
 
-def serve(*commands: Callable[[Job], object], clean_up: Callable[[], None] = lambda: None) -> None:
+def serve(*commands: Callable[[Job], object]) -> None:
     """Each function is named after its command."""
     named, jobs = {command.__name__: command for command in commands}, {}
     for message in map(json.loads, sys.stdin):
@@ -68,5 +106,6 @@ def serve(*commands: Callable[[Job], object], clean_up: Callable[[], None] = lam
             jobs[message["job"]].inbox.put(message)
             if "stop" in message:
                 jobs[message["job"]].stopped.set()
-    clean_up()
+    for process in PROCESSES:
+        process.kill()
     os._exit(0)

@@ -1,0 +1,1 @@
+"""The cases. Each makes its own topics and groups, so that they can share a cluster."""

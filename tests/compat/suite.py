@@ -1,0 +1,77 @@
+"""Which case runs with which client, and in what order."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+from .cases import admin, failover, groups, records, refusals, tools
+from .cluster import Settings
+from .driver import Driver
+from .probe import Probe
+from .records import CODECS
+from .results import Case, run_all
+
+# Cases mostly wait, so more of them than cores run at once.
+AT_ONCE = 8
+SETTINGS: Settings = {
+    "group.initial.rebalance.delay.ms": 0,
+    "offsets.topic.num.partitions": 6,
+    "auto.create.topics.enable": "false",
+    # Leaders move only when a case moves them, however busy the machine is. These two are Kafka's defaults.
+    "broker.session.timeout.ms": 9000,
+    "replica.lag.time.max.ms": 30_000,
+    "auto.leader.rebalance.enable": "false",
+}
+WITHOUT_ADMIN = {"kcat", "franz-go"}
+# Its one assignor has a name that no other client knows.
+KEEPS_TO_ITSELF = {"kafkajs"}
+ASSIGNORS = ["range", "roundrobin", "sticky", "cooperative-sticky"]
+AFTER_KILL = {
+    "idempotent producer, leader killed": failover.Traffic.check_producer,
+    "group, coordinator killed": failover.Traffic.check_group,
+}
+
+
+def client_cases(probe: Probe, client: Driver, java: Driver, native: Driver | None) -> Iterator[Case]:
+    def case(row: str, check: Callable[..., None], *more: object, applies: bool = True) -> Case:
+        return Case(row, client.name, partial(check, probe, client, *more) if applies else None)
+
+    for codec in CODECS:
+        yield case(f"codec {codec}", records.codec, codec)
+    yield case("keys and headers", records.keys_and_headers)
+    yield case("seek by offset", records.seek_offset)
+    yield case("seek by time", records.seek_time)
+    yield case("to and from the native protocol", records.across_protocols, native, applies=native is not None)
+    yield case("group", groups.share, client)
+    mixes = client is not java and client.name not in KEEPS_TO_ITSELF
+    yield case("group with a Java member", partial(groups.share, assignor="range"), java, applies=mixes)
+    yield case("admin: topics", admin.topics, applies=client.name not in WITHOUT_ADMIN)
+    yield case("admin: groups", admin.groups, applies=client.name not in WITHOUT_ADMIN)
+
+
+def other_cases(probe: Probe, java: Driver, native: Driver | None) -> Iterator[Case]:
+    for assignor in ASSIGNORS:
+        # The elder member computes the assignment.
+        for first, second, leader in [(java, native, "Java"), (native, java, "native")]:
+            check = first and second and partial(groups.share, probe, first, second, assignor=assignor)
+            yield Case(f"{assignor}, assigned by {leader}", "Java and native members", check)
+    for name, tool in tools.CASES.items():
+        yield Case(name, "Kafka's tools", partial(tool, tools.Tools(probe, java)))
+    for name, refusal in refusals.CASES.items():
+        yield Case(name, "error codes", partial(refusal, probe))
+
+
+def run(probe: Probe, clients: Mapping[str, Driver], native: Driver | None, only: str) -> list[Case]:
+    java = clients["java"]
+    by_client = [client_cases(probe, client, java, native) for client in clients.values()]
+    every = [*(case for row in zip(*by_client, strict=True) for case in row), *other_cases(probe, java, native)]
+    cases = [case for case in every if case.matches(only)]
+    run_all(cases, AT_ONCE)
+
+    # Last, because it leaves a broker dead.
+    last = [case for row in AFTER_KILL for name in clients if (case := Case(row, name, None)).matches(only)]
+    if names := list(dict.fromkeys(case.column for case in last)):
+        with failover.after_kill(probe, [clients[name] for name in names]) as flows:
+            for case in last:
+                case.check = partial(AFTER_KILL[case.row], flows[names.index(case.column)])
+            run_all(last, len(names))
+    return cases + last
