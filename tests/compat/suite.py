@@ -15,7 +15,6 @@ AT_ONCE = 8
 SETTINGS: Settings = {
     "group.initial.rebalance.delay.ms": 0,
     "offsets.topic.num.partitions": 6,
-    "auto.create.topics.enable": "false",
     # Leaders move only when a case moves them, however busy the machine is. These two are Kafka's defaults.
     "broker.session.timeout.ms": 9000,
     "replica.lag.time.max.ms": 30_000,
@@ -38,6 +37,7 @@ def client_cases(probe: Probe, client: Driver, java: Driver, native: Driver | No
     for codec in CODECS:
         yield case(f"codec {codec}", records.codec, codec)
     yield case("keys and headers", records.keys_and_headers)
+    yield case("topic created by its first record", records.first_record)
     yield case("seek by offset", records.seek_offset)
     yield case("seek by time", records.seek_time)
     yield case("to and from the native protocol", records.across_protocols, native, applies=native is not None)

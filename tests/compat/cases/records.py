@@ -34,6 +34,13 @@ def keys_and_headers(probe: Probe, client: Driver) -> None:
     expect("their timestamps", [record.timestamp for record in read], [record.timestamp for record in stored])
 
 
+def first_record(probe: Probe, client: Driver) -> None:
+    topic, records = probe.name("unheard-of"), numbered("first", 20)
+    expect("the acknowledged offsets", write(client, topic, records), list(range(20)))
+    probe.await_topic(topic, 1)
+    expect("the stored records", probe.records(topic), records)
+
+
 def timeline(probe: Probe) -> tuple[str, list[Record]]:
     """Three batches of ten records, which are a second apart."""
     topic, records = probe.create("seek"), numbered("seek", 30)

@@ -26,7 +26,8 @@ func franzProduce(j *job) (any, error) {
 		"none": kgo.NoCompression(), "gzip": kgo.GzipCompression(), "snappy": kgo.SnappyCompression(),
 		"lz4": kgo.Lz4Compression(), "zstd": kgo.ZstdCompression(),
 	}[j.Codec]
-	client, err := franzClient(j, kgo.ProducerBatchCompression(codec), kgo.RecordPartitioner(kgo.ManualPartitioner()))
+	partitioner := kgo.RecordPartitioner(kgo.ManualPartitioner())
+	client, err := franzClient(j, kgo.ProducerBatchCompression(codec), partitioner, kgo.AllowAutoTopicCreation())
 	if err != nil {
 		return nil, err
 	}

@@ -8,7 +8,7 @@ from jobs import Job, decode, serve
 
 
 def millrace(job: Job, command: str, *options: str) -> list[str]:
-    return [sys.argv[1], command, job["topic"], "--bootstrap", job["brokers"], "--format", "json", *options]
+    return [sys.argv[1], command, job["topic"], "--brokers", job["brokers"], "--format", "json", *options]
 
 
 def produce(job: Job) -> None:
@@ -30,7 +30,7 @@ def consume(job: Job) -> None:
 
 
 def join(job: Job) -> None:
-    read(job, "--group", job["group"], "--assignor", job["assignor"])
+    read(job, "--group", job["group"], "--assignor", job["assignor"], "--heartbeat-ms", "300")
 
 
 serve(produce, consume, join)
