@@ -149,7 +149,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--millrace", type=Path, default=ROOT / "target/release/millrace", metavar="BINARY")
     parser.add_argument("--runs", type=int, choices=range(1, 31), default=1, metavar="N", help="default: 1")
-    parser.add_argument("-X", type=setting, action="append", default=[], metavar="NAME=VALUE", help="for Kafka's brokers")
+    parser.add_argument(
+        "-X", type=setting, action="append", default=[], metavar="NAME=VALUE", help="for Kafka's brokers"
+    )
     parser.add_argument("--without-kafka", action="store_true")
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

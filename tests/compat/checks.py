@@ -2,9 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
-
-T = TypeVar("T")
 
 # Only a failing case waits this long.
 PATIENCE_S = 60
@@ -19,7 +16,7 @@ def brief(value: object) -> str:
     return text if len(text) < 600 else f"{text[:400]} ... {text[-200:]}"
 
 
-def expect(what: str, seen: T, wanted: T) -> None:
+def expect(what: str, seen: object, wanted: object) -> None:
     if seen == wanted:
         return
     if isinstance(seen, list) and isinstance(wanted, list):
@@ -30,7 +27,7 @@ def expect(what: str, seen: T, wanted: T) -> None:
     raise Failure(f"{what}: saw {brief(seen)}, expected {brief(wanted)}")
 
 
-def eventually(what: str, look: Callable[[], T], wanted: T, patience_s: float = PATIENCE_S) -> None:
+def eventually(what: str, look: Callable[[], object], wanted: object, patience_s: float = PATIENCE_S) -> None:
     deadline = time.monotonic() + patience_s
     while (seen := look()) != wanted and time.monotonic() < deadline:
         time.sleep(0.05)

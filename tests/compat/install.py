@@ -96,31 +96,35 @@ def node_driver() -> list[str]:
     return ["env", f"NODE_PATH={modules}", program("node"), str(DRIVERS / "node/driver.js")]
 
 
-def python_driver(script: str) -> list[str]:
+def module(python: str | Path, name: str) -> list[str]:
+    return ["env", f"PYTHONPATH={ROOT / 'tests'}", str(python), "-m", f"compat.drivers.python.{name}"]
+
+
+def python_driver(name: str) -> list[str]:
     requirements = DRIVERS / "python/requirements.txt"
 
     def fetch(directory: Path) -> None:
         run(sys.executable, "-m", "venv", directory)
         run(directory / "bin/pip", "install", "--quiet", "--requirement", requirements)
 
-    return [str(built("python", [requirements], fetch) / "bin/python"), str(DRIVERS / "python" / script)]
+    return module(built("python", [requirements], fetch) / "bin/python", name)
 
 
 def native_driver(binary: Path) -> list[str]:
-    return [sys.executable, str(DRIVERS / "python/drive_native.py"), program(binary)]
+    return [*module(sys.executable, "drive_native"), program(binary)]
 
 
 def kcat_driver() -> list[str]:
     program("kcat")
-    return [sys.executable, str(DRIVERS / "python/drive_kcat.py")]
+    return module(sys.executable, "drive_kcat")
 
 
 CLIENTS: dict[str, Callable[[], list[str]]] = {
     "java": java_driver,
-    "confluent-kafka": lambda: python_driver("drive_confluent.py"),
+    "confluent-kafka": lambda: python_driver("drive_confluent"),
     "kcat": kcat_driver,
     "franz-go": lambda: go_driver("franz-go"),
     "sarama": lambda: go_driver("sarama"),
-    "kafka-python": lambda: python_driver("drive_kafka_python.py"),
+    "kafka-python": lambda: python_driver("drive_kafka_python"),
     "kafkajs": node_driver,
 }

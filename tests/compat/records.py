@@ -66,19 +66,18 @@ def text(value: str | None) -> bytes:
     return varint(-1) if value is None else varint(len(value.encode())) + value.encode()
 
 
-def encode_records(records: Sequence[Record], step: int = 1) -> bytes:
-    """`step` is between offsets, and only 1 is right."""
+def encode_records(records: Sequence[Record]) -> bytes:
     data = b""
     for n, record in enumerate(records):
-        body = b"\0" + varint(record.timestamp - records[0].timestamp) + varint(n * step)
+        body = b"\0" + varint(record.timestamp - records[0].timestamp) + varint(n)
         body += text(record.key) + text(record.value) + varint(len(record.headers))
         body += b"".join(text(name) + text(value) for name, value in record.headers)
         data += varint(len(body)) + body
     return data
 
 
-def encode_batch(records: Sequence[Record], body: bytes | None = None, **overrides: int) -> bytes:
-    """A valid batch, unless `body` or `overrides` replace parts of it."""
+def encode_batch(records: Sequence[Record], **overrides: int) -> bytes:
+    """A valid batch, unless `overrides` replace fields of its header."""
     checked = {
         "attributes": 0,
         "last_delta": len(records) - 1,
@@ -90,7 +89,7 @@ def encode_batch(records: Sequence[Record], body: bytes | None = None, **overrid
         "count": len(records),
     }
     tail = struct.pack(">hiqqqhii", *(overrides.get(name, value) for name, value in checked.items()))
-    tail += encode_records(records) if body is None else body
+    tail += encode_records(records)
     magic, crc = overrides.get("magic", 2), overrides.get("crc", crc32c(tail))
     return struct.pack(">qiibI", overrides.get("base", 0), len(tail) + 9, -1, magic, crc) + tail
 

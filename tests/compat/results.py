@@ -50,7 +50,7 @@ def tables(cases: Sequence[Case], clients: Sequence[str]) -> str:
     """One table has the clients as its columns. Each other column is a table of its own."""
     others = dict.fromkeys(case.column for case in cases if case.column not in clients)
     groups = [list(clients), *([column] for column in others)]
-    return "\n\n".join(table([case for case in cases if case.column in columns]) for columns in groups).strip()
+    return "\n\n".join(table([case for case in cases if case.column in columns]) for columns in groups).strip("\n")
 
 
 def table(cases: Sequence[Case]) -> str:

@@ -52,7 +52,7 @@ def other_cases(probe: Probe, java: Driver, native: Driver | None) -> Iterator[C
     for assignor in ASSIGNORS:
         # The elder member computes the assignment.
         for first, second, leader in [(java, native, "Java"), (native, java, "native")]:
-            check = first and second and partial(groups.share, probe, first, second, assignor=assignor)
+            check = partial(groups.share, probe, first, second, assignor=assignor) if first and second else None
             yield Case(f"{assignor}, assigned by {leader}", "Java and native members", check)
     for name, tool in tools.CASES.items():
         yield Case(name, "Kafka's tools", partial(tool, tools.Tools(probe, java)))

@@ -75,7 +75,7 @@ def after_kill(probe: Probe, clients: Sequence[Driver]) -> Iterator[list[Traffic
                 flow.await_flow()
         expect("the leaders", {probe.partitions(flow.topic)[0]["leader"] for flow in flows}, {VICTIM})
         expect("the coordinators", {probe.coordinator(flow.group) for flow in flows}, {VICTIM})
-        # Meanwhile batches reach the successor and are not acknowledged, so it must recognise them when they come again.
+        # Batches now reach the successor without being acknowledged, so it must know them when they come again.
         cluster.freeze(LAGGARD)
         time.sleep(0.7)
         for flow in flows:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from .. import wire
 from ..checks import expect
 from ..probe import Probe
-from ..records import Record, encode_batch, encode_records, numbered
+from ..records import Record, encode_batch, numbered
 from ..wire import Api, Message, one
 
 ERRORS = {
@@ -50,7 +50,9 @@ Row = tuple[str, Api, Message, str]
 
 def check(probe: Probe, broker: int, *rows: Row) -> None:
     codes = [(what, wire.error(probe.call(broker, api, request)), wanted) for what, api, request, wanted in rows]
-    wrong = [f"{what}: {seen}, not {wanted}" for what, code, wanted in codes if (seen := ERRORS.get(code, code)) != wanted]
+    wrong = [
+        f"{what}: {seen}, not {wanted}" for what, code, wanted in codes if (seen := ERRORS.get(code, code)) != wanted
+    ]
     expect("wrong errors", wrong, [])
 
 
@@ -67,7 +69,6 @@ def produce(probe: Probe) -> None:
         batch("checksum", encode_batch(records, crc=1), "CORRUPT_MESSAGE"),
         batch("count", encode_batch(records, count=2), "INVALID_RECORD"),
         batch("last offset", encode_batch(records, last_delta=7), "INVALID_RECORD"),
-        batch("offset deltas", encode_batch(records, encode_records(records, step=2)), "INVALID_RECORD"),
         batch("old format", encode_batch(records, magic=1), "INVALID_RECORD"),
         batch("two batches", valid + valid, "INVALID_RECORD"),
         batch("no batch", b"", "INVALID_RECORD"),

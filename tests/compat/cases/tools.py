@@ -1,9 +1,10 @@
-"""Kafka's own tools. Each case is named after its tool in `CASES`."""
+"""Kafka's own tools."""
 
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..checks import Failure, brief, eventually, expect
@@ -91,7 +92,9 @@ def dump_log_segments(tools: Tools) -> None:
         return output
 
     log = dump(".log", "--deep-iteration")
-    expect("the offsets dumped", list(map(int, re.findall(r"^\| offset: (\d+)", log, re.M))), [*range(int(second.stem))])
+    expect(
+        "the offsets dumped", list(map(int, re.findall(r"^\| offset: (\d+)", log, re.M))), [*range(int(second.stem))]
+    )
     batches = re.findall(r"lastOffset: (\d+) .* position: (\d+) CreateTime: (\d+) .* isvalid: (\w+)", log)
     expect("the batches' checksums", {valid for *_, valid in batches}, {"true"})
     for suffix, pattern, known in [
@@ -144,7 +147,9 @@ def offsets_formatter(tools: Tools) -> None:
         return [line["key"]["data"] | line["value"]["data"] for line in lines if line["key"]["data"]["group"] == group]
 
     commit = formatted("OffsetsMessageFormatter")[0]
-    expect("the commit", [commit[name] for name in ("topic", "partition", "offset", "metadata")], [topic, 0, 41, "a note"])
+    expect(
+        "the commit", [commit[name] for name in ("topic", "partition", "offset", "metadata")], [topic, 0, 41, "a note"]
+    )
     states = [(state["protocolType"], state["protocol"]) for state in formatted("GroupMetadataMessageFormatter")]
     expect(f"the group's records, which are {states}, have its protocol", ("consumer", "range") in states, True)
 
@@ -158,16 +163,22 @@ def config_command(tools: Tools) -> None:
     tools.run("ConfigCommand", f"--topic {topic} --alter --delete-config retention.ms")
     probe.await_setting(topic, "retention.ms", "604800000")
     shows(tools.run("ConfigCommand", "--entity-type topics --describe"), "max.message.bytes=2000 ")
+
+    def describes(owner: str, line: str) -> bool:
+        return line in tools.run("ConfigCommand", f"{owner} --describe")
+
     for owner, value, source in [("--broker-defaults", 14000, "DEFAULT_BROKER"), ("--broker 1", 13000, "BROKER")]:
         tools.run("ConfigCommand", f"{owner} --alter --add-config log.cleaner.backoff.ms={value}")
         line = f"DYNAMIC_{source}_CONFIG:log.cleaner.backoff.ms={value}"
-        eventually(line, lambda o=owner, s=line: s in tools.run("ConfigCommand", f"{o} --describe"), True)  # type: ignore[misc]
+        eventually(f"whether {owner} shows {line}", partial(describes, owner, line), True)
     shows(tools.run("ConfigCommand", "--broker 2 --describe --all"), "^ *broker.id=2 ")
 
 
 def move(tools: Tools, topic: str, replicas: list[int], *options: object) -> None:
     plan = tools.file({"version": 1, "partitions": [{"topic": topic, "partition": 0, "replicas": replicas}]})
-    shows(tools.run(REASSIGN, "--execute --additional --reassignment-json-file", plan, *options), "Successfully started")
+    shows(
+        tools.run(REASSIGN, "--execute --additional --reassignment-json-file", plan, *options), "Successfully started"
+    )
 
     def placed() -> object:
         return [tools.probe.partitions(topic, broker)[0]["replicas"] for broker in tools.probe.cluster.ids]

@@ -133,7 +133,9 @@ func saramaJoin(j *job) (any, error) {
 	defer group.Close()
 	for j.running.Err() == nil {
 		if err := group.Consume(j.running, []string{j.Topic}, member{j}); err != nil && j.running.Err() == nil {
-			return nil, err
+			// It leaves it to its caller to outlast an election.
+			sarama.Logger.Println(err)
+			time.Sleep(200 * time.Millisecond)
 		}
 	}
 	return nil, nil

@@ -7,7 +7,8 @@ from typing import Any
 import confluent_kafka
 from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewPartitions, NewTopic
-from jobs import Job, serve
+
+from .jobs import Job, serve
 
 
 def version(job: Job) -> str:

@@ -5,9 +5,10 @@ from contextlib import closing
 from typing import Any
 
 import kafka
-from jobs import Job, serve
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource
+
+from .jobs import Job, serve
 
 
 def version(job: Job) -> str:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from typing import Any
 
-from jobs import Job, serve
+from .jobs import Job, serve
 
 
 def version(job: Job) -> str:

@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-from jobs import Job, decode, serve
+from .jobs import Job, decode, serve
 
 
 def millrace(job: Job, command: str, *options: str) -> list[str]:
