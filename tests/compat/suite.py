@@ -8,7 +8,7 @@ from .cluster import Settings
 from .driver import Driver
 from .probe import Probe
 from .records import CODECS
-from .results import Case, run_all
+from .results import PASSED, Case, run_all
 
 # Cases mostly wait, so more of them than cores run at once.
 AT_ONCE = 8
@@ -70,8 +70,11 @@ def run(probe: Probe, clients: Mapping[str, Driver], native: Driver | None, only
     # Last, because it leaves a broker dead.
     last = [case for row in AFTER_KILL for name in clients if (case := Case(row, name, None)).matches(only)]
     if names := list(dict.fromkeys(case.column for case in last)):
-        with failover.after_kill(probe, [clients[name] for name in names]) as flows:
-            for case in last:
-                case.check = partial(AFTER_KILL[case.row], flows[names.index(case.column)])
-            run_all(last, len(names))
-    return cases + last
+        with failover.Scene(probe, [clients[name] for name in names]) as scene:
+            cases.append(kill := Case("a broker is killed under load", "failure", scene.kill))
+            kill.run()
+            for case in last if kill.outcome == PASSED else []:
+                case.check = partial(AFTER_KILL[case.row], scene.flows[case.column])
+                cases.append(case)
+            run_all([case for case in last if case.check], len(names))
+    return cases

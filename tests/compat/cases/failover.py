@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from typing import Self
 
-from ..checks import Failure, eventually, expect
+from ..checks import eventually, expect
 from ..driver import Driver
 from ..probe import Probe
 from ..records import Record, numbered
@@ -65,14 +65,24 @@ class Traffic:
             eventually(f"the offsets of {self.group}", lambda: self.probe.committed(self.group, self.topic), ends)
 
 
-@contextmanager
-def after_kill(probe: Probe, clients: Sequence[Driver]) -> Iterator[list[Traffic]]:
-    cluster, flows = probe.cluster, [Traffic(probe, client) for client in clients]
-    try:
+class Scene:
+    def __init__(self, probe: Probe, clients: Sequence[Driver]) -> None:
+        self.probe, self.clients = probe, clients
+        self.flows: dict[str, Traffic] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for flow in self.flows.values():
+            flow.enough.set()
+
+    def kill(self) -> None:
+        probe, cluster, flows = self.probe, self.probe.cluster, self.flows.values()
+        for client in self.clients:
+            self.flows[client.name] = Traffic(probe, client)
         for flow in flows:
-            # It fails again in that client's own cases.
-            with suppress(Failure):
-                flow.await_flow()
+            flow.await_flow()
         expect("the leaders", {probe.partitions(flow.topic)[0]["leader"] for flow in flows}, {VICTIM})
         expect("the coordinators", {probe.coordinator(flow.group) for flow in flows}, {VICTIM})
         # Batches now reach the successor without being acknowledged, so it must know them when they come again.
@@ -82,7 +92,3 @@ def after_kill(probe: Probe, clients: Sequence[Driver]) -> Iterator[list[Traffic
             flow.note_kill()
         cluster.kill(VICTIM)
         cluster.thaw(LAGGARD)
-        yield flows
-    finally:
-        for flow in flows:
-            flow.enough.set()

@@ -83,7 +83,7 @@ def consumer_performance(tools: Tools) -> None:
 
 def dump_log_segments(tools: Tools) -> None:
     perform(tools, topic := tools.probe.create("tool", [[0]], segment_bytes=1 << 20), 1500)
-    first, second = sorted(tools.probe.cluster.data(0).glob(f"**/{topic}-0*/*.log"))
+    first, second = sorted(tools.probe.cluster.data(0).glob(f"{topic}-0/*.log"))
 
     def dump(suffix: str, *options: str) -> str:
         output = tools.offline("DumpLogSegments", "--files", first.with_suffix(suffix), *options)
