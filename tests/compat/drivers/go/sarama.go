@@ -44,26 +44,30 @@ func saramaProduce(j *job) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	var reporting sync.WaitGroup
-	reporting.Go(func() {
+	var pending sync.WaitGroup
+	go func() {
 		for written := range producer.Successes() {
 			j.report("acked", fields{"offset": written.Offset})
+			pending.Done()
 		}
-	})
-	reporting.Go(func() {
+	}()
+	go func() {
 		for err := range producer.Errors() {
 			j.fail(err)
+			pending.Done()
 		}
-	})
+	}()
 	for next := range j.records {
 		record := &sarama.ProducerMessage{Topic: j.Topic, Key: encoder(next.Key), Value: encoder(next.Value)}
 		for _, header := range j.Headers {
 			record.Headers = append(record.Headers, sarama.RecordHeader{Key: []byte(header[0]), Value: []byte(header[1])})
 		}
+		pending.Add(1)
 		producer.Input() <- record
 	}
+	// Closing would fail the records that are being retried.
+	pending.Wait()
 	producer.AsyncClose()
-	reporting.Wait()
 	return nil, nil
 }
 
