@@ -3,6 +3,7 @@
 pub mod audit;
 pub mod cluster;
 mod command;
+mod driver;
 mod host;
 mod html;
 mod interrupt;

@@ -22,6 +22,15 @@ pub struct Stamp {
     pub due_us: u64,
 }
 
+impl Stamp {
+    /// Checks nothing.
+    pub(crate) fn decode(head: &[u8; STAMP_BYTES]) -> Self {
+        let bits = u128::from_le_bytes(*head);
+        let (first, second) = (bits as u64, (bits >> 64) as u64);
+        Self { producer: (first >> 48) as u16, sequence: first & LOW_48, due_us: second & LOW_48 }
+    }
+}
+
 /// A pool of bodies made beforehand, so that making or checking a value is one copy or one comparison.
 pub struct Payloads {
     pool: Vec<u8>,
@@ -59,9 +68,7 @@ impl Payloads {
     /// None unless `write` makes exactly this value for this partition.
     pub fn read(&self, partition: usize, value: &[u8]) -> Option<Stamp> {
         let (head, body) = value.split_first_chunk::<STAMP_BYTES>()?;
-        let bits = u128::from_le_bytes(*head);
-        let (first, second) = (bits as u64, (bits >> 64) as u64);
-        let stamp = Stamp { producer: (first >> 48) as u16, sequence: first & LOW_48, due_us: second & LOW_48 };
+        let stamp = Stamp::decode(head);
         (*head == encode(partition, stamp) && body == self.body(partition, stamp)).then_some(stamp)
     }
 

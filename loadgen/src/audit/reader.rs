@@ -1,6 +1,6 @@
 //! Reads a share of the partitions into the audit, live or after the run.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -11,7 +11,10 @@ use futures_lite::StreamExt;
 use millrace_client::{ClientConfig, Consumer, ConsumerConfig, ConsumerRecord, Error, Offset, Position};
 
 use super::{Ledger, Reading};
+#[cfg(feature = "kafka-driver")]
+use crate::driver::kafka;
 use crate::payload::Payloads;
+use crate::workload::{Driver, Workload};
 
 /// How long the log may give nothing before reading it counts as impossible.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -27,6 +30,15 @@ pub struct Source {
     pub partitions: usize,
     pub producers: usize,
     pub payloads: Arc<Payloads>,
+    pub driver: Driver,
+    pub client_settings: BTreeMap<String, String>,
+}
+
+impl Source {
+    pub fn new(brokers: ClientConfig, workload: &Workload, topics: Vec<String>, payloads: Arc<Payloads>) -> Self {
+        let Workload { partitions, producers, driver, client_settings, .. } = workload.clone();
+        Self { brokers, topics, partitions, producers, payloads, driver, client_settings }
+    }
 }
 
 /// Records that were read together.
@@ -39,8 +51,19 @@ pub struct Handful {
 }
 
 pub struct Reader {
+    feed: Feed,
+    intake: Intake,
+}
+
+enum Feed {
+    Native(Box<Consumer>),
+    #[cfg(feature = "kafka-driver")]
+    Kafka(kafka::Consumer),
+}
+
+/// What has been read.
+struct Intake {
     source: Source,
-    consumer: Consumer,
     readers: usize,
     topic_numbers: HashMap<String, usize>,
     /// Saves a look-up for all but the first record of a batch.
@@ -53,27 +76,13 @@ pub struct Reader {
 impl Reader {
     /// Takes every `readers`-th partition, from the one numbered `place`.
     pub async fn connect(source: Source, place: usize, readers: usize) -> Result<Self> {
-        let mut consumer = Consumer::connect(&source.brokers, ConsumerConfig::default()).await?;
-        let mut share = Vec::new();
-        for partition in (place..source.topics.len() * source.partitions).step_by(readers) {
-            let (topic, index) = (&source.topics[partition / source.partitions], partition % source.partitions);
-            if readers > 1 {
-                consumer.assign(topic, index as i32, Position::Start).await?;
-            } else if index == 0 {
-                consumer.assign_topic(topic, Position::Start).await?;
-            }
-            share.push((Reading::new(partition, source.producers), Offset(0)));
-        }
+        let partitions: Vec<_> = (place..source.topics.len() * source.partitions).step_by(readers).collect();
+        let share =
+            partitions.iter().map(|&partition| (Reading::new(partition, source.producers), Offset(0))).collect();
+        let feed = Feed::connect(&source, partitions, readers == 1).await?;
         let topic_numbers = source.topics.iter().cloned().zip(0..).collect();
-        Ok(Self {
-            source,
-            consumer,
-            readers,
-            topic_numbers,
-            latest_topic: ("".into(), 0),
-            share,
-            handful: Handful::default(),
-        })
+        let (latest_topic, handful) = (("".into(), 0), Handful::default());
+        Ok(Self { feed, intake: Intake { source, readers, topic_numbers, latest_topic, share, handful } })
     }
 
     /// Waits for at least one record, or for a partition to prove unreadable. Cancelling it loses nothing.
@@ -81,7 +90,7 @@ impl Reader {
         // The consumer has records in hand for long stretches, and its neighbours on this thread must get their turn.
         tokio::task::coop::consume_budget().await;
         poll_fn(|context| self.poll_handful(context, ledgers)).await?;
-        Ok(&self.handful)
+        Ok(&self.intake.handful)
     }
 
     /// Reads up to `ends`, which has an offset for every partition of the run.
@@ -92,7 +101,7 @@ impl Reader {
         seen: impl Fn(&Handful),
     ) -> Result<Vec<Reading>> {
         let mut complete = 0;
-        while let Some((reading, next)) = self.share.get(complete) {
+        while let Some((reading, next)) = self.intake.share.get(complete) {
             let (partition, next) = (reading.partition, *next);
             if next >= ends[partition] {
                 complete += 1;
@@ -103,33 +112,72 @@ impl Reader {
             });
             seen(read??);
         }
-        Ok(self.share.into_iter().map(|(reading, _)| reading).collect())
+        Ok(self.intake.share.into_iter().map(|(reading, _)| reading).collect())
     }
 
     fn poll_handful(&mut self, context: &mut Context<'_>, ledgers: &[Ledger]) -> Poll<Result<()>> {
-        self.handful.due_us.clear();
-        self.handful.passed = 0;
-        for count in 0..HANDFUL {
-            match self.consumer.poll_next(context) {
-                Poll::Ready(Some(Ok(record))) => self.take(&record, ledgers),
-                Poll::Ready(Some(Err(error))) => self.abandon(error)?,
-                Poll::Ready(None) | Poll::Pending if count == 0 => return Poll::Pending,
-                Poll::Ready(None) | Poll::Pending => break,
+        let Self { feed, intake } = self;
+        intake.handful.due_us.clear();
+        intake.handful.passed = 0;
+        let mut count = 0;
+        match feed {
+            Feed::Native(consumer) => {
+                while count < HANDFUL {
+                    match consumer.poll_next(context) {
+                        Poll::Ready(Some(Ok(record))) => intake.take(&record, ledgers),
+                        Poll::Ready(Some(Err(error))) => intake.abandon(error)?,
+                        Poll::Ready(None) | Poll::Pending => break,
+                    }
+                    count += 1;
+                }
+            }
+            #[cfg(feature = "kafka-driver")]
+            Feed::Kafka(consumer) => consumer.poll(context, |partition, news| {
+                count += 1;
+                match news {
+                    Ok((offset, value)) => intake.record(partition, offset, value, ledgers),
+                    Err(reason) => intake.give_up(partition, reason),
+                }
+            })?,
+        }
+        if count == 0 { Poll::Pending } else { Poll::Ready(Ok(())) }
+    }
+}
+
+impl Feed {
+    async fn connect(source: &Source, partitions: Vec<usize>, is_alone: bool) -> Result<Self> {
+        #[cfg(feature = "kafka-driver")]
+        if source.driver == Driver::Kafka {
+            return kafka::Consumer::connect(source, partitions).map(Self::Kafka);
+        }
+        let mut consumer = Consumer::connect(&source.brokers, ConsumerConfig::default()).await?;
+        for partition in partitions {
+            let (topic, index) = (&source.topics[partition / source.partitions], partition % source.partitions);
+            if !is_alone {
+                consumer.assign(topic, index as i32, Position::Start).await?;
+            } else if index == 0 {
+                consumer.assign_topic(topic, Position::Start).await?;
             }
         }
-        Poll::Ready(Ok(()))
+        Ok(Self::Native(Box::new(consumer)))
     }
+}
 
+impl Intake {
     fn take(&mut self, record: &ConsumerRecord, ledgers: &[Ledger]) {
         if !Arc::ptr_eq(&self.latest_topic.0, &record.topic) {
             self.latest_topic = (record.topic.clone(), self.topic_numbers[&*record.topic]);
         }
         let partition = self.latest_topic.1 * self.source.partitions + record.partition as usize;
+        self.record(partition, record.offset, record.value.as_deref(), ledgers);
+    }
+
+    fn record(&mut self, partition: usize, offset: Offset, value: Option<&[u8]>, ledgers: &[Ledger]) {
         let Some((reading, next)) = self.share.get_mut(partition / self.readers) else { return };
-        let stamp = record.value.as_ref().and_then(|value| self.source.payloads.read(partition, value));
-        self.handful.passed += reading.record(record.offset, stamp, ledgers);
+        let stamp = value.and_then(|value| self.source.payloads.read(partition, value));
+        self.handful.passed += reading.record(offset, stamp, ledgers);
         self.handful.due_us.extend(stamp.map(|stamp| stamp.due_us));
-        *next = record.offset.next();
+        *next = offset.next();
     }
 
     /// A log that is damaged, or has shrunk under its reader, is a finding. Any other error breaks the run.
@@ -138,11 +186,15 @@ impl Reader {
             return Err(error.into());
         };
         let partition = self.topic_numbers[topic] * self.source.partitions + *partition as usize;
+        self.give_up(partition, error.to_string());
+        Ok(())
+    }
+
+    fn give_up(&mut self, partition: usize, reason: String) {
         if let Some((reading, next)) = self.share.get_mut(partition / self.readers) {
             reading.findings.corrupt += 1;
-            reading.note(|| error.to_string());
+            reading.note(|| reason);
             *next = Offset(i64::MAX);
         }
-        Ok(())
     }
 }

@@ -176,6 +176,8 @@ sections! {
         pub final_records: u64,
         /// From the consumers' start on a backlog until they had worked it off.
         pub backlog_drain_s: Option<f64>,
+        /// The acknowledgements during that time.
+        pub backlog_ack_ms: Option<Percentiles>,
     }
 
     pub struct Audit {
@@ -185,7 +187,7 @@ sections! {
         pub meaning: String,
         /// What the live consumers saw. None without any.
         pub live: Option<Findings>,
-        /// The log, read from its start after the run. None if that failed.
+        /// The log, read from its start after the run. None if that failed, or was not asked for.
         pub log: Option<Findings>,
     }
 
@@ -249,7 +251,8 @@ sections! {
         /// The same, while the audit read the log back.
         pub read_back_counters: BTreeMap<String, u64>,
         pub sessions_expired: u64,
-        /// Of all brokers together, while measuring. This and the next two are known only for a local cluster.
+        /// Of all brokers together, while measuring. This and the next two are known only for a local cluster,
+        /// or with `--broker-pid`.
         pub cpu_s: Option<f64>,
         /// For each GB of acknowledged values.
         pub cpu_s_per_gb: Option<f64>,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Document, FaultReport, Findings, Percentiles, Report};
 use crate::units::show_bytes;
-use crate::workload::{Keys, name_of};
+use crate::workload::{Driver, Keys, name_of};
 
 impl Report {
     pub fn summary(&self) -> Document {
@@ -53,10 +53,12 @@ impl Report {
         let settings: String = load.topic_settings.iter().map(|(key, value)| format!(", {key}={value}")).collect();
         let (partitions, replicas) = (counted(load.partitions, "partition"), load.replicas.unwrap_or(0).into());
         page.fact("Topics", format!("{} x {partitions}, {}{settings}", load.topics, counted(replicas, "replica")));
+        let settings: String = load.client_settings.iter().map(|(key, value)| format!(", {key}={value}")).collect();
+        let driver = if self.is_native() { String::new() } else { format!(", on librdkafka{settings}") };
         page.fact(
             "Clients",
             format!(
-                "{} (acks={}, compression {}, batch size {}, linger {:?}), {}",
+                "{} (acks={}, compression {}, batch size {}, linger {:?}), {}{driver}",
                 counted(load.producers, "producer"),
                 name_of(&load.acks),
                 name_of(&load.compression),
@@ -69,7 +71,8 @@ impl Report {
         let brokers = counted(cluster.brokers.len(), if cluster.local { "local broker" } else { "broker" });
         let shards = counted(cluster.brokers.iter().map(|broker| usize::from(broker.shards)).sum(), "shard");
         let settings: String = cluster.settings.iter().map(|setting| format!(", {setting}")).collect();
-        page.fact("Cluster", format!("{brokers}, {shards} in all{settings}"));
+        let shards = if self.is_native() { format!(", {shards} in all") } else { String::new() };
+        page.fact("Cluster", format!("{brokers}{shards}{settings}"));
         let disk = host.filesystem.as_ref().map(|disk| format!(", {} on {}", disk.kind, disk.device));
         let (cores, memory) = (counted(host.cores, "core"), show_bytes(host.memory_bytes));
         page.fact(
@@ -78,30 +81,42 @@ impl Report {
         );
     }
 
+    /// If not, nothing is known of shards and of the brokers' counters.
+    fn is_native(&self) -> bool {
+        self.workload.driver == Driver::Native
+    }
+
     pub(crate) fn describe_load(&self, page: &mut Document) {
         let Self { throughput: rates, records, consumer_lag: lag, brokers, generator, .. } = self;
-        page.heading(format!(
-            "{:.0} records/s, {:.1} MB/s ({:.1} MB/s stored by all replicas)",
-            rates.records_per_s, rates.mb_per_s, rates.stored_mb_per_s
-        ));
+        let stored = self.is_native().then(|| format!(" ({:.1} MB/s stored by all replicas)", rates.stored_mb_per_s));
+        let stored = stored.unwrap_or_default();
+        page.heading(format!("{:.0} records/s, {:.1} MB/s{stored}", rates.records_per_s, rates.mb_per_s));
         let (acked, failed, unsent) = (records.acked, records.failed, records.unsent);
         page.fact("Records", format!("{acked} acknowledged, {failed} failed, {unsent} unsent"));
         if self.workload.subscriptions > 0 {
             let drained = lag.backlog_drain_s.map(|seconds| format!("; backlog drained in {seconds:.1} s"));
+            let meanwhile =
+                lag.backlog_ack_ms.map(|ack| format!(", with a p99 acknowledgement of {} ms", figure(ack.p99)));
+            let drained = drained.map(|drained| drained + &meanwhile.unwrap_or_default());
             let behind = format!("at most {} records behind, {} at the end", lag.max_records, lag.final_records);
             page.fact(
                 "Consumers",
                 format!("{:.1} MB/s, {behind}{}", rates.consumed_mb_per_s, drained.unwrap_or_default()),
             );
         }
-        page.fact("Fetched", paths(&brokers.counters, "fetch"));
-        page.fact("Replicated", paths(&brokers.counters, "replicate"));
-        page.fact("Read back", paths(&brokers.read_back_counters, "fetch"));
-        let mut cost = format!("{} expired", counted(brokers.sessions_expired as usize, "session"));
-        if let (Some(per_gb), Some(memory)) = (brokers.cpu_s_per_gb, brokers.peak_memory_bytes) {
-            cost += &format!(", {per_gb:.2} CPU-s per GB, {} peak memory in the largest", show_bytes(memory));
+        let mut cost = Vec::new();
+        if self.is_native() {
+            page.fact("Fetched", paths(&brokers.counters, "fetch"));
+            page.fact("Replicated", paths(&brokers.counters, "replicate"));
+            page.fact("Read back", paths(&brokers.read_back_counters, "fetch"));
+            cost.push(format!("{} expired", counted(brokers.sessions_expired as usize, "session")));
         }
-        page.fact("Brokers", cost);
+        if let (Some(per_gb), Some(memory)) = (brokers.cpu_s_per_gb, brokers.peak_memory_bytes) {
+            cost.push(format!("{per_gb:.2} CPU-s per GB, {} peak memory in the largest", show_bytes(memory)));
+        }
+        if !cost.is_empty() {
+            page.fact("Brokers", cost.join(", "));
+        }
         let (memory, delay) = (show_bytes(generator.peak_memory_bytes), figure(generator.send_delay_ms.p99));
         page.fact(
             "Generator",

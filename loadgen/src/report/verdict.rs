@@ -16,7 +16,7 @@ impl Report {
         self.records = Records { lost, duplicated, reordered, ..self.records };
         self.audit.passed = is_clean
             && self.records.acked > 0
-            && self.audit.log.is_some()
+            && self.audit.log.is_some() == self.workload.read_back
             && self.audit.live.is_some() == (self.workload.subscriptions > 0);
         if !is_clean {
             self.fail(Outcome::AuditFailed, "what was read is not what was acknowledged".to_owned());

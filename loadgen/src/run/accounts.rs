@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use millrace_client::{Admin, BrokerId, Endpoint};
+use millrace_client::{BrokerId, Endpoint};
 use millrace_wire::Incarnation;
 use millrace_wire::client::Counter;
 
 use super::testbed::Testbed;
+use crate::driver::Admin;
 use crate::host;
 
 /// Keeps the last figures of each process, so they must be refreshed before one is killed.
@@ -22,7 +23,7 @@ pub(super) struct Accounts {
 #[derive(Clone, Default)]
 pub(super) struct Totals {
     counters: BTreeMap<String, u64>,
-    /// None unless the brokers are local.
+    /// None unless the brokers' processes are known.
     pub cpu: Option<Duration>,
     pub peak_memory_bytes: Option<u64>,
 }
@@ -42,6 +43,7 @@ impl Accounts {
     pub async fn refresh(&self, admin: &Admin, testbed: &Testbed) -> Totals {
         for (id, endpoint) in &self.brokers {
             if !testbed.wounded().contains(id)
+                && let Some(admin) = admin.native()
                 && let Ok(status) = admin.broker_status(endpoint, false).await
             {
                 self.counters.borrow_mut().insert((status.broker, status.incarnation), status.counters);

@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use millrace_client::Producer;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::consume::{Ends, consume};
 use super::load::Load;
-use super::produce::{self, produce};
+use super::produce::Connected;
 use super::workers::Workers;
 use crate::audit::{self, Ledger, Reader, Reading, Source};
 use crate::report::Findings;
@@ -35,9 +34,9 @@ impl Clients {
         let consumer_count = workload.subscriptions * workload.consumers;
         let (sending, reading) =
             (Workers::new("producer", workload.producers)?, Workers::new("consumer", consumer_count)?);
-        let mut producers = Vec::<Producer>::new();
+        let mut producers = Vec::new();
         for id in 0..workload.producers {
-            let connecting = produce::connect(source.brokers.clone(), workload.clone(), source.topics.clone());
+            let connecting = Connected::new(source.brokers.clone(), workload.clone(), source.topics.clone());
             producers.push(sending.of(id).spawn(connecting).await??);
         }
         let mut readers = Vec::new();
@@ -51,7 +50,7 @@ impl Clients {
             load.keep_time(rate.get());
         }
         let ends = watch::Sender::default();
-        let start_producer = |(id, producer)| sending.of(id).spawn(produce(producer, id, load.clone()));
+        let start_producer = |(id, producer): (_, Connected)| sending.of(id).spawn(producer.produce(id, load.clone()));
         let producers = producers.into_iter().enumerate().map(start_producer).collect();
         let start_consumer = |(id, reader)| reading.of(id).spawn(consume(reader, load.clone(), ends.subscribe()));
         let consumers = readers.into_iter().enumerate().map(start_consumer).collect();

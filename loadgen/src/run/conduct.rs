@@ -18,7 +18,7 @@ use super::recorder::{Recorder, percentile_curve};
 use super::stage::Stage;
 use super::testbed::Testbed;
 use super::topics::Topics;
-use super::{Plan, Progress, faults, intervals};
+use super::{Plan, Progress, backlog, faults, intervals};
 use crate::audit::{self, Ledger, Source};
 use crate::host;
 use crate::payload::Payloads;
@@ -51,9 +51,7 @@ pub(super) async fn conduct(
     let accounts = Accounts::new(view.brokers.into_iter().map(|broker| (broker.id, broker.endpoint)).collect());
     let origin = Mark { at: 0, counts: Counts::default(), brokers: accounts.refresh(&topics.admin, &testbed).await };
 
-    let (brokers, Workload { partitions, producers, .. }) = (testbed.brokers.clone(), &workload);
-    let source =
-        Source { brokers, topics: topics.names.clone(), partitions: *partitions, producers: *producers, payloads };
+    let source = Source::new(testbed.brokers.clone(), &workload, topics.names.clone(), payloads);
     let own_cpu = host::cpu_time("self").unwrap_or_default();
     let mut clients = Clients::start(source, &workload).await?;
     report.started_unix_ms = clients.load.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
@@ -149,7 +147,10 @@ async fn apply_load(
     let guard =
         Guard { free_at_start: disk.as_ref().map_or(u64::MAX, |it| it.free_bytes), limit: plan.options.max_disk };
     let watch = async {
-        let limits = zip(stage.guard_disk(guard, disk.map(|disk| disk.path)), stage.see_backlog_through());
+        let limits = zip(
+            stage.guard_disk(guard, disk.map(|disk| disk.path)),
+            backlog::see_through(stage, plan.options.backlog_cmd.as_deref()),
+        );
         zip(zip(stage.keep_timeline(), stage.broker_death()), limits).await;
         unreachable!("the timeline never ends")
     };
@@ -195,12 +196,12 @@ async fn run_audit(
     stage.report.borrow_mut().generator.cpu_s = own_cpu.as_secs_f64();
 
     let (ends, live) = live?;
-    let log = clients.read_back(&ends, ledgers).await;
+    let log = if stage.load.workload.read_back { Some(clients.read_back(&ends, ledgers).await) } else { None };
     let read_back_counters = stage.totals().await.counters_since(&loaded);
     let mut report = stage.report.borrow_mut();
     report.brokers.read_back_counters = read_back_counters;
     report.audit.live = live.as_ref().ok().cloned().flatten();
-    report.audit.log = Some(log?);
+    report.audit.log = log.transpose()?;
     live.map(drop)
 }
 

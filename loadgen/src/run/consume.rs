@@ -25,7 +25,7 @@ pub(super) async fn consume(
         tally.counts.passed += handful.passed;
     };
     let follow = async {
-        while !load.is_backlog_written(load.counts()) {
+        while load.are_consumers_held() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         loop {

@@ -54,6 +54,10 @@ pub(super) fn complete(report: &mut FaultReport, outage: &Outage) {
     report.anatomy.first_ack_ms = first_ack_ms;
 }
 
+fn epochs(view: &MetadataResponse) -> i64 {
+    partitions(view).map(|it| i64::from(it.partition_epoch.0)).sum()
+}
+
 struct Episode<'a> {
     stage: &'a Stage,
     fault: Fault,
@@ -89,8 +93,8 @@ impl Episode<'_> {
         let clock = || (load.meter.now() - from) as f64 / 1e3;
         let mut anatomy = Anatomy::default();
         let observation = async {
-            if let Some(witness) = witness {
-                witness.observe(&stage.topics.admin, &mut anatomy, clock).await;
+            if let Some((witness, admin)) = witness.zip(stage.topics.admin.native()) {
+                witness.observe(admin, &mut anatomy, clock).await;
             }
             pending().await
         };
@@ -115,12 +119,19 @@ impl Episode<'_> {
     async fn aim(&mut self, spared: &[BrokerId]) -> Result<(MetadataResponse, Wound, Option<Witness>)> {
         let Stage { topics, testbed, .. } = self.stage;
         let _turn = self.stage.aiming.lock().await;
-        let (view, raft_leader) = (topics.view().await?, topics.admin.quorum_status().await?.leader);
+        let view = topics.view().await?;
+        let raft_leader = match topics.admin.native() {
+            Some(admin) => admin.quorum_status().await?.leader,
+            None => BrokerId::NONE,
+        };
         let (kind, wounded) = (self.fault.kind, testbed.wounded());
         let victim = victim::choose(kind.target(), &view, raft_leader, &[&wounded, spared].concat());
         let victim = victim.context("it hit nothing, because no unharmed broker had that role")?;
         let wound = Wound { kind, broker: BrokerId(victim.broker), endpoint: victim.address.parse()? };
-        let witness = Witness::call(&topics.admin, &view, wound.broker, &wounded).await?;
+        let witness = match topics.admin.native() {
+            Some(admin) => Witness::call(admin, &view, wound.broker, &wounded).await?,
+            None => None,
+        };
         // Last, since whatever the victim counts after this dies with it.
         self.stage.totals().await;
         self.report.victim = Some(victim);
@@ -136,8 +147,11 @@ impl Episode<'_> {
         let mut was_felt = testbed.is_local();
         let probe = async {
             while !was_felt {
-                let answer = timeout(PROBE_LIMIT, topics.admin.broker_status(&wound.endpoint, false)).await;
-                was_felt = !matches!(answer, Ok(Ok(_)));
+                was_felt = timeout(PROBE_LIMIT, topics.admin.is_answering(&wound.endpoint)).await != Ok(true);
+                sleep(PROBE_LIMIT / 10).await;
+            }
+            // The Kafka driver knows only of the changes that it has seen, and the victim may be back soon.
+            while topics.admin.native().is_none() && !topics.view().await.is_ok_and(|now| epochs(&now) > epochs(view)) {
                 sleep(PROBE_LIMIT / 10).await;
             }
             pending().await
@@ -150,7 +164,6 @@ impl Episode<'_> {
         self.report.anatomy.healed_ms = Some(clock());
 
         // After a quick restart, a view from before the failover would look whole too.
-        let epochs = |view: &MetadataResponse| partitions(view).map(|it| i64::from(it.partition_epoch.0)).sum::<i64>();
         let must_change =
             was_felt && wound.kind.ends_broker() && partitions(view).any(|it| it.isr.contains(&wound.broker));
         let is_back = async |now: &MetadataResponse| {

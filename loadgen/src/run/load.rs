@@ -26,6 +26,8 @@ pub(super) struct Load {
     pub beat: Notify,
     end: AtomicU64,
     is_halted: AtomicBool,
+    /// Consumers wait while a backlog is written.
+    is_held: AtomicBool,
 }
 
 impl Load {
@@ -33,7 +35,8 @@ impl Load {
     pub fn begin(workload: Workload, topics: Vec<String>, payloads: Arc<Payloads>) -> Arc<Self> {
         let end = if workload.backlog_bytes > 0 { Micros::MAX } else { micros(workload.warmup + workload.duration) };
         let (meter, started, beat) = (Meter::new(workload.warmup), SystemTime::now(), Notify::new());
-        Arc::new(Self { workload, topics, payloads, meter, started, beat, end: end.into(), is_halted: false.into() })
+        let (end, is_halted, is_held) = (end.into(), false.into(), (workload.backlog_bytes > 0).into());
+        Arc::new(Self { workload, topics, payloads, meter, started, beat, end, is_halted, is_held })
     }
 
     /// No record is due from this time on. With a backlog it is not known at first.
@@ -63,8 +66,12 @@ impl Load {
         self.meter.tally().counts
     }
 
-    pub fn is_backlog_written(&self, counts: Counts) -> bool {
-        counts.acked * self.workload.size as u64 >= self.workload.backlog_bytes
+    pub fn are_consumers_held(&self) -> bool {
+        self.is_held.load(Ordering::Acquire)
+    }
+
+    pub fn release_consumers(&self) {
+        self.is_held.store(false, Ordering::Release);
     }
 
     /// Rings `beat` from a thread of its own. tokio's timers would add a millisecond or two to every latency.

@@ -5,6 +5,7 @@
 
 mod accounts;
 mod anatomy;
+mod backlog;
 mod clients;
 mod conduct;
 mod consume;
@@ -35,7 +36,7 @@ use tokio::task::LocalSet;
 use crate::payload::Payloads;
 use crate::report::Report;
 use crate::workload::Workload;
-use crate::{Interrupt, units};
+use crate::{Interrupt, host, units};
 pub(crate) use progress::Progress;
 use testbed::Testbed;
 use topics::Topics;
@@ -69,6 +70,14 @@ pub struct Options {
     /// or a restart can do without it
     #[arg(long, value_name = "COMMAND", conflicts_with = "local", requires = "fault_cmd")]
     heal_cmd: Option<String>,
+
+    /// With -b, a broker's process on this machine, whose CPU time and memory are to be reported. May be repeated
+    #[arg(long = "broker-pid", value_name = "PID", conflicts_with = "local")]
+    broker_pids: Vec<u32>,
+
+    /// A shell command to run once the backlog is written and before the consumers start, as to empty the page cache
+    #[arg(long, value_name = "COMMAND")]
+    backlog_cmd: Option<String>,
 
     /// Stop before all replicas together hold this much. A local run also stops before half of the free space
     #[arg(long, value_parser = units::bytes, value_name = "BYTES")]
@@ -104,7 +113,7 @@ pub(crate) async fn run(plan: Plan<'_>, interrupt: &mut Interrupt) -> Result<Rep
 
     options.local.inspect(|brokers| plan.progress.event(format_args!("starting a cluster of {brokers}")));
     let testbed = Rc::new(unless(interrupt, Testbed::open(options, &name, &names)).await?);
-    let topics = Rc::new(unless(interrupt, Topics::connect(&testbed.brokers, names)).await?);
+    let topics = Rc::new(unless(interrupt, Topics::connect(&testbed.brokers, workload, names)).await?);
     let tasks = LocalSet::new();
     let conducting = tasks.run_until(conduct::conduct(plan, payloads, testbed.clone(), topics.clone()));
     let outcome = unless(interrupt, conducting).await;
@@ -136,6 +145,10 @@ fn check_means(options: &Options, workload: &Workload) -> Result<()> {
             (true, true) => bail!("--fault-cmd needs a time to run at, such as --fault kill-leader@8s"),
             _ => {}
         }
+    }
+    ensure!(options.backlog_cmd.is_none() || workload.backlog_bytes > 0, "--backlog-cmd needs a --backlog");
+    for pid in &options.broker_pids {
+        ensure!(host::cpu_time(&pid.to_string()).is_some(), "--broker-pid: there is no process {pid} on this machine");
     }
     for fault in &workload.faults {
         ensure!(!fault.kind.is_cut() || options.local.is_none(), "{} needs -b and a --fault-cmd", fault.kind);

@@ -1,65 +1,65 @@
 //! One producer: sends on schedule whatever the cluster does, and accounts for every record.
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
-use millrace_client::{self as client, ClientConfig, Delivery, Producer, ProducerConfig, Record, SendError};
+use millrace_client::{ClientConfig, Offset, SendError};
 
 use super::load::Load;
 use super::meter::{Micros, Pulse, Tally};
 use super::schedule::{Route, Router, Schedule};
 use crate::audit::Ledger;
+#[cfg(feature = "kafka-driver")]
+use crate::driver::kafka;
+use crate::driver::{Outgoing, Producer, Sent, native};
 use crate::payload::Stamp;
-use crate::workload::{Acks, Compression, Rate, Workload};
+use crate::workload::{Rate, Workload};
 
 /// At `--rate max`, producers wait while consumers are further behind, so the rate found is one that can last.
 const MAX_LAG_BYTES: u64 = 32 << 20;
-/// Shared by all producers.
-const MEMORY_BYTES: usize = 64 << 20;
+/// The most outcomes between two looks at the clock.
+const OUTCOMES_PER_LOOK: u32 = 64;
 
-pub(super) async fn connect(brokers: ClientConfig, workload: Workload, topics: Vec<String>) -> Result<Producer> {
-    let config = ProducerConfig {
-        acks: match workload.acks {
-            Acks::None => client::Acks::None,
-            Acks::Leader => client::Acks::Leader,
-            Acks::All => client::Acks::All,
-        },
-        compression: match workload.compression {
-            Compression::None => client::Compression::None,
-            Compression::Gzip => client::Compression::Gzip,
-            Compression::Snappy => client::Compression::Snappy,
-            Compression::Lz4 => client::Compression::Lz4,
-            Compression::Zstd => client::Compression::Zstd,
-        },
-        linger: workload.linger,
-        batch_bytes: workload.batch_bytes,
-        memory_bytes: (MEMORY_BYTES / workload.producers).max(4 * workload.batch_bytes.max(workload.size)),
-        delivery_timeout: workload.delivery_timeout,
-        create_topics: false,
-        ..ProducerConfig::default()
-    };
-    let producer = Producer::connect(&brokers, config).await?;
-    for topic in &topics {
-        producer.partitions(topic).await?;
-    }
-    Ok(producer)
+pub(super) enum Connected {
+    Native(native::Producer),
+    #[cfg(feature = "kafka-driver")]
+    Kafka(kafka::Producer),
 }
 
-pub(super) async fn produce(producer: Producer, id: usize, load: Arc<Load>) -> Ledger {
+impl Connected {
+    pub async fn new(brokers: ClientConfig, workload: Workload, topics: Vec<String>) -> Result<Self> {
+        #[cfg(feature = "kafka-driver")]
+        if workload.driver == crate::workload::Driver::Kafka {
+            return kafka::Producer::connect(brokers, workload, topics).await.map(Self::Kafka);
+        }
+        native::Producer::connect(brokers, workload, topics).await.map(Self::Native)
+    }
+
+    pub async fn produce(self, id: usize, load: Arc<Load>) -> Ledger {
+        let ledger = match &self {
+            Self::Native(producer) => produce(producer, id, &load).await,
+            #[cfg(feature = "kafka-driver")]
+            Self::Kafka(producer) => produce(producer, id, &load).await,
+        };
+        // librdkafka waits for its threads, which would hold up the other producers on this one.
+        tokio::task::spawn_blocking(move || drop(self));
+        ledger
+    }
+}
+
+async fn produce(producer: &impl Producer, id: usize, load: &Load) -> Ledger {
     let Workload { keys, topics, partitions, producers, rate, .. } = load.workload;
     let mut sender = Sender {
-        producer: &producer,
         id: id as u16,
         router: Router::new(keys, topics, partitions, id),
         value: Vec::new(),
         started_ms: load.started.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64),
         sent: 0,
-        flight: Flight::new(&load),
+        flight: Flight::new(producer, load),
     };
     // Polled first: a sender that is never idle uses up the task's budget, and then no timer of the task fires.
     let grace_is_over = async {
@@ -72,7 +72,7 @@ pub(super) async fn produce(producer: Producer, id: usize, load: Arc<Load>) -> L
         Rate::PerSecond(rate) => {
             let schedule = Schedule { rate: rate.get(), producer: id as u64, producers: producers as u64 };
             futures_lite::future::or(grace_is_over, sender.on_schedule(schedule)).await;
-            give_up(schedule, sender.sent, &load);
+            give_up(schedule, sender.sent, load);
         }
     }
     sender.flight.land().await
@@ -89,19 +89,22 @@ fn give_up(schedule: Schedule, sent: u64, load: &Load) {
     }
 }
 
-struct Sender<'a> {
-    producer: &'a Producer,
+struct Sender<'a, P: Producer> {
     id: u16,
     router: Router,
     value: Vec<u8>,
     started_ms: i64,
     sent: u64,
-    flight: Flight<'a>,
+    flight: Flight<'a, P>,
 }
 
-impl Sender<'_> {
+impl<P: Producer> Sender<'_, P> {
     async fn on_schedule(&mut self, schedule: Schedule) {
         let load = self.flight.load;
+        if load.workload.prefill {
+            self.prefill().await;
+            self.sent = schedule.due_before(load.meter.now());
+        }
         let (mut now, mut has_waited) = (0, false);
         loop {
             let due = schedule.due(self.sent);
@@ -124,12 +127,23 @@ impl Sender<'_> {
         }
     }
 
+    /// Writes its share of the backlog, and waits for the consumers to start.
+    async fn prefill(&mut self) {
+        let load = self.flight.load;
+        let share = load.workload.backlog_records().div_ceil(load.workload.producers as u64);
+        while self.sent < share && !load.has_ended() {
+            self.send(load.meter.now()).await;
+        }
+        while load.are_consumers_held() && !load.has_ended() {
+            self.flight.collecting(tokio::time::sleep(Duration::from_millis(1))).await;
+        }
+    }
+
     async fn flat_out(&mut self) {
         let load = self.flight.load;
         let Workload { size, subscriptions, .. } = load.workload;
         while !load.has_ended() {
-            let counts = load.counts();
-            if counts.lag(subscriptions) * size as u64 > MAX_LAG_BYTES && load.is_backlog_written(counts) {
+            if load.counts().lag(subscriptions) * size as u64 > MAX_LAG_BYTES {
                 self.flight.collecting(tokio::time::sleep(Duration::from_millis(1))).await;
                 continue;
             }
@@ -143,65 +157,71 @@ impl Sender<'_> {
         let load = self.flight.load;
         let Route { topic, index, key } = self.router.next();
         let partition = topic * load.workload.partitions + index;
-        let sequence = self.flight.ledger.next_sequence(partition);
+        let sequence = self.flight.books.ledger.next_sequence(partition);
         load.payloads.write(partition, Stamp { producer: self.id, sequence, due_us: due }, &mut self.value);
-        let record = Record::to(&load.topics[topic]).partition(index as i32).value(&self.value);
-        let record = Record { key: key.as_ref().map(|key| &key[..]), ..record };
-        let sending = self.producer.send(record.timestamp(self.started_ms + (due / 1000) as i64));
+        let (key, timestamp_ms) = (key.as_ref().map(|key| &key[..]), self.started_ms + (due / 1000) as i64);
+        let producer = self.flight.producer;
+        let sending = producer.send(Outgoing { topic, index, key, value: &self.value, timestamp_ms });
         let queued = self.flight.collecting(sending).await;
         self.sent += 1;
-        self.flight.add(partition, sequence, due, queued);
+        self.flight.add(Sent { partition, sequence, due_us: due }, queued);
     }
 }
 
-/// The records that have no outcome yet. A partition's are answered in order, so only its oldest is watched.
-struct Flight<'a> {
+/// The records that have no outcome yet.
+struct Flight<'a, P: Producer> {
+    producer: &'a P,
     load: &'a Load,
-    lanes: Vec<Lane>,
-    /// The lanes that are not empty.
-    busy: Vec<usize>,
+    unanswered: P::Unanswered,
     /// Sent, and not yet in the tally.
     uncounted: u64,
+    books: Books,
+}
+
+/// What has become of one producer's records.
+struct Books {
     ledger: Ledger,
+    /// By partition.
+    pulses: Vec<Pulse>,
+    open: u64,
 }
 
-#[derive(Default)]
-struct Lane {
-    waiting: VecDeque<Waiting>,
-    /// The oldest record has this task's waker.
-    is_watched: bool,
-    pulse: Pulse,
-}
-
-struct Waiting {
-    delivery: Delivery,
-    sequence: u64,
-    due: Micros,
-}
-
-impl<'a> Flight<'a> {
-    fn new(load: &'a Load) -> Self {
-        let partitions = load.workload.all_partitions();
-        let lanes = std::iter::repeat_with(Lane::default).take(partitions).collect();
-        Self { load, lanes, busy: Vec::new(), uncounted: 0, ledger: Ledger::new(partitions) }
-    }
-
-    fn add(&mut self, partition: usize, sequence: u64, due: Micros, queued: Result<Delivery, SendError>) {
-        self.uncounted += 1;
-        let lane = &mut self.lanes[partition];
-        match queued {
-            Ok(delivery) => {
-                if lane.waiting.is_empty() {
-                    self.busy.push(partition);
-                }
-                lane.waiting.push_back(Waiting { delivery, sequence, due });
+impl Books {
+    fn close(&mut self, sent: Sent, outcome: Result<Offset, SendError>, now: Micros, tally: &mut Tally) {
+        let Sent { partition, sequence, due_us: due } = sent;
+        self.open -= 1;
+        self.pulses[partition].answered(due);
+        tally.answered(due, now, 1);
+        match outcome {
+            Ok(offset) => {
+                self.ledger.acknowledged(partition, sequence, offset);
+                self.pulses[partition].acknowledged(due, now, &mut tally.outages);
+                tally.counts.acked += 1;
             }
             Err(error) => {
-                let mut tally = self.load.meter.tally();
-                tally.answered(due, self.load.meter.now(), 1);
-                lane.pulse.answered(due);
-                count_failure(&mut self.ledger, &mut tally, partition, sequence, &error);
+                tally.counts.failed += 1;
+                tally.first_failure.get_or_insert_with(|| error.to_string());
+                if let SendError::NotWritten(_) = error {
+                    self.ledger.not_written(partition, sequence);
+                }
             }
+        }
+    }
+}
+
+impl<'a, P: Producer> Flight<'a, P> {
+    fn new(producer: &'a P, load: &'a Load) -> Self {
+        let partitions = load.workload.all_partitions();
+        let books = Books { ledger: Ledger::new(partitions), pulses: vec![Pulse::default(); partitions], open: 0 };
+        Self { producer, load, unanswered: Default::default(), uncounted: 0, books }
+    }
+
+    fn add(&mut self, sent: Sent, queued: Result<P::Ticket, SendError>) {
+        self.uncounted += 1;
+        self.books.open += 1;
+        match queued {
+            Ok(ticket) => P::expect(&mut self.unanswered, sent, ticket),
+            Err(error) => self.books.close(sent, Err(error), self.load.meter.now(), &mut self.load.meter.tally()),
         }
     }
 
@@ -219,38 +239,17 @@ impl<'a> Flight<'a> {
     }
 
     fn collect(&mut self, context: &mut Context<'_>) {
-        let Self { load, lanes, busy, uncounted, ledger } = self;
+        let Self { producer, load, unanswered, uncounted, books } = self;
         let mut tally = load.meter.tally();
-        let now = load.meter.now();
+        let (mut now, mut count) = (0, 0_u32);
         tally.counts.sent += std::mem::take(uncounted);
-        busy.retain(|&partition| {
-            let lane = &mut lanes[partition];
-            let mut last_acked = None;
-            while let Some(oldest) = lane.waiting.front_mut() {
-                let outcome = match oldest.delivery.outcome() {
-                    Some(outcome) => outcome,
-                    None if std::mem::replace(&mut lane.is_watched, true) => break,
-                    None => match Pin::new(&mut oldest.delivery).poll(context) {
-                        Poll::Ready(outcome) => outcome,
-                        Poll::Pending => break,
-                    },
-                };
-                let Waiting { sequence, due, .. } = *oldest;
-                lane.waiting.pop_front();
-                lane.is_watched = false;
-                lane.pulse.answered(due);
-                tally.answered(due, now, 1);
-                match outcome {
-                    Ok(delivered) => {
-                        ledger.acknowledged(partition, sequence, delivered.offset);
-                        tally.counts.acked += 1;
-                        last_acked = Some(due);
-                    }
-                    Err(error) => count_failure(ledger, &mut tally, partition, sequence, &error),
-                }
+        producer.collect(unanswered, context, |sent, outcome| {
+            // Outcomes may go on arriving while these are taken.
+            if count.is_multiple_of(OUTCOMES_PER_LOOK) {
+                now = load.meter.now();
             }
-            last_acked.inspect(|&due| lane.pulse.acknowledged(due, now, &mut tally.outages));
-            !lane.waiting.is_empty()
+            count += 1;
+            books.close(sent, outcome, now, &mut tally);
         });
     }
 
@@ -258,19 +257,11 @@ impl<'a> Flight<'a> {
     async fn land(mut self) -> Ledger {
         poll_fn(|context| {
             self.collect(context);
-            if self.busy.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+            if self.books.open == 0 { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
         let (now, mut tally) = (self.load.meter.now(), self.load.meter.tally());
-        self.lanes.iter_mut().for_each(|lane| lane.pulse.end_stall(now, &mut tally.outages));
-        self.ledger
-    }
-}
-
-fn count_failure(ledger: &mut Ledger, tally: &mut Tally, partition: usize, sequence: u64, error: &SendError) {
-    tally.counts.failed += 1;
-    tally.first_failure.get_or_insert_with(|| error.to_string());
-    if let SendError::NotWritten(_) = error {
-        ledger.not_written(partition, sequence);
+        self.books.pulses.iter_mut().for_each(|pulse| pulse.end_stall(now, &mut tally.outages));
+        self.books.ledger
     }
 }

@@ -11,7 +11,7 @@ use millrace_client::BrokerId;
 use super::accounts::{Accounts, Totals};
 use super::disk::Guard;
 use super::load::Load;
-use super::meter::{Counts, Histograms, Micros, micros};
+use super::meter::{Counts, Histograms, Micros};
 use super::progress::Progress;
 use super::recorder::{Recorder, Sample, WindowId};
 use super::testbed::Testbed;
@@ -20,7 +20,7 @@ use crate::host;
 use crate::report::{Outcome, Report};
 use crate::workload::{Rate, Workload};
 
-const LOOK: Micros = 100_000;
+pub(super) const LOOK: Micros = 100_000;
 /// At `--rate max`, how long the load runs before its rate is taken for a forecast.
 const FORECAST_AT: Micros = 2_000_000;
 /// A record's lengths, deltas and key.
@@ -94,7 +94,7 @@ impl Stage {
         }
     }
 
-    fn stop(&self, reason: String) {
+    pub fn stop(&self, reason: String) {
         if !self.load.has_ended() {
             self.progress.event(format_args!("stopping early: {reason}"));
             self.report.borrow_mut().stopped_early = Some(reason);
@@ -141,30 +141,6 @@ impl Stage {
             }
             // Often at first, when empty queues take records much faster than the measured rate.
             self.load.meter.sleep_until(now + (now / 4).clamp(1000, LOOK)).await;
-        }
-    }
-
-    /// Ends the load once its time is up and the consumers have worked off the backlog.
-    pub async fn see_backlog_through(&self) {
-        let (load, meter) = (&self.load, &self.load.meter);
-        let Workload { subscriptions, backlog_bytes, warmup, duration, .. } = load.workload;
-        let planned_end = micros(warmup + duration);
-        let allowed = load.workload.backlog_allowance();
-        let (mut written_at, mut earlier) = (None, Counts::default());
-        while backlog_bytes > 0 && !load.has_ended() {
-            self.sleep_within_load(meter.now() + LOOK).await;
-            let (now, counts) = (meter.now(), load.counts());
-            let just_written = counts.acked - std::mem::replace(&mut earlier, counts).acked;
-            match written_at {
-                None if load.is_backlog_written(counts) => written_at = Some(now),
-                None if now > planned_end && counts.failed > 0 => self.stop("the backlog could not be written".into()),
-                Some(since) if counts.lag(subscriptions) <= allowed + just_written => {
-                    self.report.borrow_mut().consumer_lag.backlog_drain_s = Some((now - since) as f64 / 1e6);
-                    return load.end_by(now.max(planned_end));
-                }
-                Some(since) if now > planned_end + 10 * since => self.stop("the consumers did not catch up".into()),
-                _ => {}
-            }
         }
     }
 }

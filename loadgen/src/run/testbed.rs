@@ -36,6 +36,7 @@ enum Means {
         fault: Option<String>,
         heal: Option<String>,
         topics: String,
+        pids: Vec<u32>,
     },
 }
 
@@ -59,7 +60,7 @@ impl Testbed {
                 let (fault, heal) = (options.fault_cmd.clone(), options.heal_cmd.clone());
                 (
                     brokers.clone().context("give --local or -b")?,
-                    Means::Commands { fault, heal, topics: topics.join(",") },
+                    Means::Commands { fault, heal, topics: topics.join(","), pids: options.broker_pids.clone() },
                 )
             }
         };
@@ -76,10 +77,12 @@ impl Testbed {
         host::filesystem(&scratch.path).map(Some)
     }
 
-    /// Of a local cluster.
+    /// Of a local cluster, or those that the user named.
     pub fn pids(&self) -> Vec<u32> {
-        let Means::Signals { cluster, .. } = &self.means else { return Vec::new() };
-        cluster.borrow_mut().brokers().iter().filter_map(|broker| broker.pid()).collect()
+        match &self.means {
+            Means::Signals { cluster, .. } => cluster.borrow_mut().brokers().iter().filter_map(|it| it.pid()).collect(),
+            Means::Commands { pids, .. } => pids.clone(),
+        }
     }
 
     /// Fails if a local broker has ended without being killed.
@@ -168,20 +171,30 @@ async fn stop(cluster: &RefCell<Cluster>, id: BrokerId) -> Result<()> {
     Ok(())
 }
 
-/// What the cluster told us reaches the command only through its environment, so it cannot become shell code.
 async fn run(option: &str, script: Option<&str>, wound: &Wound, topics: &str) -> Result<()> {
-    let Some(script) = script else { return Ok(()) };
-    let mut command = tokio::process::Command::new("sh");
-    command.args(["-c", script]).stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true).envs([
+    let environment = [
         ("MILLRACE_FAULT", wound.kind.to_string()),
         ("MILLRACE_VICTIM_ID", wound.broker.to_string()),
         ("MILLRACE_VICTIM_HOST", wound.endpoint.host.clone()),
         ("MILLRACE_VICTIM_PORT", wound.endpoint.port.to_string()),
         ("MILLRACE_TOPICS", topics.to_owned()),
-    ]);
+    ];
+    shell(option, &format!("broker {}", wound.broker), script, environment).await
+}
+
+/// What the cluster told us reaches the command only through its environment, so it cannot become shell code.
+pub(super) async fn shell(
+    option: &str,
+    subject: &str,
+    script: Option<&str>,
+    environment: impl IntoIterator<Item = (&'static str, String)>,
+) -> Result<()> {
+    let Some(script) = script else { return Ok(()) };
+    let mut command = tokio::process::Command::new("sh");
+    command.args(["-c", script]).stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true).envs(environment);
     let status = tokio::time::timeout(COMMAND_LIMIT, command.status()).await.ok();
     let status = status.with_context(|| format!("{option} did not finish within {COMMAND_LIMIT:?}"))?;
     let status = status.with_context(|| format!("cannot run {option}"))?;
-    ensure!(status.success(), "{option} failed for broker {} ({status})", wound.broker);
+    ensure!(status.success(), "{option} failed for {subject} ({status})");
     Ok(())
 }

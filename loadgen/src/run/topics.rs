@@ -4,10 +4,11 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use millrace_client::{Admin, BrokerId, ClientConfig, ErrorCode, NewTopic, Offset, Position, Setting};
+use millrace_client::{BrokerId, ClientConfig, ErrorCode, NewTopic, Offset, Setting};
 use millrace_wire::client::{MetadataRequest, MetadataResponse};
 
 use super::victim::partitions;
+use crate::driver::Admin;
 use crate::workload::{Acks, Workload};
 
 /// How long replicas may take to join their ISRs, at the start and after a fault.
@@ -24,8 +25,8 @@ pub(super) struct Topics {
 }
 
 impl Topics {
-    pub async fn connect(brokers: &ClientConfig, names: Vec<String>) -> Result<Self> {
-        Ok(Self { names, admin: Admin::connect(brokers).await?, made: RefCell::default() })
+    pub async fn connect(brokers: &ClientConfig, workload: &Workload, names: Vec<String>) -> Result<Self> {
+        Ok(Self { names, admin: Admin::connect(brokers, workload).await?, made: RefCell::default() })
     }
 
     /// Asks for a short retention unless the workload sets one, and does without it on brokers that have none.
@@ -55,6 +56,8 @@ impl Topics {
             }
         }
         self.wait_until_whole(async |_| true).await?;
+        // Metadata can name a leader that is still opening its logs.
+        self.ends_now().await?;
         Ok(expires || workload.topic_settings.contains_key(RETENTION))
     }
 
@@ -93,8 +96,9 @@ impl Topics {
 
     /// Whether the unharmed brokers all answer, and none knows better. One that has just thawed still shows the past.
     pub async fn is_current(&self, view: &MetadataResponse, wounded: &[BrokerId]) -> bool {
+        let Some(admin) = self.admin.native() else { return true };
         for broker in view.brokers.iter().filter(|broker| !wounded.contains(&broker.id)) {
-            let own = self.admin.ask_broker::<MetadataResponse>(&broker.endpoint, MetadataRequest::default()).await;
+            let own = admin.ask_broker::<MetadataResponse>(&broker.endpoint, MetadataRequest::default()).await;
             if !own.is_ok_and(|own| own.revision <= view.revision) {
                 return false;
             }
@@ -126,7 +130,7 @@ impl Topics {
     pub async fn ends_now(&self) -> Result<Vec<Offset>> {
         let mut ends = Vec::new();
         for name in &self.names {
-            ends.extend(self.admin.list_offsets(name, Position::End).await?);
+            ends.extend(self.admin.ends(name).await?);
         }
         Ok(ends)
     }

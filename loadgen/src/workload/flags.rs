@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Acks, Compression, Fault, Keys, Rate, Workload, file};
+use super::{Acks, Compression, Driver, Fault, Keys, Rate, Workload, file};
 use crate::units::{bytes, duration, fraction};
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -93,6 +93,22 @@ pub struct Flags {
     #[arg(long, value_parser = fraction, value_name = "FRACTION")]
     backlog_drain_ratio: Option<f64>,
 
+    /// Write the backlog as fast as possible, and start --rate only with the consumers
+    #[arg(long)]
+    prefill: bool,
+
+    /// Audit only what the live consumers see, as when retention deletes records during the run
+    #[arg(long)]
+    no_read_back: bool,
+
+    /// The client. kafka needs a program that was built with --features kafka-driver [default: native]
+    #[arg(long)]
+    driver: Option<Driver>,
+
+    /// A setting for librdkafka, such as fetch.wait.max.ms=100. May be repeated
+    #[arg(long = "client-config", short = 'K', value_name = "KEY=VALUE")]
+    client_settings: Vec<String>,
+
     /// [default: all]
     #[arg(long)]
     acks: Option<Acks>,
@@ -126,16 +142,22 @@ impl Flags {
             )*};
         }
         take!(name, rate, duration, warmup, topics, partitions, replicas, producers, subscriptions, consumers, keys);
-        take!(random_ratio, payload_pool, backlog_drain_ratio, acks, compression, linger, delivery_timeout);
+        take!(random_ratio, payload_pool, backlog_drain_ratio, acks, compression, linger, delivery_timeout, driver);
+        (workload.prefill, workload.read_back) = (self.prefill, !self.no_read_back);
         if self.random_ratio.is_some() || self.payload_file.is_some() {
             workload.payload_file.clone_from(&self.payload_file);
         }
         workload.size = self.size.map_or(workload.size, |size| size as usize);
         workload.batch_bytes = self.batch_size.map_or(workload.batch_bytes, |size| size as usize);
         workload.backlog_bytes = self.backlog.unwrap_or(workload.backlog_bytes);
-        for setting in &self.topic_settings {
-            let (key, value) = crate::split_setting(setting)?;
-            workload.topic_settings.insert(key.to_owned(), value.to_owned());
+        for (given, settings) in [
+            (&self.topic_settings, &mut workload.topic_settings),
+            (&self.client_settings, &mut workload.client_settings),
+        ] {
+            for setting in given {
+                let (key, value) = crate::split_setting(setting)?;
+                settings.insert(key.to_owned(), value.to_owned());
+            }
         }
         if !self.faults.is_empty() {
             workload.faults.clone_from(&self.faults);

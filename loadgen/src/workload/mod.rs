@@ -61,6 +61,13 @@ pub struct Workload {
     pub backlog_bytes: u64,
     /// How much of the backlog they must work off.
     pub backlog_drain_ratio: f64,
+    /// The backlog is written as fast as possible, and the schedule starts with the consumers.
+    pub prefill: bool,
+    /// Whether the audit reads the log again after the run.
+    pub read_back: bool,
+    pub driver: Driver,
+    /// For librdkafka.
+    pub client_settings: BTreeMap<String, String>,
     pub acks: Acks,
     pub compression: Compression,
     pub batch_bytes: usize,
@@ -92,6 +99,10 @@ impl Default for Workload {
             duration: Duration::from_secs(20),
             backlog_bytes: 0,
             backlog_drain_ratio: 1.0,
+            prefill: false,
+            read_back: true,
+            driver: Driver::Native,
+            client_settings: BTreeMap::new(),
             acks: Acks::All,
             compression: Compression::None,
             batch_bytes: 512 << 10,
@@ -106,6 +117,10 @@ impl Workload {
     /// The partitions of all topics together.
     pub fn all_partitions(&self) -> usize {
         self.topics.saturating_mul(self.partitions)
+    }
+
+    pub(crate) fn backlog_records(&self) -> u64 {
+        self.backlog_bytes.div_ceil(self.size as u64)
     }
 
     /// How many records of the backlog the consumers may leave unread.
@@ -143,7 +158,14 @@ impl Workload {
             self.backlog_bytes == 0 || self.rate != Rate::Max,
             "a backlog needs a number for --rate: at max, producers wait for the consumers"
         );
+        ensure!(self.backlog_bytes > 0 || !self.prefill, "--prefill needs a --backlog");
+        ensure!(self.read_back || self.subscriptions > 0, "--no-read-back needs a subscription, or nothing is audited");
+        ensure!(self.client_settings.is_empty() || self.driver == Driver::Kafka, "-K needs --driver kafka");
         for fault in &self.faults {
+            ensure!(
+                self.driver == Driver::Native || fault.kind != FaultKind::KillController,
+                "{fault} needs the native driver: Kafka's protocol does not tell clients which broker is the controller"
+            );
             ensure!(
                 fault.at < self.duration,
                 "the fault {fault} would hit nothing: the run ends at {:?}",
@@ -204,6 +226,15 @@ pub enum Keys {
     /// 10,000 keys at random
     #[value(alias = "RANDOM_NANO")]
     Random,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Driver {
+    /// Millrace's own client
+    Native,
+    /// librdkafka, for any cluster that speaks Kafka's protocol
+    Kafka,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]

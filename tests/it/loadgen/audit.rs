@@ -26,7 +26,8 @@ async fn audit_log(cluster: &Cluster, topic: &str, log: &[u64]) -> Findings {
     let mut ledgers = [Ledger::new(1)];
     (0..5).for_each(|sequence| ledgers[0].acknowledged(0, sequence, Offset(sequence as i64)));
     let ends = Admin::connect(&brokers).await.unwrap().list_offsets(topic, Position::End).await.unwrap();
-    let source = Source { brokers, topics: vec![topic.to_owned()], partitions: 1, producers: 1, payloads };
+    let workload = Workload { partitions: 1, ..Workload::default() };
+    let source = Source::new(brokers, &workload, vec![topic.to_owned()], payloads);
     let readings = Reader::connect(source, 0, 1).await.unwrap().finish(&ends, &ledgers, |_| ()).await.unwrap();
     audit::conclude(readings, &ledgers, true)
 }

@@ -39,6 +39,16 @@ fn the_users_commands_get_the_victim_from_the_environment_and_the_topic_is_remov
 }
 
 #[test]
+fn the_named_processes_are_accounted_as_the_brokers() {
+    let (bench, mut cluster) = (Bench::new(), Cluster::start(1, &[]));
+    let pid = cluster.broker(BrokerId(0)).pid().unwrap();
+    spawn(&bench, &cluster, &format!("--duration 200ms --broker-pid {pid}"), &[]).finish().expect(0);
+    let brokers = bench.report().brokers;
+    assert!(brokers.cpu_s_per_gb.is_some() && brokers.peak_memory_bytes > Some(1 << 20));
+    spawn(&bench, &cluster, "--broker-pid 0", &[]).finish().expect_error(1, "no process 0");
+}
+
+#[test]
 fn an_interrupted_run_heals_its_victim_and_removes_its_topic() {
     let (bench, mut cluster) = (Bench::new(), Cluster::start(1, &[]));
     let [freeze, thaw] = ["STOP", "CONT"].map(|signal| signal_command(&mut cluster, signal));

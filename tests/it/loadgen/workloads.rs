@@ -60,6 +60,27 @@ fn a_backlog_is_written_before_it_is_read_and_the_run_waits_for_it() {
     assert!(report.consumer_lag.backlog_drain_s.is_some() && report.latency_ms.end_to_end.max > 900.0);
 }
 
+/// At the given rate, the backlog would take a minute and a half to write.
+#[test]
+fn a_prefilled_backlog_is_read_only_after_the_users_command() {
+    let (bench, _turn) = (Bench::new(), Turn::wait());
+    let load = "--rate 100 --size 1000 --partitions 2 --duration 200ms --backlog 9MB --prefill --json run.json";
+    let run =
+        |command| bench.spawn(&format!("loadgen --local 1 --dir data {load}"), &["--backlog-cmd", command]).finish();
+    run("sleep 1").expect(0);
+    let Report { records, consumer_lag, latency_ms, .. } = bench.report();
+    assert!(records.acked >= 9000 && records.consumed == records.acked && records.unsent == 0);
+    assert!(consumer_lag.backlog_ack_ms.unwrap().count < 9000 && latency_ms.end_to_end.p50 > 1000.0);
+    assert!(run("exit 7").expect(1).stdout.contains("--backlog-cmd failed"));
+}
+
+#[test]
+fn without_a_reading_of_the_log_the_live_consumers_are_the_audit() {
+    let report = Bench::new().local(1, &format!("{LIGHT} --duration 200ms --no-read-back"), 0);
+    assert!(report.audit.passed && report.audit.log.is_none() && report.audit.live.unwrap().read == 100);
+    Bench::new().run("loadgen --local 1 --no-read-back --subscriptions 0").expect_error(1, "nothing is audited");
+}
+
 #[test]
 fn a_sweep_reports_its_steps_and_fails_if_no_rate_will_do() {
     let report = Bench::new().local(1, "--sweep-p99 1us --rate 40 --partitions 1 --duration 200ms", 4);
