@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures the figures of docs/performance.md, and prints them as Markdown.
+"""Measures the figures of docs/performance.md that are of Millrace alone, and prints them as Markdown.
 
 It runs one thing at a time, and nothing else should run meanwhile. It fails if any audit does.
 """
@@ -14,8 +14,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from statistics import median
 from typing import Any
+
+from versus.machine import cores_used, fio
+from versus.results import spread
 
 ROOT = Path(__file__).resolve().parent.parent
 FAULTS = ["kill-leader", "kill-follower", "kill-controller", "freeze-leader", "freeze-follower"]
@@ -33,10 +35,6 @@ def table(*headings: str) -> None:
     print()
     row(headings)
     print("|---" * len(headings) + "|")
-
-
-def spread(values: list[float], digits: int = 0) -> str:
-    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
 def loadgen(args: argparse.Namespace, name: str, *options: str) -> Json:
@@ -76,23 +74,14 @@ def latency(args: argparse.Namespace) -> None:
         reports = [loadgen(args, f"steady-{durability}-{run}", *options) for run in range(3)]
         for kind in ["ack", "end_to_end"]:
             columns = [[report["latency_ms"][kind][p] for report in reports] for p in ["p50", "p99", "p999"]]
-            row([f"`{durability}`", kind.replace("_", " "), *(spread(column, 1) for column in columns)])
-
-
-def fio(directory: Path, in_flight: int) -> float:
-    """MB/s of sequential, direct, synced 1 MiB writes to a preallocated file."""
-    with tempfile.TemporaryDirectory(dir=directory) as scratch:
-        job = f"--name=limit --rw=write --bs=1M --size=16G --direct=1 --sync=dsync --runtime={FIO_SECONDS}"
-        engine = f"--ioengine=io_uring --iodepth={in_flight} --output-format=json"
-        run = subprocess.run(["fio", *job.split(), *engine.split()], cwd=scratch, capture_output=True, check=True)
-    return float(json.loads(run.stdout)["jobs"][0]["write"]["bw_bytes"]) / 1e6
+            row([f"`{durability}`", kind.replace("_", " "), *(spread(column) for column in columns)])
 
 
 def throughput(args: argparse.Namespace) -> None:
-    limits = {depth: [fio(args.dir, depth)] for depth in [1, 4]}
+    limits = {depth: [fio(args.dir, depth, FIO_SECONDS, synced=True)] for depth in [1, 4]}
     report = loadgen(args, "max", "--rate", "max", "--duration", f"{args.seconds * 3}s")
     for depth, rates in limits.items():
-        rates.append(fio(args.dir, depth))
+        rates.append(fio(args.dir, depth, FIO_SECONDS, synced=True))
     stored = report["throughput"]["stored_mb_per_s"]
     table("Figure", "Value")
     row(["Measured for", f"{report['measured_s']:.0f} s"])
@@ -105,11 +94,6 @@ def throughput(args: argparse.Namespace) -> None:
     row(["Broker CPU", f"{report['brokers']['cpu_s_per_gb']:.1f} s per GB acknowledged"])
     row(["Peak memory of one broker", f"{report['brokers']['peak_memory_bytes'] / 1e6:,.0f} MB"])
     row(["Sessions expired", report["brokers"]["sessions_expired"]])
-
-
-def cpu_seconds(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def start_once(args: argparse.Namespace, idle: bool) -> float:
@@ -125,9 +109,7 @@ def start_once(args: argparse.Namespace, idle: bool) -> float:
                     sys.exit("the broker ended before it was ready")
                 if not idle:
                     return (time.monotonic() - began) * 1000
-                before = cpu_seconds(broker.pid)
-                time.sleep(IDLE_SECONDS)
-                return (cpu_seconds(broker.pid) - before) / IDLE_SECONDS * 100
+                return cores_used([broker.pid], IDLE_SECONDS) * 100
             finally:
                 broker.terminate()
 

@@ -1,0 +1,144 @@
+"""Single runs of the table's rows. Each gives its figures, by name."""
+
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from compat import wire
+from compat.checks import Failure
+from compat.cluster import START_S, Cluster
+from compat.probe import Probe
+from compat.records import Record, encode_batch
+
+from . import machine
+from .results import Figures
+from .rig import Report, Rig, Side, millis, pids
+
+Trial = Callable[[Rig, Side], Figures]
+
+MB, RECORDS, CPU = "MB/s", "records/s", "CPU-s per GB"
+P50, P99, P999 = "ack p50, ms", "ack p99, ms", "ack p99.9, ms"
+UNAVAILABLE, RESTART, IDLE_MEMORY = "unavailable, ms", "restart to first ack, ms", "idle memory, MB"
+
+# A batch of this size repeats no line of a file that is as large.
+LOG_BATCH_BYTES = 128 << 10
+# How long a killed leader stays down after its partitions have new ones.
+DOWN_S = 1.5
+
+
+def figures(report: Report) -> Figures:
+    latency, records = report["latency_ms"], report["records"]
+    found = {MB: report["throughput"]["mb_per_s"], RECORDS: report["throughput"]["records_per_s"]}
+    if report["brokers"]["cpu_s_per_gb"] is None:
+        raise Failure("no record was acknowledged while measuring")
+    found[CPU] = report["brokers"]["cpu_s_per_gb"]
+    if report["workload"]["rate"] == "max":
+        found["generator's CPU-s per GB"] = report["generator"]["cpu_s"] * 1e9 / records["acked"] / size(report)
+    else:
+        found |= {P50: latency["ack"]["p50"], P99: latency["ack"]["p99"], P999: latency["ack"]["p999"]}
+        found["end-to-end p99, ms"] = latency["end_to_end"]["p99"]
+    return found | {"failed or unsent": records["failed"] + records["unsent"]}
+
+
+def size(report: Report) -> int:
+    return int(report["workload"]["size"])
+
+
+def steady(brokers: int, load: str, *more: str) -> Trial:
+    def trial(rig: Rig, side: Side) -> Figures:
+        times = ["--warmup", millis(rig.options.lead_in), "--duration", millis(rig.options.seconds)]
+        with rig.cluster(side, brokers) as cluster:
+            return figures(rig.generate(cluster, side, [*load.split(), *more, *times]))
+
+    return trial
+
+
+def log_file(named: Path | None) -> Path:
+    """The user's file, or else the largest of this machine's own logs."""
+
+    def is_usable(path: Path) -> bool:
+        try:
+            with path.open("rb") as file:
+                sample = file.read(LOG_BATCH_BYTES)
+        except OSError:
+            return False
+        return len(sample) == LOG_BATCH_BYTES and b"\0" not in sample
+
+    found = [named] if named else [*Path("/var/log").rglob("*.log"), Path("/var/log/syslog"), Path("/var/log/messages")]
+    if not (usable := list(filter(is_usable, found))):
+        raise Failure(f"{named or '/var/log'} gives no readable text of 128 KiB or more: name a log with --log-file")
+    return max(usable, key=lambda path: path.stat().st_size)
+
+
+def log_lines(rig: Rig, side: Side) -> Figures:
+    load = f"--rate max --partitions 8 --size 200 --compression zstd --batch-size {LOG_BATCH_BYTES} --linger 5ms"
+    return steady(1, load, "--payload-file", str(log_file(rig.options.log_file)))(rig, side)
+
+
+def backlog(rig: Rig, side: Side) -> Figures:
+    # The tail cache cannot be emptied from outside, so it is kept too small to matter.
+    with rig.cluster(side, 1, {"shard.cache.bytes": 8 << 20}) as cluster:
+        evict = shlex.join([sys.executable, "-P", machine.__file__, str(cluster.directory)])
+        load = f"--partitions 8 --backlog {rig.options.backlog_mb}MB --prefill --rate 5000 --duration 1s"
+        lag = rig.generate(cluster, side, [*load.split(), "--backlog-cmd", evict])["consumer_lag"]
+    if not lag["backlog_ack_ms"]["count"]:
+        raise Failure("the backlog was gone before a live record was acknowledged: raise --backlog-mb")
+    latency = lag["backlog_ack_ms"]
+    return {MB: rig.options.backlog_mb / lag["backlog_drain_s"], P50: latency["p50"], P99: latency["p99"]}
+
+
+def failover(rig: Rig, side: Side) -> Figures:
+    def revive() -> None:
+        for victim in [broker for broker, process in cluster.processes.items() if process.poll() is not None]:
+            cluster.kill(victim)
+            deadline = time.monotonic() + 30
+            while leads(cluster, victim) and time.monotonic() < deadline:
+                time.sleep(0.2)
+            time.sleep(DOWN_S)
+            cluster.start(victim)
+
+    with rig.cluster(side, 3) as cluster:
+        for broker, process in cluster.processes.items():
+            (cluster.home(broker) / "pid").write_text(str(process.pid))
+        kill = f'kill -KILL "$(cat {shlex.quote(str(cluster.directory))}/broker-"$MILLRACE_VICTIM_ID"/pid)"'
+        load = "--rate 2000 --partitions 12 --warmup 1s --duration 4s --fault kill-leader@500ms+500ms"
+        report = rig.generate(cluster, side, [*load.split(), "--fault-cmd", kill], revive)
+    lost = report["records"]["failed"] + report["records"]["unsent"]
+    return {UNAVAILABLE: report["faults"][0]["unavailable_ms"], "failed or unsent": lost}
+
+
+def leads(cluster: Cluster, broker: int) -> bool:
+    topics = Probe(cluster).call(None, wire.METADATA, {"topics": None})["topics"]
+    return any(partition["leader"] == broker for topic in topics for partition in topic["partitions"])
+
+
+def restart(rig: Rig, side: Side) -> Figures:
+    with rig.cluster(side, 1) as cluster:
+        probe, records = Probe(cluster), [Record(None, "x" * 1024)]
+        topic = probe.create(f"restart-{time.time_ns()}", 8, **side.topic_settings)
+        for index in range(8):
+            probe.append(topic, records * 10, index)
+        cluster.processes[0].terminate()
+        cluster.processes[0].wait(START_S)
+        cluster.kill(0)
+        with ThreadPoolExecutor() as pool:
+            request = wire.one(topic, records=encode_batch(records))
+            waited = pool.submit(first_ack_s, cluster.ports[0], request, time.monotonic())
+            cluster.start(0)
+        time.sleep(2)
+        return {RESTART: waited.result() * 1000, IDLE_MEMORY: machine.resident_mb(pids(cluster)[0])}
+
+
+def first_ack_s(port: int, request: wire.Message, began: float) -> float:
+    while (waited := time.monotonic() - began) < START_S:
+        try:
+            if not wire.error(wire.call(port, wire.PRODUCE, request)):
+                return time.monotonic() - began
+        except OSError:
+            pass
+        # Within 1% of the time so far, without taking the CPU from a slow start.
+        time.sleep(max(0.001, waited / 100))
+    raise Failure(f"no record was acknowledged within {START_S} s of the restart")
