@@ -1,138 +1,72 @@
 //! The controller's picture of the cluster. It changes only by reading the quorum's tree, at first and afterwards.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_wire::controller::{BrokerAddresses, NamedEndpoint, PlacedPartition};
+use millrace_wire::controller::PlacedPartition;
 use millrace_wire::{
-    BrokerEpoch, BrokerId, PartitionId, PartitionState, Placement, Revision, Setting, TopicId, TopicState,
+    BrokerId, ErrorCode, PartitionId, PartitionState, Placement, Refusal, Setting, TopicId, TopicState,
 };
 
-use super::election::{Rules, Standing};
-use super::isr::Life;
-use super::nodes::{self, AdmittedNode, Assignment, BadNode, BrokerNode, ConfigNode, StateNode, TopicNode};
+use super::brokers::Brokers;
+use super::election::Rules;
+use super::nodes::{self, Assignment, BadNode, ConfigNode, MoveNode, StateNode, TopicNode};
 use super::phases::{PartitionPhase, Phase, ReplicaPhase};
-use crate::config::TopicSettings;
+use super::removal::Removals;
+use crate::config::{Config, TopicSettings};
 use crate::quorum::Tree;
 
-pub struct Broker {
-    pub epoch: BrokerEpoch,
-    pub node: BrokerNode,
-    /// Every partition state has taken account of this registration. Until then the broker counts as down.
-    pub admitted: bool,
-    /// It is back with another data directory, so all its replicas are lossy.
-    new_directory: bool,
-}
-
-#[derive(Default)]
-pub struct Brokers(pub BTreeMap<BrokerId, Broker>);
-
-impl Brokers {
-    pub fn read(tree: &Tree) -> Result<Self, BadNode> {
-        let mut brokers = BTreeMap::new();
-        for id in tree.children(nodes::BROKER_IDS).into_iter().filter_map(|name| name.parse().ok().map(BrokerId)) {
-            let path = nodes::child(nodes::BROKER_IDS, id);
-            let (Some(stored), Some(node)) = (tree.get(&path), nodes::read::<BrokerNode>(tree, &path)?) else {
-                continue;
-            };
-            let epoch = BrokerEpoch(stored.created.0);
-            let last: Option<AdmittedNode> = nodes::read(tree, &nodes::child(nodes::ADMITTED, id))?;
-            let admitted = last.as_ref().is_some_and(|last| last.broker_epoch == epoch);
-            let new_directory = last.is_none_or(|last| last.directory != node.directory);
-            brokers.insert(id, Broker { epoch, node, admitted, new_directory });
-        }
-        Ok(Self(brokers))
-    }
-
-    pub fn live(&self) -> impl Iterator<Item = (BrokerId, &Broker)> {
-        self.0.iter().filter(|(_, broker)| broker.admitted).map(|(id, broker)| (*id, broker))
-    }
-
-    pub fn is_live(&self, id: BrokerId) -> bool {
-        self.0.get(&id).is_some_and(|broker| broker.admitted)
-    }
-
-    pub fn standing(&self, id: BrokerId, partition: PartitionId) -> Standing {
-        match self.0.get(&id) {
-            Some(broker) if broker.admitted => Standing::Live,
-            Some(broker) if broker.new_directory || broker.node.reports_lossy(partition) => Standing::Lossy,
-            _ => Standing::Down,
-        }
-    }
-
-    /// `revision` is that of the tree from which these brokers were read.
-    pub fn life(&self, id: BrokerId, epoch: BrokerEpoch, revision: Revision) -> Life {
-        match self.0.get(&id).filter(|broker| broker.epoch == epoch) {
-            Some(broker) if broker.admitted => Life::Current,
-            None if epoch.0 <= revision.0 => Life::Over,
-            _ => Life::Unknown,
-        }
-    }
-
-    pub fn addresses(&self) -> Vec<BrokerAddresses> {
-        let describe = |(id, Broker { node, .. }): (_, &Broker)| BrokerAddresses {
-            id,
-            listeners: node
-                .listeners
-                .clone()
-                .into_iter()
-                .map(|(name, endpoint)| NamedEndpoint { name, endpoint })
-                .collect(),
-            peer: node.peer.clone(),
-            rack: node.rack.clone(),
-            shards: node.shards,
-            holds_partitions: true,
-            shutting_down: false,
-        };
-        self.live().map(describe).collect()
-    }
-}
-
 pub struct Partition {
+    /// Those of `state`, once there is one.
     pub replicas: Vec<BrokerId>,
-    placement: Placement,
-    min_isr: usize,
+    pub placement: Placement,
     /// None while the partition is new.
     pub state: Option<StateNode>,
+    pub moving: Option<MoveNode>,
     pub phase: PartitionPhase,
     /// One for each of `replicas`.
-    pub replica_phases: Vec<ReplicaPhase>,
+    replica_phases: Vec<ReplicaPhase>,
 }
 
 impl Partition {
-    fn new(Assignment { replicas, placement }: Assignment, settings: &TopicSettings) -> Self {
-        let (mut phase, mut replica_phase) = (PartitionPhase::NonExistent, ReplicaPhase::NonExistent);
+    fn new(Assignment { replicas, placement }: Assignment) -> Self {
+        let mut phase = PartitionPhase::NonExistent;
         phase.advance(PartitionPhase::New);
-        replica_phase.advance(ReplicaPhase::New);
-        let (min_isr, replica_phases) = (settings.min_isr(replicas.len()), vec![replica_phase; replicas.len()]);
-        Self { replicas, placement, min_isr, state: None, phase, replica_phases }
+        let replica_phases = vec![ReplicaPhase::New; replicas.len()];
+        Self { replicas, placement, state: None, moving: None, phase, replica_phases }
     }
 
-    pub fn rules(&self) -> Rules<'_> {
-        Rules { replicas: &self.replicas, min_isr: self.min_isr }
+    /// A move changes the minimum only when it is complete.
+    pub fn rules(&self, settings: &TopicSettings) -> Rules<'_> {
+        let settled = self.moving.as_ref().map_or(&self.replicas, |moving| &moving.original);
+        Rules { replicas: &self.replicas, min_isr: settings.min_isr(settled.len()) }
     }
 
-    pub fn replicas_in(&self, phase: ReplicaPhase) -> impl Iterator<Item = BrokerId> {
-        self.replicas.iter().zip(&self.replica_phases).filter(move |(_, its)| **its == phase).map(|(id, _)| *id)
+    /// The replicas that it has once any move is complete.
+    pub fn target(&self) -> &[BrokerId] {
+        self.moving.as_ref().map_or(&self.replicas, |moving| &moving.target)
     }
 
-    pub fn has_replica(&self, broker: BrokerId, phase: ReplicaPhase) -> bool {
-        self.replicas_in(phase).any(|id| id == broker)
+    pub fn leader(&self) -> BrokerId {
+        self.state.as_ref().map_or(BrokerId::NONE, |state| state.leader)
+    }
+
+    pub fn is_led_by_preferred(&self) -> bool {
+        self.replicas.first() == Some(&self.leader())
+    }
+
+    pub fn online_replicas(&self) -> impl Iterator<Item = BrokerId> {
+        let phases = self.replicas.iter().zip(&self.replica_phases);
+        phases.filter(|(_, phase)| **phase == ReplicaPhase::Online).map(|(id, _)| *id)
+    }
+
+    pub fn is_online_at(&self, broker: BrokerId) -> bool {
+        self.online_replicas().any(|id| id == broker)
     }
 
     /// Moves each replica to the phase that its broker's liveness calls for.
-    pub fn follow_brokers(&mut self, brokers: &Brokers, deleting: bool) {
-        use ReplicaPhase::*;
+    pub fn follow_brokers(&mut self, brokers: &Brokers) {
         for (&id, phase) in self.replicas.iter().zip(&mut self.replica_phases) {
-            if deleting && matches!(phase, New | Online) {
-                phase.advance(Offline);
-            }
-            phase.advance(match (deleting, brokers.is_live(id)) {
-                _ if *phase == DeletionSuccessful => continue,
-                (false, true) => Online,
-                (false, false) => Offline,
-                (true, true) => DeletionStarted,
-                (true, false) => DeletionIneligible,
-            });
+            phase.advance(if brokers.is_live(id) { ReplicaPhase::Online } else { ReplicaPhase::Offline });
         }
     }
 
@@ -141,11 +75,11 @@ impl Partition {
     }
 
     pub fn describe(&self, index: i32) -> Option<PartitionState> {
-        let StateNode { leader, isr, elr, min_isr, leader_epoch, partition_epoch, .. } = self.state.clone()?;
-        let (placement, replicas) = (self.placement, self.replicas.clone());
+        let StateNode { leader, replicas, adding, removing, isr, elr, min_isr, leader_epoch, partition_epoch, .. } =
+            self.state.clone()?;
         Some(PartitionState {
             index,
-            placement,
+            placement: self.placement,
             leader,
             leader_epoch,
             partition_epoch,
@@ -153,7 +87,8 @@ impl Partition {
             isr,
             elr,
             min_isr,
-            ..Default::default()
+            adding,
+            removing,
         })
     }
 }
@@ -161,54 +96,65 @@ impl Partition {
 pub struct Topic {
     pub name: String,
     pub id: TopicId,
-    pub request: u64,
-    settings: Vec<Setting>,
+    request: u64,
+    /// As they were given.
+    pub settings: Vec<Setting>,
+    /// With the defaults filled in.
+    pub effective: TopicSettings,
     pub partitions: Vec<Partition>,
-    pub deleting: bool,
     /// How many partitions have no state yet.
     new_partitions: usize,
+    /// How many the brokers may hear of. Those that are made together appear together.
+    pub public: usize,
+    /// How many are moving.
+    pub moves: usize,
 }
 
 impl Topic {
-    fn read(tree: &Tree, name: &str, node: TopicNode, defaults: &TopicSettings) -> Result<Self, BadNode> {
-        let path = nodes::child(nodes::TOPIC_CONFIGS, name);
-        let settings = nodes::read::<ConfigNode>(tree, &path)?.unwrap_or_default().config;
-        let settings: Vec<_> = settings.into_iter().map(|(name, value)| Setting { name, value }).collect();
-        let effective = defaults.with(&settings).map_err(|refusal| BadNode { path, cause: refusal.message })?;
-        let mut topic = Self {
-            name: name.to_owned(),
-            id: node.topic_id,
-            request: node.request,
-            settings,
-            new_partitions: node.partitions.len(),
-            partitions: node.partitions.into_iter().map(|assignment| Partition::new(assignment, &effective)).collect(),
-            deleting: false,
-        };
-        topic.partition_ids().try_for_each(|id| topic.read_state(tree, id.index))?;
-        Ok(topic)
+    pub fn was_made_by(&self, request: u64) -> bool {
+        self.request == request
     }
 
-    pub fn read_state(&mut self, tree: &Tree, index: i32) -> Result<(), BadNode> {
-        let partition = self.partitions.get_mut(index as usize).filter(|_| !self.deleting);
-        let (Some(partition), Some(state)) = (partition, nodes::read(tree, &nodes::state_path(&self.name, index))?)
-        else {
-            return Ok(());
-        };
+    pub fn read_settings(&mut self, tree: &Tree, defaults: &TopicSettings) -> Result<(), BadNode> {
+        let path = nodes::child(nodes::TOPIC_CONFIGS, &self.name);
+        self.settings = nodes::read::<ConfigNode>(tree, &path)?.unwrap_or_default().into();
+        self.effective = defaults.with(&self.settings).map_err(|refusal| BadNode { path, cause: refusal.message })?;
+        Ok(())
+    }
+
+    /// Reads a partition's state and its move.
+    pub fn read_partition(&mut self, tree: &Tree, index: i32, brokers: &Brokers) -> Result<(), BadNode> {
+        let Some(partition) = self.partitions.get_mut(index as usize) else { return Ok(()) };
+        let Some(state) = nodes::read::<StateNode>(tree, &nodes::state_path(&self.name, index))? else { return Ok(()) };
+        let moving = nodes::read(tree, &nodes::move_path(&self.name, index))?;
+        self.moves = self.moves + usize::from(moving.is_some()) - usize::from(partition.moving.is_some());
+        partition.moving = moving;
+        if partition.replicas != state.replicas {
+            partition.replicas.clone_from(&state.replicas);
+            partition.replica_phases = vec![ReplicaPhase::New; state.replicas.len()];
+        }
+        partition.follow_brokers(brokers);
         partition.phase.advance(PartitionPhase::of(&state));
-        if partition.state.replace(state).is_none() {
-            self.new_partitions -= 1;
+        self.new_partitions -= usize::from(partition.state.replace(state).is_none());
+        if self.new_partitions == 0 {
+            self.public = self.partitions.len();
         }
         Ok(())
     }
 
-    /// Brokers hear of a topic from when all its partitions have a state until its deletion begins.
-    pub fn is_public(&self) -> bool {
-        self.new_partitions == 0 && !self.deleting
+    pub fn is_all_public(&self) -> bool {
+        self.public == self.partitions.len()
     }
 
     pub fn partition_ids(&self) -> impl Iterator<Item = PartitionId> + use<> {
         let topic = self.id;
         (0..self.partitions.len() as i32).map(move |index| PartitionId { topic, index })
+    }
+
+    /// The topic's node, as it will be when every move is complete.
+    pub fn node(&self) -> TopicNode {
+        let assign = |it: &Partition| Assignment { replicas: it.target().to_vec(), placement: it.placement };
+        TopicNode { topic_id: self.id, request: self.request, partitions: self.partitions.iter().map(assign).collect() }
     }
 
     pub fn describe(&self, partitions: Vec<PartitionState>) -> TopicState {
@@ -223,20 +169,6 @@ pub struct Topics {
 }
 
 impl Topics {
-    /// Brings one topic's existence and deletion mark up to date. Returns it if it exists.
-    pub fn read(&mut self, tree: &Tree, name: &str, defaults: &TopicSettings) -> Result<Option<&Topic>, BadNode> {
-        let node: Option<TopicNode> = nodes::read(tree, &nodes::child(nodes::TOPICS, name))?;
-        let known = self.ids.remove(name).and_then(|id| self.by_id.remove(&id));
-        let Some(node) = node else { return Ok(None) };
-        let mut topic = match known.filter(|known| known.id == node.topic_id) {
-            Some(known) => known,
-            None => Topic::read(tree, name, node, defaults)?,
-        };
-        topic.deleting = tree.get(&nodes::child(nodes::DELETE_TOPICS, name)).is_some();
-        self.ids.insert(name.to_owned(), topic.id);
-        Ok(Some(self.by_id.entry(topic.id).or_insert(topic)))
-    }
-
     pub fn named(&self, name: &str) -> Option<&Topic> {
         self.by_id.get(self.ids.get(name)?)
     }
@@ -250,13 +182,105 @@ impl Topics {
         Some((topic, topic.partitions.get(id.index as usize)?))
     }
 
+    /// A topic that a client has named.
+    pub fn find(&self, name: &str) -> Result<&Topic, Refusal> {
+        millrace_wire::common::check_topic_name(name)?;
+        let missing = || ErrorCode::UNKNOWN_TOPIC_OR_PARTITION.because(format!("the topic {name:?} does not exist"));
+        self.named(name).ok_or_else(missing)
+    }
+
+    pub fn find_partition(&self, name: &str, index: i32) -> Result<(PartitionId, &Partition), Refusal> {
+        let topic = self.find(name)?;
+        let missing = || {
+            let last = topic.partitions.len() - 1;
+            let message = format!("the topic {name:?} has the partitions 0 to {last}, and no partition {index}");
+            ErrorCode::UNKNOWN_TOPIC_OR_PARTITION.because(message)
+        };
+        Ok((PartitionId { topic: topic.id, index }, topic.partitions.get(index as usize).ok_or_else(missing)?))
+    }
+
+    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Partition)> {
+        self.by_id.values().flat_map(|topic| topic.partition_ids().zip(&topic.partitions))
+    }
+
     pub fn partition_ids(&self) -> impl Iterator<Item = PartitionId> {
         self.by_id.values().flat_map(Topic::partition_ids)
     }
+
+    pub fn partition_count(&self) -> usize {
+        self.by_id.values().map(|topic| topic.partitions.len()).sum()
+    }
 }
 
-#[derive(Default)]
 pub struct Cluster {
     pub brokers: Brokers,
     pub topics: Topics,
+    pub removals: Removals,
+    /// What was changed at run time, by broker. `BrokerId::NONE` stands for all of them.
+    pub settings: BTreeMap<BrokerId, Vec<Setting>>,
+    /// The controller's own broker's, as it was started.
+    pub base: Config,
+    /// With `settings` on top.
+    pub config: Config,
+    /// The partitions for which an unclean election has been asked.
+    pub unclean_wanted: BTreeSet<PartitionId>,
+    pub unclean_elections: u64,
+}
+
+impl Cluster {
+    pub fn new(base: Config) -> Self {
+        Self {
+            brokers: Brokers::default(),
+            topics: Topics::default(),
+            removals: Removals::default(),
+            settings: BTreeMap::new(),
+            config: base.clone(),
+            base,
+            unclean_wanted: BTreeSet::new(),
+            unclean_elections: 0,
+        }
+    }
+
+    pub fn settings_of(&self, broker: BrokerId) -> &[Setting] {
+        self.settings.get(&broker).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn read_settings(&mut self, tree: &Tree) -> Result<(), BadNode> {
+        let mut stored = nodes::read_by_broker::<ConfigNode>(tree, nodes::BROKER_CONFIGS)?;
+        stored.extend(nodes::read(tree, nodes::CLUSTER_CONFIG)?.map(|node| (BrokerId::NONE, node)));
+        self.settings = stored.into_iter().map(|(broker, node)| (broker, node.into())).collect();
+        let live = self.base.live(self.settings_of(BrokerId::NONE), self.settings_of(self.base.broker_id));
+        self.config = live.map_err(|refusal| BadNode { path: "/config".to_owned(), cause: refusal.message })?;
+        self.topics.by_id.values_mut().try_for_each(|topic| topic.read_settings(tree, &self.config.topic_defaults))
+    }
+
+    /// Brings a topic's existence and its number of partitions up to date. Returns the id of one that has ended.
+    pub fn read_topic(&mut self, tree: &Tree, name: &str) -> Result<Option<TopicId>, BadNode> {
+        let Self { topics: Topics { by_id, ids }, brokers, config, .. } = self;
+        let node: Option<TopicNode> = nodes::read(tree, &nodes::child(nodes::TOPICS, name))?;
+        let ended = ids.remove(name).filter(|&id| node.as_ref().is_none_or(|node| node.topic_id != id));
+        ended.and_then(|id| by_id.remove(&id));
+        let Some(TopicNode { topic_id: id, request, partitions }) = node else { return Ok(ended) };
+
+        ids.insert(name.to_owned(), id);
+        let topic = by_id.entry(id).or_insert_with(|| Topic {
+            name: name.to_owned(),
+            id,
+            request,
+            settings: Vec::new(),
+            effective: config.topic_defaults,
+            partitions: Vec::new(),
+            new_partitions: 0,
+            public: 0,
+            moves: 0,
+        });
+        let known = topic.partitions.len();
+        if known == 0 {
+            topic.read_settings(tree, &config.topic_defaults)?;
+        }
+        topic.partitions.extend(partitions.into_iter().skip(known).map(Partition::new));
+        topic.new_partitions += topic.partitions.len() - known;
+        topic.partition_ids().skip(known).try_for_each(|id| topic.read_partition(tree, id.index, brokers))?;
+        Ok(ended)
+    }
 }

@@ -12,6 +12,8 @@ use super::nodes::StateNode;
 pub enum Standing {
     /// Its broker is registered and admitted.
     Live,
+    /// Its broker is live and shutting down.
+    Stopping,
     /// Its broker is gone, or is back and not yet admitted.
     Down,
     /// Its broker is back, not yet admitted, and may have lost some of its records.
@@ -31,7 +33,53 @@ pub struct Rules<'a> {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Decision {
     pub state: StateNode,
-    pub cause: &'static str,
+    pub cause: Cause,
+}
+
+/// Elections beyond those that failures call for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wishes {
+    pub preferred: bool,
+    pub unclean: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    FollowerLost,
+    FellBehind,
+    CaughtUp,
+    Minimum,
+    Preferred,
+    HandedOver,
+    FromIsr,
+    FromElr,
+    MostComplete,
+    Unclean,
+    NoCandidate,
+    Moving,
+    Moved,
+}
+
+impl Cause {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::FollowerLost => "a follower is down, is shutting down or has lost records",
+            Self::FellBehind => "a follower fell behind",
+            Self::CaughtUp => "a follower caught up",
+            Self::Minimum => "min.insync.replicas has changed",
+            Self::Preferred => "its preferred replica takes over",
+            Self::HandedOver => "its leader is shutting down, and hands over",
+            Self::FromIsr => "its leader is down, and the first live member of the ISR takes over",
+            Self::FromElr => "its ISR is empty, and the first live member of the ELR takes over",
+            Self::MostComplete => "every electable replica lost records, and the most complete log takes over",
+            Self::Unclean => {
+                "an unclean election: the most complete live log takes over, and may lack committed records"
+            }
+            Self::NoCandidate => "no live replica is known to hold every committed record",
+            Self::Moving => "it is being moved",
+            Self::Moved => "its move is over",
+        }
+    }
 }
 
 impl Rules<'_> {
@@ -39,6 +87,9 @@ impl Rules<'_> {
     pub fn unborn(self) -> StateNode {
         StateNode {
             leader: BrokerId::NONE,
+            replicas: self.replicas.to_vec(),
+            adding: Vec::new(),
+            removing: Vec::new(),
             isr: self.replicas.to_vec(),
             elr: Vec::new(),
             min_isr: self.min_isr as u32,
@@ -55,11 +106,13 @@ impl Rules<'_> {
     /// The state after `old` with this leader and ISR. Below the minimum, those who were electable stay so.
     pub fn succeed(self, old: &StateNode, leader: BrokerId, isr: Vec<BrokerId>) -> StateNode {
         let frozen = isr.len() < self.min_isr;
-        let elr =
-            self.replicas_where(|id| frozen && !isr.contains(id) && (old.isr.contains(id) || old.elr.contains(id)));
+        let elr = self.replicas_where(|id| frozen && !isr.contains(id) && old.is_electable(*id));
         let same_reign = leader == old.leader && old.leader_epoch != LeaderEpoch::NONE;
         StateNode {
             leader,
+            replicas: self.replicas.to_vec(),
+            adding: old.adding.clone(),
+            removing: old.removing.clone(),
             isr,
             elr,
             min_isr: self.min_isr as u32,
@@ -73,49 +126,86 @@ impl Rules<'_> {
     pub fn repair(
         self,
         old: &StateNode,
+        wishes: Wishes,
         standing: impl Fn(BrokerId) -> Standing,
         log_end: impl Fn(BrokerId) -> Option<Completeness>,
     ) -> Option<Decision> {
         let live = |id: &BrokerId| standing(*id) == Standing::Live;
         let mut isr = self.replicas_where(|id| old.isr.contains(id) && live(id));
-        let (leader, cause) = if isr.contains(&old.leader) {
-            (old.leader, "a follower is down or has lost records")
-        } else if let Some(&first) = isr.first() {
-            (first, "its leader is down, and the first live member of the ISR takes over")
-        } else if let Some(&first) = old.elr.iter().find(|id| live(id)) {
-            (first, "its ISR is empty, and the first live member of the ELR takes over")
-        } else if let Some(best) = self.most_complete(old, live, log_end) {
-            (best, "every electable replica lost records, and the most complete log takes over")
-        } else {
-            (BrokerId::NONE, "no live replica is known to hold every committed record")
-        };
-        if isr.is_empty() && leader != BrokerId::NONE {
-            isr.push(leader);
+        if isr.len() < self.min_isr {
+            // Their leaving would stop all commits, so brokers that are stopping stay for as long as they run.
+            isr = self.replicas_where(|id| old.isr.contains(id) && (live(id) || standing(*id) == Standing::Stopping));
         }
+        let successor = isr.iter().copied().find(live);
+        let (leader, cause) = match successor {
+            Some(first) if wishes.preferred && first == self.replicas[0] && first != old.leader => {
+                (first, Cause::Preferred)
+            }
+            _ if isr.contains(&old.leader) && (live(&old.leader) || successor.is_none()) => (
+                old.leader,
+                if isr == old.isr && self.min_isr != old.min_isr as usize {
+                    Cause::Minimum
+                } else {
+                    Cause::FollowerLost
+                },
+            ),
+            Some(first) if standing(old.leader) == Standing::Stopping => (first, Cause::HandedOver),
+            Some(first) => (first, Cause::FromIsr),
+            None => {
+                let eligible = old.elr.iter().find(|id| live(id)).map(|&first| (first, Cause::FromElr));
+                let last_resort = || {
+                    let cause = self.last_resort(old, wishes, &standing)?;
+                    Some((most_complete(self.replicas_where(live), log_end)?, cause))
+                };
+                let elected = eligible.or_else(last_resort);
+                isr = Vec::from_iter(elected.map(|(leader, _)| leader));
+                elected.unwrap_or((BrokerId::NONE, Cause::NoCandidate))
+            }
+        };
         let mut state = self.succeed(old, leader, isr);
-        state.elr.retain(|&id| standing(id) != Standing::Lossy);
-        let changed = (state.leader, &state.isr, &state.elr) != (old.leader, &old.isr, &old.elr);
-        changed.then_some(Decision { state, cause })
+        // After an unclean election the others' logs hold records that are no longer the partition's.
+        state.elr.retain(|&id| standing(id) != Standing::Lossy && cause != Cause::Unclean);
+        let same =
+            (state.leader, &state.isr, &state.elr, state.min_isr) == (old.leader, &old.isr, &old.elr, old.min_isr);
+        (!same).then_some(Decision { state, cause })
     }
 
-    /// Any replica may be the only one with some committed record, so all must answer. Ties go to the first.
-    fn most_complete(
+    /// Whether the most complete live log may lead. Any replica may be the only one with some committed record, so
+    /// only an unclean election does without one of them.
+    pub fn last_resort(
         self,
         old: &StateNode,
-        live: impl Fn(&BrokerId) -> bool,
-        log_end: impl Fn(BrokerId) -> Option<Completeness>,
-    ) -> Option<BrokerId> {
-        if !old.has_no_candidate() || !self.replicas.iter().all(live) {
-            return None;
+        wishes: Wishes,
+        standing: impl Fn(BrokerId) -> Standing,
+    ) -> Option<Cause> {
+        let live = |id: &BrokerId| standing(*id) == Standing::Live;
+        if old.leader != BrokerId::NONE {
+            None
+        } else if old.has_no_candidate() && self.replicas.iter().all(live) {
+            Some(Cause::MostComplete)
+        } else {
+            (wishes.unclean && self.replicas.iter().any(live)).then_some(Cause::Unclean)
         }
-        let ends: Option<Vec<_>> = self.replicas.iter().map(|&id| Some((id, log_end(id)?))).collect();
-        ends?.into_iter().rev().max_by_key(|&(_, end)| end).map(|(id, _)| id)
     }
+}
+
+/// None until all have answered. Ties go to the first.
+fn most_complete(replicas: Vec<BrokerId>, log_end: impl Fn(BrokerId) -> Option<Completeness>) -> Option<BrokerId> {
+    let ends: Option<Vec<_>> = replicas.into_iter().map(|id| Some((id, log_end(id)?))).collect();
+    ends?.into_iter().rev().max_by_key(|&(_, end)| end).map(|(id, _)| id)
 }
 
 impl StateNode {
     pub fn has_no_candidate(&self) -> bool {
         self.isr.is_empty() && self.elr.is_empty()
+    }
+
+    pub fn is_electable(&self, id: BrokerId) -> bool {
+        self.isr.contains(&id) || self.elr.contains(&id)
+    }
+
+    pub fn is_moving(&self) -> bool {
+        !self.adding.is_empty() || !self.removing.is_empty()
     }
 }
 
@@ -126,8 +216,11 @@ pub(super) mod tests {
 
     pub const RULES: Rules = Rules { replicas: &[BrokerId(1), BrokerId(2), BrokerId(0)], min_isr: 2 };
 
+    pub fn ids(ids: &[i32]) -> Vec<BrokerId> {
+        ids.iter().copied().map(BrokerId).collect()
+    }
+
     pub fn state(leader: i32, isr: &[i32], elr: &[i32]) -> StateNode {
-        let ids = |ids: &[i32]| ids.iter().copied().map(BrokerId).collect();
         StateNode {
             leader: BrokerId(leader),
             isr: ids(isr),
@@ -143,7 +236,7 @@ pub(super) mod tests {
     }
 
     fn repair(old: StateNode, standings: [Standing; 3]) -> Option<StateNode> {
-        RULES.repair(&old, |id| standings[id.0 as usize], |_| None).map(|decision| decision.state)
+        RULES.repair(&old, Wishes::default(), |id| standings[id.0 as usize], |_| None).map(|decision| decision.state)
     }
 
     #[test]
@@ -180,12 +273,51 @@ pub(super) mod tests {
     }
 
     #[test]
+    fn a_stopping_broker_hands_over_and_leaves_the_isr_unless_that_falls_below_the_minimum() {
+        assert_eq!(repair(state(1, &[1, 2, 0], &[]), [Live, Stopping, Live]), Some(after(6, state(2, &[2, 0], &[]))));
+        assert_eq!(repair(state(1, &[1, 0], &[]), [Live, Stopping, Down]), Some(after(6, state(0, &[1, 0], &[]))));
+        assert_eq!(repair(state(1, &[1], &[2]), [Live, Stopping, Live]), None);
+        assert_eq!(repair(state(1, &[1, 2], &[]), [Live, Down, Stopping]), Some(after(6, state(-1, &[], &[1, 2]))));
+    }
+
+    #[test]
+    fn the_preferred_replica_leads_on_request_only_from_the_isr() {
+        let wishes = Wishes { preferred: true, unclean: false };
+        let prefer = |old| RULES.repair(&old, wishes, |_| Live, |_| None).map(|decision| decision.state);
+        assert_eq!(prefer(state(0, &[1, 2, 0], &[])), Some(after(6, state(1, &[1, 2, 0], &[]))));
+        assert_eq!((prefer(state(0, &[2, 0], &[])), prefer(state(0, &[0], &[1]))), (None, None));
+    }
+
+    #[test]
+    fn a_lower_minimum_clears_the_elr_once_the_isr_can_commit_without_it() {
+        let lower = |old, standing| {
+            let decision = Rules { min_isr: 1, ..RULES }.repair(&old, Wishes::default(), |_| standing, |_| None);
+            decision.map(|Decision { state, .. }| (state.min_isr, state.elr))
+        };
+        assert_eq!(lower(state(1, &[1], &[2]), Live), Some((1, ids(&[]))));
+        assert_eq!(lower(state(-1, &[], &[1, 2]), Down), Some((1, ids(&[1, 2]))));
+    }
+
+    #[test]
+    fn an_unclean_election_takes_the_most_complete_live_log_and_voids_the_elr() {
+        let (wishes, standings) = (Wishes { preferred: false, unclean: true }, [Live, Down, Live]);
+        let log_end = |id: BrokerId| Some((LeaderEpoch(3), Offset(9 - i64::from(id.0))));
+        let elect = |old| RULES.repair(&old, wishes, |id| standings[id.0 as usize], log_end).unwrap();
+        assert_eq!(
+            elect(state(-1, &[], &[1])),
+            Decision { state: after(6, state(0, &[0], &[])), cause: Cause::Unclean }
+        );
+        assert_eq!(elect(state(-1, &[], &[1, 2])).cause, Cause::FromElr);
+    }
+
+    #[test]
     fn with_no_candidate_every_replica_must_answer_and_the_latest_epoch_beats_the_longest_log() {
         let ends = [(4, 10), (3, 99), (4, 10)].map(|(epoch, end)| (LeaderEpoch(epoch), Offset(end)));
         let elect = |silent, down| {
             let standing = |id: BrokerId| if id.0 == down { Down } else { Live };
-            let decision =
-                RULES.repair(&state(-1, &[], &[]), standing, |id| (id.0 != silent).then(|| ends[id.0 as usize]));
+            let decision = RULES.repair(&state(-1, &[], &[]), Wishes::default(), standing, |id| {
+                (id.0 != silent).then(|| ends[id.0 as usize])
+            });
             decision.map(|decision| decision.state)
         };
         assert_eq!((elect(1, -1), elect(-1, 1)), (None, None));

@@ -3,14 +3,14 @@
 use millrace_wire::peer::{IsrMember, IsrProposal};
 use millrace_wire::{BrokerEpoch, BrokerId};
 
-use super::election::{Decision, Rules};
+use super::election::{Cause, Decision, Rules};
 use super::nodes::StateNode;
 
 /// What became of one registration of a broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
     Current,
-    /// For ever, as broker epochs are never reused.
+    /// Ended or ending. For ever, as broker epochs are never reused and a shutdown is never called off.
     Over,
     /// Too new for this controller to vouch for.
     Unknown,
@@ -48,7 +48,7 @@ pub fn judge(
     if lives.contains(&Life::Unknown) {
         return Verdict::Ignore;
     }
-    let cause = if lives.is_empty() { "a follower fell behind" } else { "a follower caught up" };
+    let cause = if lives.is_empty() { Cause::FellBehind } else { Cause::CaughtUp };
     Verdict::Accept(Decision { state: rules.succeed(old, old.leader, isr), cause })
 }
 

@@ -1,10 +1,11 @@
 //! The quorum nodes that describe the cluster: their paths and their JSON. Fields are only ever added.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use millrace_wire::admin::AdminResult;
 use millrace_wire::{
-    BrokerEpoch, BrokerId, ControllerEpoch, DirectoryId, Endpoint, LeaderEpoch, PartitionEpoch, PartitionId, Placement,
-    TopicId,
+    BrokerEpoch, BrokerId, ControllerEpoch, DirectoryId, Endpoint, ErrorCode, LeaderEpoch, PartitionEpoch, PartitionId,
+    Placement, Setting, TopicId,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,7 +18,15 @@ pub const BROKER_IDS: &str = "/brokers/ids";
 pub const ADMITTED: &str = "/brokers/admitted";
 pub const TOPICS: &str = "/brokers/topics";
 pub const PLACED: &str = "/brokers/placed";
+pub const UNCLEAN_COUNT: &str = "/brokers/unclean_elections";
+pub const REASSIGNMENTS: &str = "/admin/reassign_partitions";
+pub const PREFERRED_ELECTION: &str = "/admin/preferred_replica_election";
+pub const UNCLEAN_ELECTION: &str = "/admin/unclean_election";
 pub const DELETE_TOPICS: &str = "/admin/delete_topics";
+pub const DELETE_REPLICAS: &str = "/admin/delete_replicas";
+pub const ANSWERS: &str = "/admin/answers";
+pub const CLUSTER_CONFIG: &str = "/config/cluster";
+pub const BROKER_CONFIGS: &str = "/config/brokers";
 pub const TOPIC_CONFIGS: &str = "/config/topics";
 pub const PRODUCER_IDS: &str = "/producer_ids";
 
@@ -31,24 +40,48 @@ pub fn state_path(topic: &str, index: i32) -> String {
     format!("{TOPICS}/{topic}/partitions/{index}/state")
 }
 
+pub fn move_path(topic: &str, index: i32) -> String {
+    format!("{REASSIGNMENTS}/{topic}/{index}")
+}
+
+pub fn removal_path(PartitionId { topic, index }: PartitionId, broker: BrokerId) -> String {
+    format!("{DELETE_REPLICAS}/{topic}/{index}/{broker}")
+}
+
 /// What the node at a path is about.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Subject<'a> {
     Broker,
+    /// Of one broker or of all.
+    Settings,
     Topic(&'a str),
+    TopicSettings(&'a str),
+    /// Its state or its move.
     Partition(&'a str, i32),
+    Removal,
+    Elections,
 }
 
 impl<'a> Subject<'a> {
     pub fn of(path: &'a str) -> Option<Self> {
         let under = |parent| path.strip_prefix(parent)?.strip_prefix('/');
-        if under(BROKER_IDS).or_else(|| under(ADMITTED)).is_some() {
-            return Some(Self::Broker);
-        }
-        let rest = under(TOPICS).or_else(|| under(DELETE_TOPICS))?;
-        Some(match rest.split_once("/partitions/") {
-            Some((topic, rest)) => Self::Partition(topic, rest.strip_suffix("/state")?.parse().ok()?),
-            None => Self::Topic(rest),
+        Some(if let Some(rest) = under(TOPICS) {
+            match rest.split_once("/partitions/") {
+                Some((topic, rest)) => Self::Partition(topic, rest.strip_suffix("/state")?.parse().ok()?),
+                None => Self::Topic(rest),
+            }
+        } else if let Some((topic, index)) = under(REASSIGNMENTS).and_then(|rest| rest.split_once('/')) {
+            Self::Partition(topic, index.parse().ok()?)
+        } else if under(BROKER_IDS).or(under(ADMITTED)).is_some() {
+            Self::Broker
+        } else if under(DELETE_TOPICS).or(under(DELETE_REPLICAS)).is_some() {
+            Self::Removal
+        } else if path == CLUSTER_CONFIG || under(BROKER_CONFIGS).is_some() {
+            Self::Settings
+        } else if [PREFERRED_ELECTION, UNCLEAN_ELECTION, UNCLEAN_COUNT].contains(&path) {
+            Self::Elections
+        } else {
+            Self::TopicSettings(under(TOPIC_CONFIGS)?)
         })
     }
 }
@@ -71,6 +104,8 @@ pub struct BrokerNode {
     pub peer: Endpoint,
     pub rack: Option<String>,
     pub shards: u16,
+    pub holds_partitions: bool,
+    pub shutting_down: bool,
     pub directory: DirectoryId,
     /// Replicas that may lack records which they once stored, as sorted indexes by topic.
     pub lossy: BTreeMap<TopicId, Vec<i32>>,
@@ -95,6 +130,7 @@ impl BrokerNode {
 pub struct AdmittedNode {
     pub broker_epoch: BrokerEpoch,
     pub directory: DirectoryId,
+    pub holds_partitions: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +144,7 @@ pub struct TopicNode {
     pub topic_id: TopicId,
     /// The request that made the topic.
     pub request: u64,
+    /// While some of them move, their states say where they are.
     pub partitions: Vec<Assignment>,
 }
 
@@ -116,15 +153,76 @@ pub struct ConfigNode {
     pub config: BTreeMap<String, String>,
 }
 
+impl From<&[Setting]> for ConfigNode {
+    fn from(settings: &[Setting]) -> Self {
+        Self { config: settings.iter().map(|setting| (setting.name.clone(), setting.value.clone())).collect() }
+    }
+}
+
+impl From<ConfigNode> for Vec<Setting> {
+    fn from(node: ConfigNode) -> Self {
+        node.config.into_iter().map(|(name, value)| Setting { name, value }).collect()
+    }
+}
+
+/// Replicas that a broker has yet to remove.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct DeletionNode {
+pub struct RemovalNode {
+    pub broker: BrokerId,
     pub topic_id: TopicId,
+    /// By index.
+    pub partitions: Vec<(i32, Placement)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MoveNode {
+    /// The replicas from before the move, whatever targets it has had since.
+    pub original: Vec<BrokerId>,
+    pub target: Vec<BrokerId>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ElectionNode {
+    pub partitions: BTreeMap<TopicId, BTreeSet<i32>>,
+}
+
+impl ElectionNode {
+    pub fn ids(self) -> BTreeSet<PartitionId> {
+        let ids =
+            |(topic, indexes): (_, BTreeSet<_>)| indexes.into_iter().map(move |index| PartitionId { topic, index });
+        self.partitions.into_iter().flat_map(ids).collect()
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AnswerNode {
+    /// The topic, partition, error code and message of each item.
+    results: Vec<(String, i32, i16, String)>,
+}
+
+impl From<Vec<AdminResult>> for AnswerNode {
+    fn from(results: Vec<AdminResult>) -> Self {
+        Self { results: results.into_iter().map(|it| (it.topic, it.index, it.code.0, it.message)).collect() }
+    }
+}
+
+impl From<AnswerNode> for Vec<AdminResult> {
+    fn from(node: AnswerNode) -> Self {
+        let result = |(topic, index, code, message)| AdminResult { topic, index, code: ErrorCode(code), message };
+        node.results.into_iter().map(result).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StateNode {
     pub leader: BrokerId,
-    /// In assignment order, like `elr`.
+    /// During a move: its target, then `removing`.
+    pub replicas: Vec<BrokerId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adding: Vec<BrokerId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removing: Vec<BrokerId>,
+    /// In the order of `replicas`, like `elr`.
     pub isr: Vec<BrokerId>,
     pub elr: Vec<BrokerId>,
     /// The minimum on which `elr` rests. It is stored, because brokers' defaults can differ.
@@ -134,7 +232,7 @@ pub struct StateNode {
     pub controller_epoch: ControllerEpoch,
 }
 
-/// How many partitions have been placed, or producer ids handed out.
+/// How many partitions have been placed, producer ids handed out, or unclean elections held.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct CountNode {
     pub count: u64,
@@ -170,6 +268,11 @@ pub fn set(path: String, node: &impl Serialize) -> Op {
     Op::Set { path, value: encode(node), version: None }
 }
 
+/// With everything under it. It need not exist.
+pub fn delete(path: String) -> Op {
+    Op::Delete { path, version: None }
+}
+
 /// Writes the node unless it has changed from what `tree` holds.
 pub fn replace(tree: &Tree, path: &str, node: &impl Serialize) -> Op {
     match tree.get(path) {
@@ -182,6 +285,12 @@ pub fn replace(tree: &Tree, path: &str, node: &impl Serialize) -> Op {
 pub fn read<T: DeserializeOwned>(tree: &Tree, path: &str) -> Result<Option<T>, BadNode> {
     let Some(node) = tree.get(path) else { return Ok(None) };
     decode(&node.value).map(Some).map_err(|cause| BadNode { path: path.to_owned(), cause })
+}
+
+/// The children of `parent`, which are named by broker id.
+pub fn read_by_broker<T: DeserializeOwned>(tree: &Tree, parent: &str) -> Result<BTreeMap<BrokerId, T>, BadNode> {
+    let ids = tree.children(parent).into_iter().filter_map(|name| name.parse().ok().map(BrokerId));
+    ids.filter_map(|id| read(tree, &child(parent, id)).map(|node| Some((id, node?))).transpose()).collect()
 }
 
 /// Zero until the first controller is elected.
@@ -204,7 +313,9 @@ mod tests {
     fn a_path_names_its_subject() {
         assert_eq!(Subject::of(&state_path("partitions", 7)), Some(Subject::Partition("partitions", 7)));
         assert_eq!(Subject::of("/brokers/topics/a"), Some(Subject::Topic("a")));
-        assert_eq!(Subject::of("/admin/delete_topics/a"), Some(Subject::Topic("a")));
+        assert_eq!(Subject::of(&move_path("a", 3)), Some(Subject::Partition("a", 3)));
+        assert_eq!(Subject::of("/config/topics/cluster"), Some(Subject::TopicSettings("cluster")));
+        assert_eq!(Subject::of("/admin/delete_topics/a/0f/2"), Some(Subject::Removal));
         assert_eq!(Subject::of("/brokers/admitted/2"), Some(Subject::Broker));
         assert_eq!(Subject::of(PLACED), None);
     }

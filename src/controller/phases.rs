@@ -55,7 +55,7 @@ impl Phase for PartitionPhase {
         use PartitionPhase::*;
         matches!(
             (self, next),
-            (NonExistent, New) | (New | Offline, Online) | (New | Online, Offline) | (Offline, NonExistent)
+            (NonExistent, New) | (New | Offline, Online) | (New | Online, Offline) | (Online | Offline, NonExistent)
         )
     }
 }
@@ -81,9 +81,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_partition_cannot_come_online_without_an_assignment_or_vanish_while_it_has_a_leader() {
+    fn a_partition_cannot_come_online_without_an_assignment_or_become_new_again() {
         use PartitionPhase::*;
-        for (from, to) in [(NonExistent, Online), (Online, NonExistent), (Online, New), (Offline, New)] {
+        for (from, to) in [(NonExistent, Online), (Online, New), (Offline, New)] {
             let mut phase = from;
             assert!(!phase.advance(to));
             assert_eq!(phase, from);

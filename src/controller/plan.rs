@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use millrace_wire::controller::{IsrRefused, TopicAnswer};
+use millrace_wire::admin::AdminResponse;
+use millrace_wire::controller::{Administered, FromController, IsrRefused, TopicAnswer};
 use millrace_wire::{BrokerId, ErrorCode, PartitionId, Refusal, TopicId};
 
-use super::election::Decision;
+use super::admin::{self, Progress};
+use super::creation::Placer;
+use super::election::{Cause, Decision, Wishes};
 use super::isr::{self, Verdict};
-use super::nodes::{self, AdmittedNode, BadNode, CountNode, StateNode};
-use super::phases::{PartitionPhase, Phase, ReplicaPhase};
-use super::{Controller, Progress, TopicRequest, creation, deletion};
+use super::nodes::{self, AdmittedNode, BadNode, CountNode, RemovalNode, StateNode};
+use super::phases::{PartitionPhase, Phase};
+use super::queue::Queue;
+use super::{Controller, Request, deletion, moves};
 use crate::quorum::{Op, Tree};
 
 /// Keeps one write under about 2 MiB.
@@ -20,63 +24,92 @@ pub struct Write {
     pub ops: Vec<Op>,
     /// For the log, once the write has committed.
     pub summaries: Vec<String>,
+    /// The summaries of its unclean elections.
+    unclean: Vec<String>,
+    /// How many moves of each topic it completes.
+    moved: BTreeMap<TopicId, usize>,
 }
 
-/// The commands wait for this, so a write for thousands of partitions is told in full only at the debug level.
-pub fn log(summaries: &[String]) {
-    const MAX_LINES: usize = 100;
-    let (shown, rest) = summaries.split_at(summaries.len().min(MAX_LINES));
-    shown.iter().for_each(|summary| tracing::info!("{summary}"));
-    rest.iter().for_each(|summary| tracing::debug!("{summary}"));
-    if !rest.is_empty() {
-        tracing::info!("and {} more changes in the same write", rest.len());
+impl Write {
+    /// The commands wait for this, so a write for thousands of partitions is told in full only at the debug level.
+    pub fn log(&self) {
+        const MAX_LINES: usize = 100;
+        self.unclean.iter().for_each(|summary| tracing::warn!("{summary}"));
+        let (shown, rest) = self.summaries.split_at(self.summaries.len().min(MAX_LINES));
+        shown.iter().for_each(|summary| tracing::info!("{summary}"));
+        rest.iter().for_each(|summary| tracing::debug!("{summary}"));
+        if !rest.is_empty() {
+            tracing::info!("and {} more changes in the same write", rest.len());
+        }
     }
 }
 
 impl Controller {
-    /// Elections, and the ISR changes that deaths and losses call for. An empty write means that none is left.
-    pub(super) fn plan_repairs(&mut self) -> Write {
+    /// The states that deaths, losses, moves, elections and settings call for. An empty write means that none is left.
+    pub(super) fn plan_repairs(&mut self, tree: &Tree) -> Write {
         let mut write = Write::default();
-        while let Some(id) = self.unchecked.pop_first() {
+        while write.ops.len() < MAX_OPS
+            && let Some(id) = self.unchecked.pop_first()
+        {
             self.check(id, &mut write);
-            if write.ops.len() >= MAX_OPS {
-                return write;
+        }
+        if !write.unclean.is_empty() {
+            let count = self.cluster.unclean_elections + write.unclean.len() as u64;
+            write.ops.push(nodes::set(nodes::UNCLEAN_COUNT.to_owned(), &CountNode { count }));
+        }
+        // A topic's node can be large, so it is written only with the last of its moves.
+        for (topic, moved) in write.moved.iter().map(|(id, moved)| (&self.cluster.topics.by_id[id], *moved)) {
+            if topic.moves == moved {
+                write.ops.push(nodes::set(nodes::child(nodes::TOPICS, &topic.name), &topic.node()));
             }
         }
-        // Last, so that a controller that takes over halfway still sees the broker's previous life as unfinished.
-        for (id, broker) in self.cluster.brokers.0.iter().filter(|(_, broker)| !broker.admitted) {
-            let node = AdmittedNode { broker_epoch: broker.epoch, directory: broker.node.directory };
-            write.ops.push(nodes::set(nodes::child(nodes::ADMITTED, id), &node));
-            write.summaries.push(format!("broker {id} is live, with broker epoch {}", broker.epoch));
+        if self.unchecked.is_empty() {
+            self.conclude_repairs(tree, &mut write);
         }
         write
     }
 
+    /// These come last, so that a controller that takes over halfway still sees the work as unfinished.
+    fn conclude_repairs(&self, tree: &Tree, write: &mut Write) {
+        for (id, broker) in self.cluster.brokers.registered.iter().filter(|(_, broker)| !broker.admitted) {
+            let (directory, holds_partitions) = (broker.node.directory, broker.node.holds_partitions);
+            let node = AdmittedNode { broker_epoch: broker.epoch, directory, holds_partitions };
+            write.ops.push(nodes::set(nodes::child(nodes::ADMITTED, id), &node));
+            write.summaries.push(format!("broker {id} is live, with broker epoch {}", broker.epoch));
+        }
+        if tree.get(nodes::PREFERRED_ELECTION).is_some() {
+            write.ops.push(nodes::delete(nodes::PREFERRED_ELECTION.to_owned()));
+        }
+        let wanted = &self.cluster.unclean_wanted;
+        if write.ops.is_empty() && !wanted.is_empty() && !wanted.iter().any(|&id| self.survey.is_open(id)) {
+            write.ops.push(nodes::delete(nodes::UNCLEAN_ELECTION.to_owned()));
+        }
+    }
+
+    /// Takes one step for a partition. Its new state brings it back here.
     fn check(&mut self, id: PartitionId, write: &mut Write) {
+        let preferred = self.preferring.remove(&id);
         let brokers = &self.cluster.brokers;
         let Some(topic) = self.cluster.topics.by_id.get_mut(&id.topic) else { return };
         let Some(partition) = topic.partitions.get_mut(id.index as usize) else { return };
-        partition.follow_brokers(brokers, topic.deleting);
-        let ask = if topic.deleting {
-            partition.phase.advance(PartitionPhase::Offline);
+        partition.follow_brokers(brokers);
+
+        let unclean = topic.effective.unclean_election || self.cluster.unclean_wanted.contains(&id);
+        let (rules, wishes) = (partition.rules(&topic.effective), Wishes { preferred, unclean });
+        let unborn = partition.state.is_none().then(|| rules.unborn());
+        let Some(old) = partition.state.as_ref().or(unborn.as_ref()) else { return };
+        let standing = |broker| brokers.standing(broker, id);
+        let repair = rules.repair(old, wishes, standing, |broker| self.survey.answer(id, broker));
+        let step = || moves::advance(partition.moving.as_ref()?, old, &topic.effective, standing);
+        if let Some(decision) = repair.or_else(step) {
             self.survey.close(id);
-            ReplicaPhase::DeletionStarted
-        } else {
-            let rules = partition.rules();
-            let old = partition.state.clone().unwrap_or_else(|| rules.unborn());
-            let log_end = |broker| self.survey.answer(id, broker);
-            if let Some(decision) = rules.repair(&old, |broker| brokers.standing(broker, id), log_end) {
-                self.survey.close(id);
-                return self.decide(id, decision, write);
+            self.decide(id, decision, write);
+        } else if rules.last_resort(old, wishes, standing).is_none() {
+            self.survey.close(id);
+        } else if self.survey.open(id) {
+            for broker in partition.online_replicas() {
+                self.queues.entry(broker).and_modify(Queue::ask);
             }
-            let all_live = partition.replicas.iter().all(|&broker| brokers.is_live(broker));
-            if !(old.has_no_candidate() && all_live && self.survey.open(id)) {
-                return;
-            }
-            ReplicaPhase::Online
-        };
-        for broker in partition.replicas_in(ask) {
-            self.queues.entry(broker).and_modify(|queue| queue.ask());
         }
     }
 
@@ -88,13 +121,26 @@ impl Controller {
         }
         let state = StateNode { controller_epoch: self.reign.epoch, ..state };
         write.ops.push(nodes::set(nodes::state_path(&topic.name, id.index), &state));
+        for &broker in partition.replicas.iter().filter(|broker| !state.replicas.contains(broker)) {
+            let node = RemovalNode { broker, topic_id: id.topic, partitions: vec![(id.index, partition.placement)] };
+            write.ops.push(nodes::set(nodes::removal_path(id, broker), &node));
+        }
+        for &broker in state.replicas.iter().filter(|broker| !partition.replicas.contains(broker)) {
+            write.ops.push(nodes::delete(nodes::removal_path(id, broker)));
+        }
+        if cause == Cause::Moved {
+            write.ops.push(nodes::delete(nodes::move_path(&topic.name, id.index)));
+            *write.moved.entry(id.topic).or_default() += 1;
+        }
         if partition.phase != PartitionPhase::New {
             let ids = |ids: &[BrokerId]| ids.iter().map(|id| id.0).collect::<Vec<_>>();
-            let (leader, epoch, isr, elr) = (state.leader, state.leader_epoch, ids(&state.isr), ids(&state.elr));
-            let name = format_args!("{}-{}", topic.name, id.index);
-            write
-                .summaries
-                .push(format!("{name}: leader {leader} in epoch {epoch}, ISR {isr:?}, ELR {elr:?}: {cause}"));
+            let (leader, epoch, [replicas, isr, elr]) =
+                (state.leader, state.leader_epoch, [&state.replicas, &state.isr, &state.elr].map(|it| ids(it)));
+            let (name, index, why) = (&topic.name, id.index, cause.describe());
+            let lines = if cause == Cause::Unclean { &mut write.unclean } else { &mut write.summaries };
+            lines.push(format!(
+                "{name}-{index}: leader {leader} in epoch {epoch}, replicas {replicas:?}, ISR {isr:?}, ELR {elr:?}: {why}"
+            ));
         }
     }
 
@@ -102,17 +148,12 @@ impl Controller {
     pub(super) fn plan_requests(&mut self, tree: &Tree) -> Result<Write, BadNode> {
         let mut write = Write::default();
         self.plan_isr_changes(tree, &mut write);
-        self.plan_topic_request(tree, &mut write)?;
-        while write.ops.len() < MAX_OPS
-            && let Some(id) = self.maybe_deleted.pop_first()
-        {
-            if let Some(topic) = self.cluster.topics.by_id.get(&id)
-                && let Some(ops) = deletion::finish(topic)
-            {
-                write.ops.extend(ops);
-                write.summaries.push(format!("deleted the topic {}", topic.name));
-            }
+        // After the states, which would otherwise outlive a topic that this write deletes.
+        if let Some(asked) = self.plan_request(tree)? {
+            write.ops.extend(asked.ops);
+            write.summaries.extend(asked.summaries);
         }
+        write.ops.extend(self.cluster.removals.finished().take(MAX_OPS).map(|path| nodes::delete(path.to_owned())));
         Ok(write)
     }
 
@@ -121,12 +162,10 @@ impl Controller {
         while write.ops.len() < MAX_OPS
             && let Some((id, (from, proposal))) = self.proposals.pop_first()
         {
-            let found = self.cluster.topics.partition(id).filter(|(topic, _)| !topic.deleting);
-            let Some((rules, Some(old))) = found.map(|(_, partition)| (partition.rules(), &partition.state)) else {
-                continue;
-            };
+            let Some((topic, partition)) = self.cluster.topics.partition(id) else { continue };
+            let Some(old) = &partition.state else { continue };
             let life = |broker, epoch| self.cluster.brokers.life(broker, epoch, tree.revision());
-            match isr::judge(rules, old, from, &proposal, life) {
+            match isr::judge(partition.rules(&topic.effective), old, from, &proposal, life) {
                 Verdict::Accept(decision) => self.decide(id, decision, write),
                 Verdict::Refuse => refused.entry(from).or_default().push(proposal),
                 Verdict::Ignore => {}
@@ -138,28 +177,46 @@ impl Controller {
     }
 
     /// A request that needs a write stays first in line, and finds its work done when it is looked at again.
-    fn plan_topic_request(&mut self, tree: &Tree, write: &mut Write) -> Result<(), BadNode> {
+    fn plan_request(&mut self, tree: &Tree) -> Result<Option<Write>, BadNode> {
         while let Some((from, asked)) = self.requests.pop_front() {
-            let progress = match &asked {
-                TopicRequest::Create(create) => {
-                    let placed = nodes::read::<CountNode>(tree, nodes::PLACED)?.unwrap_or_default().count;
-                    creation::create(&self.cluster, &self.settings, create, placed, TopicId(self.random.u128(1..)))
+            let request = asked.id();
+            let (answer, write) = match &asked {
+                Request::Create(create) => {
+                    let id = TopicId(self.random.u128(1..));
+                    answer_about_topic(request, Placer::new(&self.cluster, tree)?.create(create, id))
                 }
-                TopicRequest::Delete(delete) => deletion::begin(&self.cluster.topics, &self.settings, delete.id),
-            };
-            let (code, message, id) = match progress {
-                Ok(Progress::Write { ops, summary }) => {
-                    write.ops.extend(ops);
-                    write.summaries.push(summary);
-                    self.requests.push_front((from, asked));
-                    break;
+                Request::Delete(delete) => {
+                    answer_about_topic(request, deletion::delete(&self.cluster, delete.id).map(|it| (delete.id, it)))
                 }
-                Ok(Progress::Later) => continue,
-                Ok(Progress::Done(id)) => (ErrorCode::NONE, String::new(), id),
-                Err(Refusal { code, message }) => (code, message, TopicId::NONE),
+                Request::Admin(administer) => match admin::administer(&self.cluster, tree, administer)? {
+                    Progress::Done(results) => {
+                        // Its broker waits for metadata of this revision.
+                        self.queues.entry(from).and_modify(Queue::tell_cluster);
+                        let response = AdminResponse { results, revision: tree.revision() };
+                        (Some(Administered { request, response }.into()), None)
+                    }
+                    Progress::Write(write) => (None, Some(write)),
+                    Progress::Later => (None, None),
+                },
             };
-            self.send(from, TopicAnswer { request: asked.id(), code, message, id });
+            if write.is_some() {
+                self.requests.push_front((from, asked));
+                return Ok(write);
+            }
+            answer.into_iter().for_each(|answer| self.send(from, answer));
         }
-        Ok(())
+        Ok(None)
     }
+}
+
+fn answer_about_topic(
+    request: u64,
+    outcome: Result<(TopicId, Write), Refusal>,
+) -> (Option<FromController>, Option<Write>) {
+    let (code, message, id) = match outcome {
+        Ok((_, write)) if !write.ops.is_empty() => return (None, Some(write)),
+        Ok((id, _)) => (ErrorCode::NONE, String::new(), id),
+        Err(Refusal { code, message }) => (code, message, TopicId::NONE),
+    };
+    (Some(TopicAnswer { request, code, message, id }.into()), None)
 }

@@ -7,23 +7,22 @@ use std::collections::BTreeSet;
 use std::mem::take;
 use std::time::{Duration, Instant};
 
-use millrace_wire::controller::{Commands, DeletedTopic, PlacedPartition, UpdateMetadata};
+use millrace_wire::controller::{BrokerSettings, Commands, DeletedTopic, PlacedPartition, UpdateMetadata};
 use millrace_wire::{BrokerEpoch, BrokerId, ControllerEpoch, PartitionId, Revision, TopicId, TopicState};
 
 use super::cluster::{Cluster, Partition, Topics};
-use super::phases::ReplicaPhase;
 use super::survey::Survey;
 
 const FIRST_RESEND: Duration = Duration::from_millis(100);
 const LAST_RESEND: Duration = Duration::from_secs(1);
 /// With more deletions than this to tell, the broker is told everything afresh.
 const MAX_DELETED: usize = 1024;
+const MAX_DOOMED: usize = 1 << 16;
 
 /// What commands are built from.
 pub struct View<'a> {
     pub cluster: &'a Cluster,
     pub survey: &'a Survey,
-    pub deleting: &'a BTreeSet<TopicId>,
     pub controller_epoch: ControllerEpoch,
     pub revision: Revision,
 }
@@ -31,7 +30,8 @@ pub struct View<'a> {
 #[derive(Default, PartialEq)]
 struct News {
     everything: bool,
-    brokers: bool,
+    /// What every message holds: the brokers, their settings and the revision.
+    cluster: bool,
     partitions: BTreeSet<PartitionId>,
     deleted: BTreeSet<TopicId>,
 }
@@ -46,18 +46,21 @@ pub struct Queue {
     broker: BrokerId,
     pub broker_epoch: BrokerEpoch,
     news: News,
-    /// Ask for the deletions and log ends that the broker owes.
+    /// Replicas that it has yet to be told to remove.
+    doomed: BTreeSet<PartitionId>,
+    /// Ask for all the removals and log ends that the broker owes.
     ask: bool,
     in_flight: Option<InFlight>,
 }
 
 impl Queue {
     pub fn new(broker: BrokerId, broker_epoch: BrokerEpoch) -> Self {
-        Self { broker, broker_epoch, news: News { everything: true, ..News::default() }, ask: true, in_flight: None }
+        let news = News { everything: true, ..News::default() };
+        Self { broker, broker_epoch, news, doomed: BTreeSet::new(), ask: true, in_flight: None }
     }
 
-    pub fn tell_brokers(&mut self) {
-        self.news.brokers = true;
+    pub fn tell_cluster(&mut self) {
+        self.news.cluster = true;
     }
 
     pub fn tell_partitions(&mut self, partitions: impl Iterator<Item = PartitionId>) {
@@ -72,6 +75,19 @@ impl Queue {
         if self.news.deleted.len() > MAX_DELETED {
             self.news = News { everything: true, ..News::default() };
         }
+    }
+
+    pub fn tell_to_remove(&mut self, partitions: BTreeSet<PartitionId>) {
+        // A silent broker must not gather the names of every topic that ever was.
+        if self.doomed.len() > MAX_DOOMED {
+            self.ask = true;
+        } else {
+            self.doomed.extend(partitions);
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.is_none() && self.news == News::default()
     }
 
     pub fn ask(&mut self) {
@@ -104,26 +120,29 @@ impl Queue {
         if self.in_flight.is_some() {
             return None;
         }
-        let (stop_replica, query_log_ends) = if take(&mut self.ask) { self.owed(view) } else { Default::default() };
+        let (stop_replica, query_log_ends) = self.take_owed(view);
         if self.news == News::default() && stop_replica.is_empty() && query_log_ends.is_empty() {
             return None;
         }
         let News { everything, partitions, deleted, .. } = take(&mut self.news);
-        let topics = &view.cluster.topics;
+        let (topics, settings) = (&view.cluster.topics, view.cluster.settings.iter());
         let partitions: Vec<_> = if everything { topics.partition_ids().collect() } else { Vec::from_iter(partitions) };
         let commands = Commands {
             controller_epoch: view.controller_epoch,
             broker_epoch: self.broker_epoch,
             sequence,
             stop_replica,
-            leader_and_isr: describe(topics, &partitions, |it| it.has_replica(self.broker, ReplicaPhase::Online)),
+            leader_and_isr: describe(topics, &partitions, |it| it.is_online_at(self.broker)),
             update_metadata: UpdateMetadata {
                 revision: view.revision,
                 full: everything,
                 brokers: view.cluster.brokers.addresses(),
                 topics: describe(topics, &partitions, |_| true),
                 deleted: deleted.into_iter().map(|id| DeletedTopic { id }).collect(),
-                ..Default::default()
+                settings: settings
+                    .map(|(&broker, settings)| BrokerSettings { broker, settings: settings.clone() })
+                    .collect(),
+                unclean_elections: view.cluster.unclean_elections,
             },
             query_log_ends,
         };
@@ -133,26 +152,27 @@ impl Queue {
     }
 
     /// The replicas that the broker must remove, and those whose log ends it must report.
-    fn owed(&self, view: &View) -> (Vec<PlacedPartition>, Vec<PlacedPartition>) {
-        let topics = &view.cluster.topics;
-        let placed = |id, phase| {
-            let (_, partition) = topics.partition(id)?;
-            partition.has_replica(self.broker, phase).then(|| partition.placed(id))
-        };
-        let doomed = view.deleting.iter().filter_map(|id| topics.by_id.get(id)).flat_map(|topic| topic.partition_ids());
-        (
-            doomed.filter_map(|id| placed(id, ReplicaPhase::DeletionStarted)).collect(),
-            view.survey.unanswered_by(self.broker).filter_map(|id| placed(id, ReplicaPhase::Online)).collect(),
-        )
+    fn take_owed(&mut self, view: &View) -> (Vec<PlacedPartition>, Vec<PlacedPartition>) {
+        let (Cluster { topics, removals, .. }, broker) = (view.cluster, self.broker);
+        let (mut doomed, mut surveyed) = (take(&mut self.doomed), Vec::new());
+        if take(&mut self.ask) {
+            doomed.extend(removals.owed_by(broker));
+            surveyed.extend(view.survey.unanswered_by(broker).filter_map(|id| {
+                let (_, partition) = topics.partition(id)?;
+                partition.is_online_at(broker).then(|| partition.placed(id))
+            }));
+        }
+        (doomed.into_iter().filter_map(|id| removals.owed(broker, id)).collect(), surveyed)
     }
 }
 
 /// The wanted ones of the sorted `partitions`, by topic.
 fn describe(topics: &Topics, partitions: &[PartitionId], wanted: impl Fn(&Partition) -> bool) -> Vec<TopicState> {
     let describe_topic = |ids: &[PartitionId]| {
-        let topic = topics.by_id.get(&ids[0].topic).filter(|topic| topic.is_public())?;
-        let state =
-            |id: &PartitionId| topic.partitions.get(id.index as usize).filter(|it| wanted(it))?.describe(id.index);
+        let topic = topics.by_id.get(&ids[0].topic)?;
+        let state = |id: &PartitionId| {
+            topic.partitions[..topic.public].get(id.index as usize).filter(|it| wanted(it))?.describe(id.index)
+        };
         let states: Vec<_> = ids.iter().filter_map(state).collect();
         (!states.is_empty()).then(|| topic.describe(states))
     };

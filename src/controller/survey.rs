@@ -1,9 +1,9 @@
-//! Collects the log ends of partitions that have no electable replica left.
+//! Collects the log ends of partitions that have no electable replica to lead them.
 
 use std::collections::BTreeMap;
 
 use millrace_wire::peer::LogEnd;
-use millrace_wire::{BrokerId, PartitionId};
+use millrace_wire::{BrokerId, PartitionId, TopicId};
 
 use super::election::Completeness;
 
@@ -32,6 +32,14 @@ impl Survey {
 
     pub fn close(&mut self, partition: PartitionId) {
         self.answers.remove(&partition);
+    }
+
+    pub fn close_topic(&mut self, topic: TopicId) {
+        self.answers.retain(|partition, _| partition.topic != topic);
+    }
+
+    pub fn is_open(&self, partition: PartitionId) -> bool {
+        self.answers.contains_key(&partition)
     }
 
     /// Returns whether the answer counts.

@@ -69,6 +69,7 @@ tables! {
 
     pub struct ReplicasDeleted: ReplicasDeletedArgs {
         partitions: Vec<PartitionId>,
+        revision: Revision,
     }
 
     pub struct LogEnds: LogEndsArgs {

@@ -2,7 +2,7 @@
 //!
 //! Both are read off the mirror: a node is this broker's only if its current session owns it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use millrace_wire::BrokerEpoch;
 
@@ -14,6 +14,9 @@ use crate::controller::Reign;
 use crate::controller::nodes::{self, BadNode, BrokerNode, ControllerNode, EpochNode};
 use crate::quorum::{Node, RequestId, SessionId};
 
+/// How long a controller that has resigned leaves the race to the others.
+const ABSTENTION: Duration = Duration::from_secs(1);
+
 pub struct Membership {
     path: String,
     node: BrokerNode,
@@ -23,6 +26,7 @@ pub struct Membership {
     abandoned: Option<SessionId>,
     writing: Option<RequestId>,
     losses_noted: bool,
+    abstain_until: Option<Instant>,
 }
 
 impl Membership {
@@ -32,16 +36,50 @@ impl Membership {
             peer: config.peer_advertised(),
             rack: config.rack.clone(),
             shards: identity.shards,
+            holds_partitions: config.holds_partitions,
             directory: identity.directory,
             ..BrokerNode::default()
         };
         node.set_lossy(&identity.lossy);
         let path = nodes::child(nodes::BROKER_IDS, config.broker_id);
-        Self { path, node, epoch: None, lease: None, abandoned: None, writing: None, losses_noted: false }
+        Self {
+            path,
+            node,
+            epoch: None,
+            lease: None,
+            abandoned: None,
+            writing: None,
+            losses_noted: false,
+            abstain_until: None,
+        }
     }
 
     pub fn epoch(&self) -> Option<BrokerEpoch> {
         self.epoch
+    }
+
+    /// From now on the registration says so, and the broker does not stand for controller.
+    pub fn announce_shutdown(&mut self) {
+        self.node.shutting_down = true;
+    }
+
+    pub fn is_shutting_down(&self) -> bool {
+        self.node.shutting_down
+    }
+
+    /// Whether some other broker is registered, and not shutting down.
+    pub fn has_successor(&self, context: &Context) -> Result<bool, BadNode> {
+        let brokers = nodes::read_by_broker::<BrokerNode>(context.quorum.tree(), nodes::BROKER_IDS)?;
+        Ok(brokers.iter().any(|(&id, broker)| id != context.broker && !broker.shutting_down))
+    }
+
+    pub fn handle_resigned(&mut self, context: &Context) -> Result<(), BadNode> {
+        self.abstain_until = self.has_successor(context)?.then(|| context.now + ABSTENTION);
+        Ok(())
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.abstain_until
     }
 
     pub fn abandon_session(&mut self, context: &Context) {
@@ -94,15 +132,22 @@ impl Membership {
         Ok(Some(Reign { epoch: nodes::controller_epoch(tree)?, version: stored.version }))
     }
 
-    /// Creates whichever node is missing.
+    /// Writes whichever node is missing or out of date.
     pub fn claim(&mut self, context: &mut Context) -> Result<(), BadNode> {
+        // Once another has won, this broker is needed in the next race.
+        self.abstain_until
+            .take_if(|until| *until <= context.now || context.quorum.tree().get(nodes::CONTROLLER).is_some());
         if self.writing.is_some() || !context.can_write() || self.session(context).is_none() {
             return Ok(());
         }
         let tree = context.quorum.tree();
-        let ops = if tree.get(&self.path).is_none() {
+        let ops = if self.node.shutting_down {
+            // A registration is changed only this once.
+            let Some(Node { version: 0, .. }) = self.owned(&self.path, context) else { return Ok(()) };
+            vec![nodes::replace(tree, &self.path, &self.node)]
+        } else if tree.get(&self.path).is_none() {
             vec![nodes::create_ephemeral(self.path.clone(), &self.node)]
-        } else if self.epoch.is_some() && tree.get(nodes::CONTROLLER).is_none() {
+        } else if self.epoch.is_some() && self.abstain_until.is_none() && tree.get(nodes::CONTROLLER).is_none() {
             let raised = EpochNode { controller_epoch: nodes::controller_epoch(tree)?.next() };
             vec![
                 nodes::create_ephemeral(nodes::CONTROLLER.to_owned(), &ControllerNode { brokerid: context.broker }),

@@ -4,6 +4,7 @@
 mod browse;
 mod context;
 pub mod driver;
+mod handover;
 mod inbox;
 mod membership;
 mod producer_ids;
@@ -20,11 +21,13 @@ use millrace_wire::controller::{FromController, ReplicasDeleted};
 use millrace_wire::{BrokerId, Revision};
 
 use super::link::{ControlRequest, FromShard};
+use super::metadata::Metadata;
 use crate::config::Config;
 use crate::controller::nodes::BadNode;
 use crate::controller::{self, Controller};
 use crate::quorum::{self, LinkEvent, Quorum, RequestId, StoreId, WriteError};
 use context::Context;
+use handover::Handover;
 use inbox::{Inbox, Receipt};
 use membership::Membership;
 use proposals::Proposals;
@@ -37,7 +40,8 @@ const PAUSE_WHEN_OVERLOADED: Duration = Duration::from_millis(50);
 /// After any call, drain [`poll_output`](Self::poll_output) and look at [`next_deadline`](Self::next_deadline).
 pub struct ControlPlane {
     context: Context,
-    settings: controller::Settings,
+    /// As the broker was started.
+    config: Config,
     membership: Membership,
     rivals: Rivals,
     controller: Option<Controller>,
@@ -46,6 +50,7 @@ pub struct ControlPlane {
     proposals: Proposals,
     requests: Requests,
     joined: bool,
+    handover: Option<Handover>,
     withdrawn: bool,
     sessions_expired: u64,
     /// It has said `Fatal`, and does nothing more.
@@ -56,7 +61,7 @@ impl ControlPlane {
     /// `seed` must be random in production: topic ids come from it.
     pub fn new(config: &Config, identity: &Identity, quorum: Quorum, seed: u64, now: Instant) -> Self {
         let mut plane = Self {
-            settings: config.into(),
+            config: config.clone(),
             membership: Membership::new(config, identity),
             rivals: Rivals::default(),
             context: Context {
@@ -75,6 +80,7 @@ impl ControlPlane {
             proposals: Proposals::default(),
             requests: Requests::default(),
             joined: false,
+            handover: None,
             withdrawn: false,
             sessions_expired: 0,
             failed: false,
@@ -119,7 +125,9 @@ impl ControlPlane {
         context.now = now;
         match message {
             FromShard::ProposeIsr(proposals) => self.proposals.propose(proposals, context),
-            FromShard::Deleted(partitions) => context.tell_controller(ReplicasDeleted { partitions }),
+            FromShard::Deleted(partitions) => {
+                context.tell_controller(ReplicasDeleted { partitions, revision: self.inbox.metadata().revision });
+            }
             FromShard::LogEnds { token, ends } => self.inbox.handle_log_ends(token, ends, context),
         }
         self.handle_tick(now);
@@ -128,28 +136,44 @@ impl ControlPlane {
     /// Answered by one `Reply` with this token, at `deadline` if not before.
     pub fn handle_request(&mut self, token: u64, request: ControlRequest, deadline: Instant, now: Instant) {
         self.handle_tick(now);
-        self.requests.accept(token, request, deadline, &self.settings.topic_defaults, &mut self.context);
+        self.requests.accept(token, request, deadline, &self.config.topic_defaults, &mut self.context);
         self.settle(now);
     }
 
     /// Gives up every leadership and ISR place, and the controller's role, until [`restore`](Self::restore).
     /// The broker stays a voter.
     pub fn withdraw(&mut self, now: Instant) {
-        self.withdrawn = true;
-        self.membership.abandon_session(&self.context);
-        self.context.quorum.close_session();
+        self.end_session();
         self.handle_tick(now);
     }
 
-    /// Hands over this broker's leaderships and ISR places, and then withdraws.
+    /// Hands over this broker's leaderships and ISR places, for a few seconds at most, and then withdraws for good.
     pub fn shut_down(&mut self, now: Instant) {
-        self.withdraw(now);
+        if self.membership.is_shutting_down() {
+            return;
+        }
+        self.membership.announce_shutdown();
+        let Metadata { cluster_settings, broker_settings, .. } = self.inbox.metadata();
+        let own = broker_settings.get(&self.config.broker_id).map_or(&[][..], Vec::as_slice);
+        if self.config.live(cluster_settings, own).as_ref().unwrap_or(&self.config).controlled_shutdown {
+            self.handover = Some(Handover::new(now));
+        } else {
+            self.end_session();
+        }
+        self.handle_tick(now);
+    }
+
+    /// Whether [`shut_down`](Self::shut_down) is still waiting for other brokers.
+    pub fn is_handing_over(&self) -> bool {
+        self.handover.is_some()
     }
 
     /// Registers again, under a new broker epoch.
     pub fn restore(&mut self, now: Instant) {
-        self.withdrawn = false;
-        self.context.quorum.open_session();
+        if !self.membership.is_shutting_down() {
+            self.withdrawn = false;
+            self.context.quorum.open_session();
+        }
         self.handle_tick(now);
     }
 
@@ -171,6 +195,8 @@ impl ControlPlane {
         let own = [
             self.controller.as_ref().and_then(Controller::next_deadline),
             self.context.writes_paused_until,
+            self.membership.next_deadline(),
+            self.handover.as_ref().map(|handover| handover.deadline(&self.context)),
             self.proposals.next_deadline(),
             self.requests.next_deadline(),
         ];
@@ -229,22 +255,52 @@ impl ControlPlane {
         self.membership.claim(context)?;
         self.inbox.step(context);
         self.proposals.step(self.inbox.metadata(), context);
-        self.requests.step(self.inbox.metadata(), context)
+        self.requests.step(self.inbox.metadata(), context)?;
+        self.run_handover()
+    }
+
+    /// A controller stays until the others know their new roles, so that they need not wait for its successor.
+    fn run_handover(&mut self) -> Result<(), BadNode> {
+        let (Some(handover), context) = (&mut self.handover, &self.context) else { return Ok(()) };
+        let done = handover.is_relieved(context.broker, self.inbox.metadata())
+            && self.controller.as_ref().is_none_or(Controller::has_told_all)
+            && !self.requests.has_changes();
+        if done {
+            tracing::info!("handed over all that other brokers can take");
+        } else if self.membership.epoch().is_some() && self.membership.has_successor(context)? {
+            if context.now < handover.deadline(context) {
+                return Ok(());
+            }
+            tracing::warn!("stopping before the handover is complete: the quorum or a replica is too slow");
+        }
+        self.end_session();
+        // The shards must hear of it now, even if the quorum has nothing to say.
+        self.step()
+    }
+
+    fn end_session(&mut self) {
+        (self.withdrawn, self.handover) = (true, None);
+        self.membership.abandon_session(&self.context);
+        self.context.quorum.close_session();
     }
 
     fn run_controller(&mut self) -> Result<(), BadNode> {
         let context = &mut self.context;
         let reign = self.membership.reign(context)?;
         if let Some(ended) = self.controller.take_if(|controller| Some(controller.reign()) != reign) {
-            tracing::info!("no longer the controller of epoch {}: its session has ended", ended.reign().epoch);
+            tracing::info!("no longer the controller of epoch {}", ended.reign().epoch);
             self.controller_write = None;
+            if self.membership.epoch().is_some() {
+                self.membership.handle_resigned(context)?;
+            }
         }
         let controller = match (&mut self.controller, reign) {
             (_, None) => return Ok(()),
             (Some(controller), _) => controller,
             (vacant, Some(reign)) => {
                 tracing::info!("elected as the controller, with epoch {}", reign.epoch);
-                vacant.insert(Controller::new(reign, self.settings, context.quorum.tree(), context.random.u64(..))?)
+                let seed = context.random.u64(..);
+                vacant.insert(Controller::new(reign, &self.config, context.quorum.tree(), seed, context.now)?)
             }
         };
         controller.step(context.quorum.tree(), context.now)?;

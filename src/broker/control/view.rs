@@ -59,6 +59,8 @@ fn apply_topic(metadata: &mut Metadata, changed: &TopicState) {
         for state in &changed.partitions {
             if let Some(known) = topic.partitions.get_mut(state.index as usize) {
                 known.clone_from(state);
+            } else if state.index as usize == topic.partitions.len() {
+                topic.partitions.push(state.clone());
             }
         }
     } else if changed.partitions.iter().zip(0..).all(|(state, index)| state.index == index) {

@@ -1307,6 +1307,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ReplicasDeleted<'a> {
 
 impl<'a> ReplicasDeleted<'a> {
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REVISION: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1318,6 +1319,7 @@ impl<'a> ReplicasDeleted<'a> {
     args: &'args ReplicasDeletedArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ReplicasDeleted<'bldr>> {
     let mut builder = ReplicasDeletedBuilder::new(_fbb);
+    builder.add_revision(args.revision);
     if let Some(x) = args.partitions { builder.add_partitions(x); }
     builder.finish()
   }
@@ -1330,6 +1332,14 @@ impl<'a> ReplicasDeleted<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionId>>>>(ReplicasDeleted::VT_PARTITIONS, None)}
   }
+  /// Of the broker's metadata, which tells this answer from one about an earlier removal of the same replica.
+  #[inline]
+  pub fn revision(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReplicasDeleted::VT_REVISION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReplicasDeleted<'_> {
@@ -1339,18 +1349,21 @@ impl ::flatbuffers::Verifiable for ReplicasDeleted<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PartitionId>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .visit_field::<u64>("revision", Self::VT_REVISION, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ReplicasDeletedArgs<'a> {
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionId<'a>>>>>,
+    pub revision: u64,
 }
 impl<'a> Default for ReplicasDeletedArgs<'a> {
   #[inline]
   fn default() -> Self {
     ReplicasDeletedArgs {
       partitions: None,
+      revision: 0,
     }
   }
 }
@@ -1363,6 +1376,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicasDeletedBuilder<'a, 'b
   #[inline]
   pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PartitionId<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReplicasDeleted::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_revision(&mut self, revision: u64) {
+    self.fbb_.push_slot::<u64>(ReplicasDeleted::VT_REVISION, revision, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReplicasDeletedBuilder<'a, 'b, A> {
@@ -1383,6 +1400,7 @@ impl ::core::fmt::Debug for ReplicasDeleted<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ReplicasDeleted");
       ds.field("partitions", &self.partitions());
+      ds.field("revision", &self.revision());
       ds.finish()
   }
 }
