@@ -222,6 +222,8 @@ pub struct Cluster {
     pub base: Config,
     /// With `settings` on top.
     pub config: Config,
+    /// While a preferred election is recorded: the brokers that it is for.
+    pub preferred_brokers: Option<BTreeSet<BrokerId>>,
     /// The partitions for which an unclean election has been asked.
     pub unclean_wanted: BTreeSet<PartitionId>,
     pub unclean_elections: u64,
@@ -236,6 +238,7 @@ impl Cluster {
             settings: BTreeMap::new(),
             config: base.clone(),
             base,
+            preferred_brokers: None,
             unclean_wanted: BTreeSet::new(),
             unclean_elections: 0,
         }

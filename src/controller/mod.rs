@@ -186,7 +186,7 @@ impl Controller {
             self.unchecked.extend(&self.preferring);
         }
         if self.writing.is_none() && self.paused_until.is_none() {
-            let mut write = self.plan_repairs(tree);
+            let mut write = self.plan_repairs();
             if write.ops.is_empty() {
                 self.settling = false;
                 write = self.plan_requests(tree)?;

@@ -7,6 +7,7 @@ use millrace_wire::controller::{Administered, FromController, IsrRefused, TopicA
 use millrace_wire::{BrokerId, ErrorCode, PartitionId, Refusal, TopicId};
 
 use super::admin::{self, Progress};
+use super::cluster::Cluster;
 use super::creation::Placer;
 use super::election::{Cause, Decision, Wishes};
 use super::isr::{self, Verdict};
@@ -46,7 +47,7 @@ impl Write {
 
 impl Controller {
     /// The states that deaths, losses, moves, elections and settings call for. An empty write means that none is left.
-    pub(super) fn plan_repairs(&mut self, tree: &Tree) -> Write {
+    pub(super) fn plan_repairs(&mut self) -> Write {
         let mut write = Write::default();
         while write.ops.len() < MAX_OPS
             && let Some(id) = self.unchecked.pop_first()
@@ -64,24 +65,29 @@ impl Controller {
             }
         }
         if self.unchecked.is_empty() {
-            self.conclude_repairs(tree, &mut write);
+            self.admit_brokers(&mut write);
         }
         write
     }
 
-    /// These come last, so that a controller that takes over halfway still sees the work as unfinished.
-    fn conclude_repairs(&self, tree: &Tree, write: &mut Write) {
+    /// Last, so that a controller that takes over halfway still sees a broker's previous life as unfinished.
+    fn admit_brokers(&self, write: &mut Write) {
         for (id, broker) in self.cluster.brokers.registered.iter().filter(|(_, broker)| !broker.admitted) {
             let (directory, holds_partitions) = (broker.node.directory, broker.node.holds_partitions);
             let node = AdmittedNode { broker_epoch: broker.epoch, directory, holds_partitions };
             write.ops.push(nodes::set(nodes::child(nodes::ADMITTED, id), &node));
             write.summaries.push(format!("broker {id} is live, with broker epoch {}", broker.epoch));
         }
-        if tree.get(nodes::PREFERRED_ELECTION).is_some() {
+    }
+
+    /// A preferred election is over when its winners have heard of it, and an unclean one when no log end is awaited.
+    fn conclude_elections(&self, write: &mut Write) {
+        let Cluster { preferred_brokers, unclean_wanted, .. } = &self.cluster;
+        let has_heard = |broker| self.queues.get(broker).is_none_or(Queue::is_idle);
+        if preferred_brokers.as_ref().is_some_and(|brokers| brokers.iter().all(has_heard)) {
             write.ops.push(nodes::delete(nodes::PREFERRED_ELECTION.to_owned()));
         }
-        let wanted = &self.cluster.unclean_wanted;
-        if write.ops.is_empty() && !wanted.is_empty() && !wanted.iter().any(|&id| self.survey.is_open(id)) {
+        if !unclean_wanted.is_empty() && !unclean_wanted.iter().any(|&id| self.survey.is_open(id)) {
             write.ops.push(nodes::delete(nodes::UNCLEAN_ELECTION.to_owned()));
         }
     }
@@ -149,9 +155,12 @@ impl Controller {
         let mut write = Write::default();
         self.plan_isr_changes(tree, &mut write);
         // After the states, which would otherwise outlive a topic that this write deletes.
-        if let Some(asked) = self.plan_request(tree)? {
-            write.ops.extend(asked.ops);
-            write.summaries.extend(asked.summaries);
+        match self.plan_request(tree)? {
+            Some(asked) => {
+                write.ops.extend(asked.ops);
+                write.summaries.extend(asked.summaries);
+            }
+            None => self.conclude_elections(&mut write),
         }
         write.ops.extend(self.cluster.removals.finished().take(MAX_OPS).map(|path| nodes::delete(path.to_owned())));
         Ok(write)

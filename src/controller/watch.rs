@@ -113,9 +113,12 @@ impl Controller {
     }
 
     pub(super) fn read_elections(&mut self, tree: &Tree) -> Result<(), BadNode> {
-        let wanted = |path| nodes::read::<ElectionNode>(tree, path).map(|node| node.unwrap_or_default().ids());
-        self.preferring.extend(wanted(nodes::PREFERRED_ELECTION)?);
-        self.cluster.unclean_wanted = wanted(nodes::UNCLEAN_ELECTION)?;
+        let wanted = |path| nodes::read(tree, path).map(|node| node.map(ElectionNode::ids));
+        let preferred = wanted(nodes::PREFERRED_ELECTION)?;
+        let broker = |&id: &PartitionId| self.cluster.topics.partition(id)?.1.replicas.first().copied();
+        self.cluster.preferred_brokers = preferred.as_ref().map(|ids| ids.iter().filter_map(broker).collect());
+        self.preferring.extend(preferred.into_iter().flatten());
+        self.cluster.unclean_wanted = wanted(nodes::UNCLEAN_ELECTION)?.unwrap_or_default();
         self.unchecked.extend(self.preferring.iter().chain(&self.cluster.unclean_wanted));
         self.cluster.unclean_elections =
             nodes::read::<CountNode>(tree, nodes::UNCLEAN_COUNT)?.unwrap_or_default().count;

@@ -17,37 +17,15 @@ use crate::broker::metadata::Metadata;
 use crate::config::TopicSettings;
 use crate::controller::nodes::{self, BadNode, TopicNode};
 use crate::controller::{check_admin_request, check_new_topic};
-use crate::quorum::{RequestId, Tree};
+use crate::quorum::RequestId;
 
 const MAX_WAITING: usize = 4000;
 /// Watches wait long, even for clients that have left, so they get only a share of the places.
 const MAX_WAITING_FOR_A_WATCH: usize = 1000;
 
-enum Doomed {
-    Named(String),
-    WithId(TopicId),
-}
-
-impl Doomed {
-    fn find(&self, tree: &Tree) -> Result<Result<TopicId, Refusal>, BadNode> {
-        let id_of =
-            |name: &str| Ok(nodes::read::<TopicNode>(tree, &nodes::child(nodes::TOPICS, name))?.map(|it| it.topic_id));
-        Ok(match self {
-            Self::Named(name) => id_of(name)?.ok_or_else(|| {
-                ErrorCode::UNKNOWN_TOPIC_OR_PARTITION.because(format!("the topic {name:?} does not exist"))
-            }),
-            Self::WithId(id) => {
-                let ids: Result<Vec<_>, BadNode> = tree.children(nodes::TOPICS).into_iter().map(id_of).collect();
-                let unknown = || ErrorCode::UNKNOWN_TOPIC_ID.because(format!("no topic has the id {id}"));
-                ids?.contains(&Some(*id)).then_some(*id).ok_or_else(unknown)
-            }
-        })
-    }
-}
-
 enum Stage {
-    /// Waiting for the mirror to catch up, to find the topic to delete.
-    Resolving(RequestId, Doomed),
+    /// Waiting for the mirror to catch up, to find the id of the topic to delete.
+    Resolving(RequestId, String),
     Forwarded {
         request: u64,
         message: ToController,
@@ -138,9 +116,9 @@ impl Requests {
             }
             ControlRequest::DeleteTopic(name) => {
                 check_topic_name(&name)?;
-                Stage::Resolving(context.quorum.read_barrier(), Doomed::Named(name))
+                Stage::Resolving(context.quorum.read_barrier(), name)
             }
-            ControlRequest::DeleteTopicId(id) => Stage::Resolving(context.quorum.read_barrier(), Doomed::WithId(id)),
+            ControlRequest::DeleteTopicId(id) => Stage::forward(|request| DeleteTopic { request, id }.into(), context),
             ControlRequest::Admin(admin) => {
                 check_admin_request(&admin)?;
                 Stage::forward(|request| Administer { request, admin }.into(), context)
@@ -164,10 +142,17 @@ impl Requests {
                 Stage::Reading(barrier, path) if *barrier == synced => {
                     Stage::Finished(browse::read(tree, path).map(ControlReply::QuorumRead))
                 }
-                Stage::Resolving(barrier, doomed) if *barrier == synced => match doomed.find(tree)? {
-                    Ok(id) => Stage::forward(|request| DeleteTopic { request, id }.into(), context),
-                    Err(refusal) => Stage::Finished(Err(refusal)),
-                },
+                Stage::Resolving(barrier, name) if *barrier == synced => {
+                    match nodes::read(tree, &nodes::child(nodes::TOPICS, &name))? {
+                        Some(TopicNode { topic_id: id, .. }) => {
+                            Stage::forward(|request| DeleteTopic { request, id }.into(), context)
+                        }
+                        None => {
+                            let message = format!("the topic {name:?} does not exist");
+                            Stage::Finished(Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION.because(message)))
+                        }
+                    }
+                }
                 _ => continue,
             };
         }
