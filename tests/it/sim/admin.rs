@@ -95,7 +95,7 @@ fn a_creation_whose_controller_dies_before_it_answers_still_succeeds() {
 }
 
 #[test]
-fn a_deletion_outlives_its_controller_and_completes_when_a_down_replica_returns() {
+fn a_deletion_outlives_its_controller_frees_the_name_and_cleans_up_when_a_down_replica_returns() {
     let mut world = World::start(3, 5, 5);
     let (controller, topic) = (world.controller(), world.create(new_topic("t", 5, 3, &[])));
     let (down, broker) = ((controller + 1) % 5, (controller + 2) % 5);
@@ -105,13 +105,16 @@ fn a_deletion_outlives_its_controller_and_completes_when_a_down_replica_returns(
     world.kill(controller);
     world.boot(controller);
     world.run_for(ms(2000));
-    let refusal = world.refusal(broker, ControlRequest::CreateTopic(new_topic("t", 1, 1, &[])));
-    assert!(refusal.message.contains(&format!("needs broker {down} to come back")), "{refusal}");
-    assert!(world.stores(topic));
+    let awaited = world.read(broker, &format!("{}/t/{topic}", nodes::DELETE_TOPICS)).unwrap().children;
+    assert!(awaited == [down.to_string()] && world.stores(topic));
+    let namesake = world.create(new_topic("t", 5, 3, &[]));
+    assert_ne!(namesake, topic);
 
     world.heal();
-    assert_ne!(world.create(new_topic("t", 1, 1, &[])), topic);
+    world.produce_to(namesake);
+    world.audit();
     assert!(!world.stores(topic));
+    world.run_for(ms(50));
     assert_eq!(world.read(broker, nodes::DELETE_TOPICS), Err(ErrorCode::RESOURCE_NOT_FOUND));
 }
 
