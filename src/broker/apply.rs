@@ -6,7 +6,8 @@ use millrace_wire::peer::LogEnd;
 use millrace_wire::{LeaderEpoch, Offset, PartitionId, Placement, TopicState};
 
 use super::link::{FromShard, ToShards};
-use crate::config::TopicSettings;
+use super::metadata::Metadata;
+use crate::config::{Config, TopicSettings};
 use crate::log::LogIdentity;
 use crate::replication::{ReplicaLog, Replicas};
 
@@ -41,6 +42,7 @@ pub fn apply<S: Logs>(
         ToShards::Resign => replicas.handle_resign(),
         ToShards::IsrRefused(proposal) => replicas.handle_isr_refused(proposal),
         ToShards::Metadata(metadata) => {
+            replicas.handle_stopping(metadata.brokers.values().filter(|it| it.shutting_down).map(|it| it.id).collect());
             replicas.handle_brokers(metadata.brokers.iter().map(|(&id, broker)| (id, broker.shards)).collect());
         }
         ToShards::LeaderAndIsr(topics) => topics.iter().for_each(|topic| assign(topic, replicas, logs, defaults)),
@@ -58,6 +60,21 @@ pub fn apply<S: Logs>(
         }
     }
     None
+}
+
+/// Tells the replicas of the broker's settings that have changed.
+pub fn reconfigure<L: ReplicaLog>(before: &Config, config: &Config, metadata: &Metadata, replicas: &mut Replicas<L>) {
+    if config.throttled_rate() != before.throttled_rate() {
+        replicas.handle_allowance(config.throttled_rate().map(|_| 0));
+    }
+    if config.topic_defaults != before.topic_defaults {
+        for topic in metadata.topics.values() {
+            let Ok(settings) = config.topic_defaults.with(&topic.settings) else { continue };
+            for state in &topic.partitions {
+                replicas.handle_settings(PartitionId { topic: topic.id, index: state.index }, settings);
+            }
+        }
+    }
 }
 
 /// An election must not rest on batches that a crash could still take from the winner.

@@ -5,7 +5,11 @@ use std::sync::Arc;
 
 use millrace_wire::client::BrokerInfo;
 use millrace_wire::controller::BrokerAddresses;
-use millrace_wire::{BrokerId, ClusterId, PartitionId, PartitionState, Revision, Setting, TopicId, TopicState};
+use millrace_wire::{
+    BrokerId, ClusterId, PartitionId, PartitionState, Refusal, Revision, Setting, TopicId, TopicState,
+};
+
+use crate::config::Config;
 
 /// Topics are shared between snapshots, so an update copies only the ones that it changes.
 #[derive(Clone, Debug, Default)]
@@ -35,6 +39,11 @@ impl Metadata {
 
     pub fn brokers_on(&self, listener: &str) -> Vec<BrokerInfo> {
         self.brokers.keys().filter_map(|&id| self.broker_on(id, listener)).collect()
+    }
+
+    /// A broker's start-up settings, with those that were set at run time on top.
+    pub fn live_config(&self, base: &Config) -> Result<Config, Refusal> {
+        base.live(&self.cluster_settings, self.broker_settings.get(&base.broker_id).map_or(&[], Vec::as_slice))
     }
 
     pub fn topic_named(&self, name: &str) -> Option<&Arc<TopicState>> {

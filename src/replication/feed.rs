@@ -26,7 +26,7 @@ pub(super) struct Feed {
     broker_epoch: BrokerEpoch,
     /// Negative after a batch that was larger than what was left.
     credit: i64,
-    /// Requests for epochs that we have not reached: the controller's command can get to a follower first.
+    /// Requests for epochs or from replicas that we have not heard of: the controller can reach a follower first.
     parked: FxHashMap<PartitionId, FollowPartition>,
     refused: Vec<RefusedPartition>,
     /// Partitions with something to send, in turn.
@@ -252,7 +252,10 @@ impl<L: ReplicaLog> Replicas<L> {
                 return;
             }
         };
-        let Some(follower) = leadership.follower(feed.broker) else { return };
+        let Some(follower) = leadership.follower(feed.broker) else {
+            feed.parked.insert(id, request);
+            return;
+        };
         // The last words of a broken connection can arrive after the first of its replacement.
         if follower.subscription.as_ref().is_some_and(|sent| sent.stream > stream) {
             return;

@@ -1,6 +1,6 @@
 //! The set of replicas, and the role that the controller has given each.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,6 +24,8 @@ pub struct Replicas<L> {
     max_lag_ticks: u32,
     /// The live brokers, and how many shards each has.
     pub(super) brokers: BTreeMap<BrokerId, u16>,
+    /// Those of them that are shutting down.
+    stopping: BTreeSet<BrokerId>,
     pub(super) replicas: FxHashMap<PartitionId, Replica<L>>,
     /// The led partitions that a tick visits. Idle ones are not among them.
     pub(super) unsettled: FxHashSet<PartitionId>,
@@ -78,6 +80,7 @@ impl<L: ReplicaLog> Replicas<L> {
             lease_until: None,
             max_lag_ticks: max_lag.as_millis().div_ceil(TICK.as_millis()).clamp(1, u32::MAX.into()) as u32,
             brokers: BTreeMap::new(),
+            stopping: BTreeSet::new(),
             replicas: FxHashMap::default(),
             unsettled: FxHashSet::default(),
             feeds: BTreeMap::new(),
@@ -130,6 +133,11 @@ impl<L: ReplicaLog> Replicas<L> {
         }
     }
 
+    /// These brokers are not proposed for an ISR: commits would wait for them until the controller had refused.
+    pub fn handle_stopping(&mut self, brokers: BTreeSet<BrokerId>) {
+        self.stopping = brokers;
+    }
+
     /// The controller's word on one partition. `open` is called if this shard has no replica of it yet.
     pub fn handle_state(
         &mut self,
@@ -163,6 +171,7 @@ impl<L: ReplicaLog> Replicas<L> {
             leadership.proposed = None;
             leadership.held_back = old.isr.iter().any(|broker| !state.isr.contains(broker));
             self.unsettled.insert(id);
+            self.admit_parked(id);
         }
         self.take_role(id);
         self.review(id);
@@ -348,7 +357,7 @@ impl<L: ReplicaLog> Replicas<L> {
             self.unsettled.insert(id);
         }
 
-        let is_live = |broker| self.brokers.contains_key(&broker);
+        let is_live = |broker| self.brokers.contains_key(&broker) && !self.stopping.contains(&broker);
         if let Some(isr) = leadership.better_isr(&state.isr, leadership.marks(log), self.max_lag_ticks, is_live) {
             tracing::debug!("{topic}-{}: proposing the ISR {isr:?} in place of {:?}", id.index, state.isr);
             leadership.proposed = Some(isr.clone());

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_lite::future;
-use millrace_wire::{PartitionId, Revision};
+use millrace_wire::Revision;
 
 use super::{Interest, Shard};
+use crate::broker::apply::reconfigure;
 use crate::broker::metadata::Metadata;
 use crate::config::Config;
 use crate::{log, runtime};
@@ -24,25 +25,11 @@ impl Shard {
         if (&old.cluster_settings, old.broker_settings.get(&me))
             != (&new.cluster_settings, new.broker_settings.get(&me))
         {
-            let own = new.broker_settings.get(&me).map_or(&[][..], Vec::as_slice);
-            match self.common.config.live(&new.cluster_settings, own) {
+            match new.live_config(&self.common.config) {
                 Ok(config) => _ = self.config.replace(Arc::new(config)),
                 Err(refusal) => tracing::error!("keeping the settings that were in force: {refusal}"),
             }
-        }
-        let config = self.config();
-        if config.throttled_rate() != before.throttled_rate() {
-            self.drive(|replicas| replicas.handle_allowance(config.throttled_rate().map(|_| 0)));
-        }
-        if config.topic_defaults != before.topic_defaults {
-            self.drive(|replicas| {
-                for topic in new.topics.values() {
-                    let Ok(settings) = config.topic_defaults.with(&topic.settings) else { continue };
-                    for state in topic.partitions.iter().filter(|state| self.owner(state.placement) == self.index) {
-                        replicas.handle_settings(PartitionId { topic: topic.id, index: state.index }, settings);
-                    }
-                }
-            });
+            self.drive(|replicas| reconfigure(&before, &self.config(), new, replicas));
         }
         self.watchers.wake(Interest::Metadata);
     }
