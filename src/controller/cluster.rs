@@ -166,6 +166,7 @@ impl Topic {
 pub struct Topics {
     pub by_id: BTreeMap<TopicId, Topic>,
     ids: BTreeMap<String, TopicId>,
+    partition_count: usize,
 }
 
 impl Topics {
@@ -208,7 +209,7 @@ impl Topics {
     }
 
     pub fn partition_count(&self) -> usize {
-        self.by_id.values().map(|topic| topic.partitions.len()).sum()
+        self.partition_count
     }
 }
 
@@ -259,10 +260,10 @@ impl Cluster {
 
     /// Brings a topic's existence and its number of partitions up to date. Returns the id of one that has ended.
     pub fn read_topic(&mut self, tree: &Tree, name: &str) -> Result<Option<TopicId>, BadNode> {
-        let Self { topics: Topics { by_id, ids }, brokers, config, .. } = self;
+        let Self { topics: Topics { by_id, ids, partition_count }, brokers, config, .. } = self;
         let node: Option<TopicNode> = nodes::read(tree, &nodes::child(nodes::TOPICS, name))?;
         let ended = ids.remove(name).filter(|&id| node.as_ref().is_none_or(|node| node.topic_id != id));
-        ended.and_then(|id| by_id.remove(&id));
+        *partition_count -= ended.and_then(|id| by_id.remove(&id)).map_or(0, |topic| topic.partitions.len());
         let Some(TopicNode { topic_id: id, request, partitions }) = node else { return Ok(ended) };
 
         ids.insert(name.to_owned(), id);
@@ -283,6 +284,7 @@ impl Cluster {
         }
         topic.partitions.extend(partitions.into_iter().skip(known).map(Partition::new));
         topic.new_partitions += topic.partitions.len() - known;
+        *partition_count += topic.partitions.len() - known;
         topic.partition_ids().skip(known).try_for_each(|id| topic.read_partition(tree, id.index, brokers))?;
         Ok(ended)
     }

@@ -63,10 +63,6 @@ impl Membership {
         self.node.shutting_down = true;
     }
 
-    pub fn is_shutting_down(&self) -> bool {
-        self.node.shutting_down
-    }
-
     /// Whether some other broker is registered, and not shutting down.
     pub fn has_successor(&self, context: &Context) -> Result<bool, BadNode> {
         let brokers = nodes::read_by_broker::<BrokerNode>(context.quorum.tree(), nodes::BROKER_IDS)?;

@@ -4,13 +4,13 @@
 mod browse;
 mod context;
 pub mod driver;
-mod handover;
 mod inbox;
 mod membership;
 mod producer_ids;
 mod proposals;
 mod requests;
 mod rival;
+mod shutdown;
 mod types;
 mod view;
 
@@ -21,18 +21,17 @@ use millrace_wire::controller::{FromController, ReplicasDeleted};
 use millrace_wire::{BrokerId, Revision};
 
 use super::link::{ControlRequest, FromShard};
-use super::metadata::Metadata;
 use crate::config::Config;
 use crate::controller::nodes::BadNode;
 use crate::controller::{self, Controller};
 use crate::quorum::{self, LinkEvent, Quorum, RequestId, StoreId, WriteError};
 use context::Context;
-use handover::Handover;
 use inbox::{Inbox, Receipt};
 use membership::Membership;
 use proposals::Proposals;
 use requests::Requests;
 use rival::Rivals;
+use shutdown::Shutdown;
 pub use types::{Identity, Message, Output};
 
 const PAUSE_WHEN_OVERLOADED: Duration = Duration::from_millis(50);
@@ -50,7 +49,7 @@ pub struct ControlPlane {
     proposals: Proposals,
     requests: Requests,
     joined: bool,
-    handover: Option<Handover>,
+    shutdown: Option<Shutdown>,
     withdrawn: bool,
     sessions_expired: u64,
     /// It has said `Fatal`, and does nothing more.
@@ -80,7 +79,7 @@ impl ControlPlane {
             proposals: Proposals::default(),
             requests: Requests::default(),
             joined: false,
-            handover: None,
+            shutdown: None,
             withdrawn: false,
             sessions_expired: 0,
             failed: false,
@@ -147,30 +146,9 @@ impl ControlPlane {
         self.handle_tick(now);
     }
 
-    /// Hands over this broker's leaderships and ISR places, for a few seconds at most, and then withdraws for good.
-    pub fn shut_down(&mut self, now: Instant) {
-        if self.membership.is_shutting_down() {
-            return;
-        }
-        self.membership.announce_shutdown();
-        let Metadata { cluster_settings, broker_settings, .. } = self.inbox.metadata();
-        let own = broker_settings.get(&self.config.broker_id).map_or(&[][..], Vec::as_slice);
-        if self.config.live(cluster_settings, own).as_ref().unwrap_or(&self.config).controlled_shutdown {
-            self.handover = Some(Handover::new(now));
-        } else {
-            self.end_session();
-        }
-        self.handle_tick(now);
-    }
-
-    /// Whether [`shut_down`](Self::shut_down) is still waiting for other brokers.
-    pub fn is_handing_over(&self) -> bool {
-        self.handover.is_some()
-    }
-
     /// Registers again, under a new broker epoch.
     pub fn restore(&mut self, now: Instant) {
-        if !self.membership.is_shutting_down() {
+        if self.shutdown.is_none() {
             self.withdrawn = false;
             self.context.quorum.open_session();
         }
@@ -196,7 +174,7 @@ impl ControlPlane {
             self.controller.as_ref().and_then(Controller::next_deadline),
             self.context.writes_paused_until,
             self.membership.next_deadline(),
-            self.handover.as_ref().map(|handover| handover.deadline(&self.context)),
+            self.shutdown.as_ref().and_then(|shutdown| shutdown.next_deadline(&self.context)),
             self.proposals.next_deadline(),
             self.requests.next_deadline(),
         ];
@@ -256,30 +234,11 @@ impl ControlPlane {
         self.inbox.step(context);
         self.proposals.step(self.inbox.metadata(), context);
         self.requests.step(self.inbox.metadata(), context)?;
-        self.run_handover()
-    }
-
-    /// A controller stays until the others know their new roles, so that they need not wait for its successor.
-    fn run_handover(&mut self) -> Result<(), BadNode> {
-        let (Some(handover), context) = (&mut self.handover, &self.context) else { return Ok(()) };
-        let done = handover.is_relieved(context.broker, self.inbox.metadata())
-            && self.controller.as_ref().is_none_or(Controller::has_told_all)
-            && !self.requests.has_changes();
-        if done {
-            tracing::info!("handed over all that other brokers can take");
-        } else if self.membership.epoch().is_some() && self.membership.has_successor(context)? {
-            if context.now < handover.deadline(context) {
-                return Ok(());
-            }
-            tracing::warn!("stopping before the handover is complete: the quorum or a replica is too slow");
-        }
-        self.end_session();
-        // The shards must hear of it now, even if the quorum has nothing to say.
-        self.step()
+        self.run_shutdown()
     }
 
     fn end_session(&mut self) {
-        (self.withdrawn, self.handover) = (true, None);
+        self.withdrawn = true;
         self.membership.abandon_session(&self.context);
         self.context.quorum.close_session();
     }
