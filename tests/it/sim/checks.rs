@@ -37,6 +37,7 @@ pub struct History {
     pub truncations: u64,
     /// Queries for log ends.
     pub surveys: u64,
+    pub removals: u64,
 }
 
 impl Committed {
@@ -88,6 +89,16 @@ impl History {
         }
     }
 
+    pub fn observe_removal(&mut self, life: Life, id: PartitionId) {
+        self.removals += u64::from(self.compared.remove(&(life, id)).is_some());
+    }
+
+    /// Before an unclean election, which may lose what was committed.
+    pub fn forget(&mut self, id: PartitionId) {
+        self.committed.remove(&id);
+        self.compared.retain(|(_, of), _| *of != id);
+    }
+
     /// Logs that agree on a batch and its epoch agree on everything before it.
     pub fn holds_all_committed(&self, id: PartitionId, log: &MemoryLog) -> bool {
         let last = self.committed.get(&id).and_then(|committed| committed.batches.values().next_back());
@@ -133,7 +144,8 @@ impl World {
             })
         };
         let mut states = newest.topics.values().flat_map(|topic| &topic.partitions);
-        self.machines.iter().all(informed) && states.all(|state| state.isr == state.replicas)
+        self.machines.iter().all(informed)
+            && states.all(|state| state.isr == state.replicas && state.adding.is_empty() && state.removing.is_empty())
     }
 
     /// Ends all faults and all producing, and checks that every replica ends up with exactly what was acknowledged.
@@ -145,9 +157,12 @@ impl World {
         });
         self.producers.iter_mut().for_each(|producer| producer.stopped = true);
         self.run_until("every batch is acknowledged and every deleted replica is gone", |world| {
-            let mut stored = world.machines.iter().flat_map(|machine| machine.disk.logs.keys());
+            let is_tidy = |Machine { config, disk, .. }: &Machine| {
+                let state = |&id| world.metadata().partition(id);
+                disk.logs.keys().all(|id| state(id).is_some_and(|state| state.replicas.contains(&config.broker_id)))
+            };
             let drained = world.producers.iter().all(Producer::is_drained);
-            drained && world.is_whole() && stored.all(|&id| world.metadata().partition(id).is_some())
+            drained && world.is_whole() && world.machines.iter().all(is_tidy)
         });
 
         let mut expected = BTreeMap::<_, BTreeSet<_>>::new();

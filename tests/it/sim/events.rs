@@ -36,6 +36,8 @@ pub enum Input {
     Stored(Store),
     FromShard(FromShard),
     ClearLossyMarks,
+    /// Its clean stop is complete.
+    Exit,
     Shard(usize, ShardInput),
 }
 
@@ -79,6 +81,8 @@ pub struct Schedule {
     pub random: fastrand::Rng,
     pub start: Instant,
     pub now: Instant,
+    /// The chance that something takes twenty times as long as usual.
+    pub hiccups: f64,
     events: BTreeMap<(Instant, u64), Event>,
     scheduled: u64,
     lanes: BTreeMap<Lane, Instant>,
@@ -87,7 +91,7 @@ pub struct Schedule {
 impl Schedule {
     pub fn new(seed: u64) -> Self {
         let (random, start) = (fastrand::Rng::with_seed(seed), Instant::now());
-        Self { random, start, now: start, events: BTreeMap::new(), scheduled: 0, lanes: BTreeMap::new() }
+        Self { random, start, now: start, hiccups: 0.02, events: BTreeMap::new(), scheduled: 0, lanes: BTreeMap::new() }
     }
 
     pub fn chance(&mut self, probability: f64) -> bool {
@@ -96,7 +100,7 @@ impl Schedule {
 
     /// Mostly up to `usual`, and now and then twenty times that.
     pub fn jitter(&mut self, usual: Duration) -> Duration {
-        let stretch = if self.chance(0.02) { 20.0 } else { 1.0 };
+        let stretch = if self.chance(self.hiccups) { 20.0 } else { 1.0 };
         usual.mul_f64(self.random.f64().max(0.05) * stretch)
     }
 

@@ -46,29 +46,29 @@ impl World {
         held.into_iter().for_each(|(from, to, message)| self.send(from, to, message));
     }
 
-    fn state(&self, id: PartitionId) -> PartitionState {
+    pub fn state(&self, id: PartitionId) -> PartitionState {
         self.metadata().partition(id).expect("the partition exists").clone()
     }
 
-    fn await_state(&mut self, id: PartitionId, leader: i32, isr: &[i32], elr: &[i32]) {
+    pub fn await_state(&mut self, id: PartitionId, leader: i32, isr: &[i32], elr: &[i32]) {
         self.run_until(&format!("{leader} leads with the ISR {isr:?} and the ELR {elr:?}"), |world| {
             let (state, ids) = (world.state(id), |ids: Vec<BrokerId>| ids.into_iter().map(|id| id.0));
             state.leader.0 == leader && ids(state.isr).eq(isr.to_vec()) && ids(state.elr).eq(elr.to_vec())
         });
     }
 
-    fn await_live(&mut self, broker: i32, live: bool) {
+    pub fn await_live(&mut self, broker: i32, live: bool) {
         self.run_until("a broker comes or goes", |world| {
             world.metadata().brokers.contains_key(&BrokerId(broker)) == live
         });
     }
 
-    fn produce_more(&mut self) {
+    pub fn produce_more(&mut self) {
         let wanted = self.acknowledged() + 10;
         self.run_until("more is acknowledged", |world| world.acknowledged() >= wanted);
     }
 
-    fn assert_state_stands(&mut self, id: PartitionId) {
+    pub fn assert_state_stands(&mut self, id: PartitionId) {
         let before = self.state(id);
         self.run_for(ms(3000));
         assert_eq!(self.state(id), before);

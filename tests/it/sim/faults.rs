@@ -102,10 +102,22 @@ impl World {
         self.drain_plane(broker);
     }
 
+    /// SIGTERM. The process ends when its control plane says so.
+    pub fn shut_down(&mut self, broker: usize) {
+        self.note(broker, "is told to stop");
+        let now = self.schedule.now;
+        self.process(broker).is_stopping = true;
+        self.process(broker).plane.shut_down(now);
+        self.drain_plane(broker);
+    }
+
     /// Ends whatever is wrong with one broker.
     pub fn repair(&mut self, broker: usize) {
         self.machines[broker].write_time = WRITE_TIME;
         self.network.cuts.retain(|&(one, other)| one != broker && other != broker);
+        if self.machines[broker].process.as_ref().is_some_and(|process| process.is_stopping) {
+            self.kill(broker);
+        }
         if self.machines[broker].process.is_none() {
             return self.boot(broker);
         }
@@ -127,6 +139,7 @@ impl World {
         let [broker, other] = [(); 2].map(|()| self.schedule.random.usize(..count));
         let running = self.machines[broker].running().is_some();
         match self.schedule.random.u32(..100) {
+            0..4 if running => self.shut_down(broker),
             0..10 => self.kill(broker),
             10..14 => self.cut_power(broker),
             14..18 => {
@@ -185,6 +198,7 @@ impl World {
     fn has_other_copy(&self, broker: usize, id: PartitionId) -> bool {
         let others = self.machines.iter().enumerate().filter(|(other, _)| *other != broker);
         others
+            .filter(|(other, _)| self.anchor.is_none_or(|anchor| anchor == *other))
             .filter_map(|(_, machine)| machine.disk.logs.get(&id))
             .any(|log| self.history.holds_all_committed(id, log))
     }

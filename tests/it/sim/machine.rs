@@ -10,7 +10,7 @@ use millrace::broker::metadata::Metadata;
 use millrace::config::{Config, TopicSettings};
 use millrace::log::LogIdentity;
 use millrace::quorum::{Quorum, Settings, Stored};
-use millrace::replication::{MemoryLog, Replicas};
+use millrace::replication::{MemoryLog, Replicas, Throttle};
 use millrace_wire::{BrokerEpoch, ClusterId, DirectoryId, Incarnation, LeaderEpoch, PartitionId, Placement};
 
 use super::events::{Input, Life};
@@ -42,6 +42,8 @@ impl Disk {
 
 pub struct Shard {
     pub replicas: Replicas<MemoryLog>,
+    /// With what was set at run time.
+    pub config: Config,
     pub registration: BrokerEpoch,
     /// The leader epoch that each replica was last told.
     pub epochs: BTreeMap<PartitionId, LeaderEpoch>,
@@ -54,6 +56,8 @@ pub struct Process {
     pub plane: ControlPlane,
     pub shards: Vec<Shard>,
     pub metadata: Arc<Metadata>,
+    pub throttle: Throttle,
+    pub is_stopping: bool,
     /// While it is frozen: what has arrived since.
     pub frozen: Option<Vec<Input>>,
 }
@@ -91,6 +95,7 @@ impl Machine {
         let identity = Identity { directory: disk.directory, shards: random.u16(1..=2), lossy };
         let shard = |_| Shard {
             replicas: Replicas::new(config.broker_id, config.replica_lag_max),
+            config: config.clone(),
             registration: BrokerEpoch(0),
             epochs: BTreeMap::new(),
             tick_is_due: false,
@@ -102,6 +107,8 @@ impl Machine {
             plane: ControlPlane::new(config, &identity, quorum, random.u64(..), now),
             shards: (0..identity.shards).map(shard).collect(),
             metadata: Arc::default(),
+            throttle: Throttle::default(),
+            is_stopping: false,
             frozen: None,
         });
     }

@@ -8,9 +8,13 @@ mod events;
 mod failover;
 mod faults;
 mod machine;
+mod moves;
 mod network;
+mod operations;
+mod operator;
 mod producer;
 mod shard;
+mod shutdown;
 mod trace;
 mod world;
 
@@ -20,7 +24,7 @@ use std::time::Duration;
 use events::ms;
 use world::{World, new_topic};
 
-const DEFAULT_SEEDS: u64 = 16;
+const DEFAULT_SEEDS: u64 = 24;
 const FAULTS: usize = 40;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -29,6 +33,7 @@ struct Outcome {
     elections: u64,
     truncations: u64,
     surveys: u64,
+    removals: u64,
     took: Duration,
     /// Differs if the runs drew differently at any point.
     last_draw: u64,
@@ -41,12 +46,17 @@ fn simulate(seed: u64) -> Outcome {
     let pair = world.create(new_topic("pair", 1, 2, &[]));
     let strict = world.create(new_topic("strict", 1, 3, &[("min.insync.replicas", "3")]));
     [triple, pair, strict].into_iter().for_each(|topic| world.produce_to(topic));
+    // In every other run of each shape, an operator is at work too.
+    if seed / 6 % 2 == 1 {
+        world.start_roaming();
+    }
     for round in 0..FAULTS {
         if round == FAULTS / 2 {
             // These producers are new to logs that already have records.
             world.heal();
             world.produce_to(triple);
         }
+        world.random_operation();
         world.random_fault();
         // Short pauses land a fault in the middle of the recovery from the last.
         let longest = world.schedule.random.choice([10, 10, 200, 600, 2500]).unwrap();
@@ -59,6 +69,7 @@ fn simulate(seed: u64) -> Outcome {
         elections: world.history.elections,
         truncations: world.history.truncations,
         surveys: world.history.surveys,
+        removals: world.history.removals,
         took: world.schedule.now - world.schedule.start,
         last_draw: world.schedule.random.u64(..),
     }
@@ -94,6 +105,7 @@ fn no_acknowledged_record_is_lost_under_random_faults() {
         ("elections", total(|it| it.elections)),
         ("truncations", total(|it| it.truncations)),
         ("queries for log ends", total(|it| it.surveys)),
+        ("removed replicas", total(|it| it.removals)),
     ];
     println!("{totals:?}");
     assert!(totals.iter().all(|(_, count)| *count > 0), "the faults are too mild: {totals:?}");
@@ -101,5 +113,5 @@ fn no_acknowledged_record_is_lost_under_random_faults() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    assert_eq!(simulate(1), simulate(1));
+    assert_eq!(simulate(7), simulate(7));
 }

@@ -1,7 +1,7 @@
 //! An idempotent acks=all producer for one partition. It pipelines, and after any failure resends in order.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use millrace::broker::link::{ControlReply, ControlRequest};
@@ -32,6 +32,9 @@ pub struct Producer {
     pub stopped: bool,
     /// Where each batch is said to be, by number, up to the first that is not acknowledged.
     pub acknowledged: Vec<Offset>,
+    /// When the last acknowledgement came, and the longest time between two.
+    acknowledged_at: Instant,
+    pub longest_gap: Duration,
     /// The batches after those.
     window: VecDeque<Option<Offset>>,
     connection: Option<Connection>,
@@ -53,6 +56,12 @@ impl Producer {
 }
 
 impl World {
+    /// Stops the producers, and waits for what they have in flight.
+    pub fn drain(&mut self) {
+        self.producers.iter_mut().for_each(|producer| producer.stopped = true);
+        self.run_until("every batch is acknowledged", |world| world.producers.iter().all(Producer::is_drained));
+    }
+
     /// Starts one producer for each partition of the topic.
     pub fn produce_to(&mut self, topic: TopicId) {
         for index in 0..self.metadata().topics[&topic].partitions.len() as i32 {
@@ -66,6 +75,8 @@ impl World {
                 partition: PartitionId { topic, index },
                 stopped: false,
                 acknowledged: Vec::new(),
+                acknowledged_at: self.schedule.now,
+                longest_gap: Duration::ZERO,
                 window: VecDeque::new(),
                 connection: None,
             });
@@ -77,13 +88,18 @@ impl World {
     }
 
     pub fn run_producer(&mut self, index: usize) {
-        let (now, pause) = (self.schedule.now, ms(self.schedule.random.u64(1..120)));
+        let (now, pause) = (self.schedule.now, ms(self.schedule.random.u64(1..self.producer_pause_ms)));
         self.schedule.after(pause, Event::ProducerTurn(index));
         let fresh = self.connect_producer(index);
         let wanted = if self.producers[index].stopped { 0 } else { self.schedule.random.usize(1..=2) };
         let producer = &mut self.producers[index];
         producer.window.resize((producer.window.len() + wanted).min(WINDOW), None);
         producer.connection.take_if(|it| !it.unanswered.is_empty() && now > it.heard_at + ms(400));
+        // A machine that has power resets the connections of a process that has ended.
+        producer.connection.take_if(|it| {
+            let machine = &self.machines[it.life.broker];
+            machine.powered && machine.process.as_ref().is_none_or(|process| process.life != it.life)
+        });
         producer.connection = producer.connection.take().or(fresh);
 
         let (id, partition, end) =
@@ -125,6 +141,8 @@ impl World {
             match &result {
                 Ok(offset) => {
                     self.history.observe_ack(producer, number, *offset);
+                    let last = std::mem::replace(&mut producer.acknowledged_at, self.schedule.now);
+                    producer.longest_gap = producer.longest_gap.max(self.schedule.now - last);
                     if let Some(place) = (number as usize).checked_sub(producer.acknowledged.len()) {
                         producer.window[place] = Some(*offset);
                     }

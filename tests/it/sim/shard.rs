@@ -1,7 +1,7 @@
 //! Drives one shard's replicas, as a broker's shard does, over simulated disks and streams.
 
 use bytes::Bytes;
-use millrace::broker::apply::apply;
+use millrace::broker::apply::{apply, reconfigure};
 use millrace::broker::link::{FromShard, ToShards};
 use millrace::replication::{Append, Output, ReplicaLog, StreamId, TICK};
 use millrace::runtime::Chunk;
@@ -9,7 +9,7 @@ use millrace_wire::client::Acks;
 use millrace_wire::{BrokerId, PartitionId};
 
 use super::events::{End, Event, Input, Lane, Life, ShardInput, ms};
-use super::machine::{Machine, Shard, ShardLogs};
+use super::machine::{Machine, Process, Shard, ShardLogs};
 use super::world::World;
 
 fn payload(chunks: Vec<Chunk>) -> Bytes {
@@ -46,12 +46,16 @@ impl World {
     fn feed_shard(&mut self, life: Life, index: usize, input: ShardInput) {
         let now = self.schedule.now;
         let Machine { process, disk, .. } = &mut self.machines[life.broker];
-        let shard = &mut process.as_mut().unwrap().shards[index];
+        let Process { shards, throttle, .. } = process.as_mut().unwrap();
+        let shard = &mut shards[index];
         let replicas = &mut shard.replicas;
         match input {
             ShardInput::Control(message) => self.apply_control(life, index, &message),
             ShardInput::Tick => {
                 shard.tick_is_due = false;
+                if replicas.wants_allowance() {
+                    replicas.handle_allowance(shard.config.throttled_rate().map(|rate| throttle.draw(rate, now)));
+                }
                 replicas.handle_tick(now);
             }
             ShardInput::DiskDone(id) => {
@@ -105,12 +109,18 @@ impl World {
                     shard.epochs.extend(topic.partitions.iter().map(|state| (id(state.index), state.leader_epoch)));
                 }
             }
+            ToShards::Metadata(metadata) => {
+                let live = metadata.live_config(config).expect("the controller has checked the settings");
+                let before = std::mem::replace(&mut shard.config, live);
+                reconfigure(&before, &shard.config, metadata, &mut shard.replicas);
+            }
             ToShards::QueryLogEnds { .. } => self.history.surveys += 1,
             _ => {}
         }
-        let Some(answer) = apply(message, &mut shard.replicas, &mut logs, &config.topic_defaults) else { return };
+        let Some(answer) = apply(message, &mut shard.replicas, &mut logs, &shard.config.topic_defaults) else { return };
         if let FromShard::Deleted(partitions) = &answer {
             disk.logs.retain(|id, _| !partitions.contains(id));
+            partitions.iter().for_each(|&id| self.history.observe_removal(life, id));
         }
         self.tell_plane(life, index, answer);
     }

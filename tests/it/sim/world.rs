@@ -24,6 +24,10 @@ pub struct World {
     pub machines: Vec<Machine>,
     pub network: Network,
     pub producers: Vec<Producer>,
+    /// The longest that a producer pauses between its batches.
+    pub producer_pause_ms: u64,
+    /// A broker that every random move keeps as a replica. No move can take its copies, so only they count as spares.
+    pub anchor: Option<usize>,
     pub history: History,
     pub replies: BTreeMap<u64, ControlResult>,
     tokens: u64,
@@ -37,6 +41,10 @@ pub fn new_topic(name: &str, partitions: i32, replication_factor: i16, settings:
 impl World {
     /// A cluster in which every broker is live. The first `voters` brokers vote.
     pub fn start(seed: u64, brokers: usize, voters: usize) -> Self {
+        Self::start_with(seed, brokers, voters, |_, config| config)
+    }
+
+    pub fn start_with(seed: u64, brokers: usize, voters: usize, adjust: impl Fn(usize, Config) -> Config) -> Self {
         let mut schedule = Schedule::new(seed);
         let endpoint = |broker, port| Endpoint { host: format!("broker-{broker}"), port };
         let config = |broker| Config {
@@ -52,12 +60,14 @@ impl World {
             delete_topic_enable: true,
             ..Config::default()
         };
-        let machine = |broker| Machine::new(config(broker), Disk::empty(&mut schedule.random));
+        let machine = |broker| Machine::new(adjust(broker, config(broker)), Disk::empty(&mut schedule.random));
         let mut world = Self {
             machines: (0..brokers).map(machine).collect(),
             schedule,
             network: Network::default(),
             producers: Vec::new(),
+            producer_pause_ms: 120,
+            anchor: None,
             history: History::default(),
             replies: BTreeMap::new(),
             tokens: 0,
@@ -172,6 +182,7 @@ impl World {
             }
             Input::FromShard(message) => plane.handle_shard(message, now),
             Input::ClearLossyMarks => return disk.lossy.clear(),
+            Input::Exit => return self.kill(life.broker),
             Input::Shard(shard, input) => return self.run_shard(life, shard, input),
         }
         self.drain_plane(life.broker);
@@ -196,6 +207,9 @@ impl World {
                 Output::LossesNoted => self.schedule.after(ms(5), Event::Broker(life, Input::ClearLossyMarks)),
                 Output::Fatal(cause) => panic!("broker {broker} gave up: {cause}"),
             }
+        }
+        if self.process(broker).plane.has_stopped() {
+            self.schedule.after(ms(1), Event::Broker(life, Input::Exit));
         }
     }
 
