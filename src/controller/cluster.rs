@@ -29,9 +29,10 @@ pub struct Partition {
 
 impl Partition {
     fn new(Assignment { replicas, placement }: Assignment) -> Self {
-        let mut phase = PartitionPhase::NonExistent;
+        let (mut phase, mut replica_phase) = (PartitionPhase::NonExistent, ReplicaPhase::NonExistent);
         phase.advance(PartitionPhase::New);
-        let replica_phases = vec![ReplicaPhase::New; replicas.len()];
+        replica_phase.advance(ReplicaPhase::New);
+        let replica_phases = vec![replica_phase; replicas.len()];
         Self { replicas, placement, state: None, moving: None, phase, replica_phases }
     }
 

@@ -48,7 +48,7 @@ fn an_unclean_election_outlives_its_controller_takes_the_most_complete_replica_a
     let by_setting = configure(Some("t"), &[("min.insync.replicas", "1"), ("unclean.leader.election.enable", "true")]);
     for request in [elect("t", true), by_setting] {
         let (mut world, id) = cluster(&[("min.insync.replicas", "1")]);
-        for (broker, isr) in [(4, &[3, 5][..]), (5, &[3])] {
+        for (broker, isr) in [(4, &[3, 5][..]), (5, &[3][..])] {
             world.kill(broker);
             world.await_state(id, 3, isr, &[]);
             world.produce_more();
