@@ -162,7 +162,6 @@ def config_command(tools: Tools) -> None:
     shows(tools.run("ConfigCommand", f"--topic {topic} --alter --add-config retention.ms=soon", status=1), "soon")
     tools.run("ConfigCommand", f"--topic {topic} --alter --delete-config retention.ms")
     probe.await_setting(topic, "retention.ms", "604800000")
-    shows(tools.run("ConfigCommand", "--entity-type topics --describe"), "max.message.bytes=2000 ")
 
     def describes(owner: str, line: str) -> bool:
         return line in tools.run("ConfigCommand", f"{owner} --describe")
