@@ -21,6 +21,10 @@ impl Epochs {
         self.0.truncate(self.0.partition_point(|&(_, start)| start < end));
     }
 
+    pub fn starts(&self) -> impl Iterator<Item = Offset> {
+        self.0.iter().map(|&(_, start)| start)
+    }
+
     /// The epoch of the last batch, or `NONE`.
     pub fn last(&self) -> LeaderEpoch {
         self.0.last().map_or(LeaderEpoch::NONE, |&(epoch, _)| epoch)

@@ -21,6 +21,10 @@ pub const SUMMARY: &str = "summary";
 pub const SEGMENT_FILES: [&str; 4] = [LOG, INDEX, TIME_INDEX, SUMMARY];
 /// The one with the highest offset names the first segment.
 pub const ORIGIN: &str = "origin";
+/// The summary of a compacted segment that is taking the place of others.
+pub const SWAP: &str = "swap";
+/// Ends the names of that segment's other files until then.
+pub const STAGED: &str = ".cleaned";
 
 pub fn replica_dir(root: &Path, identity: &LogIdentity) -> PathBuf {
     root.join(format!("{}-{}", identity.topic, identity.partition.index))
@@ -49,6 +53,10 @@ pub fn segment_name(base: Offset, extension: &str) -> String {
 
 pub fn segment_file(dir: &Path, base: Offset, extension: &str) -> PathBuf {
     dir.join(segment_name(base, extension))
+}
+
+pub fn staged_file(dir: &Path, base: Offset, extension: &str) -> PathBuf {
+    dir.join(segment_name(base, extension) + STAGED)
 }
 
 /// The base offset and extension in the name of a segment's file.

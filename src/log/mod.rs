@@ -7,6 +7,7 @@
 
 mod bounds;
 mod checkpoint;
+mod compaction;
 mod descriptors;
 mod epochs;
 mod index;
@@ -38,6 +39,7 @@ use millrace_wire::{Offset, PartitionId, Placement};
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::{Chunk, process};
+pub use compaction::CleanerSettings;
 pub use epochs::Epochs;
 pub use partition::Log;
 pub use producers::{ProducedBatch, ProducerEntry, Producers};

@@ -57,6 +57,11 @@ impl Producers {
         self.entries.get(&producer)
     }
 
+    /// Where each batch that is remembered starts.
+    pub fn batch_offsets(&self) -> impl Iterator<Item = Offset> {
+        self.entries.values().flat_map(|entry| &entry.batches).map(|batch| batch.base_offset)
+    }
+
     /// Takes note of an appended batch. `now_ms` is only ever compared with the argument of `expire`.
     pub fn record(&mut self, header: &BatchHeader, now_ms: i64) {
         let (producer, epoch, next_offset) = (header.producer_id, header.producer_epoch, header.next_offset());

@@ -23,7 +23,7 @@ const TIME_SEARCH_BYTES: usize = 16 << 10;
 impl Partition {
     /// Runs `read` until no truncation, deletion or replacement of segments has overlapped it.
     pub async fn undisturbed<T>(&self, read: impl AsyncFn() -> io::Result<T>) -> io::Result<T> {
-        let settled = || self.state.borrow().truncating.is_none();
+        let settled = || self.state.borrow().truncating.is_none() && !self.state.borrow().swapping;
         loop {
             self.changed.until(|| settled() || self.deleted.get() || self.shard.is_halted()).await;
             let version = self.version();
@@ -219,6 +219,7 @@ impl Partition {
             let version = self.version();
             let index = match load_index(&*self.shard.disk, &self.dir()?, base, &summary).await? {
                 Some(index) => index,
+                None if version != self.version() || self.state.borrow().swapping => return Err(self.gone()),
                 None => self.rebuild_index(empty, summary.extent.length).await?,
             };
             self.shard.admit_index(self, base, index.memory_bytes());

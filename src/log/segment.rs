@@ -17,7 +17,7 @@ use crate::runtime::disk::{Access, Buffer, Disk, SmallFile, read_file, replace_f
 pub const SUMMARY_FILE: SmallFile = SmallFile { kind: "summary", version: 1 };
 
 /// Indexes hold positions and relative offsets in 31 bits.
-const MAX_SPAN: u64 = i32::MAX as u64;
+pub const MAX_SPAN: u64 = i32::MAX as u64;
 
 /// What the batches up to some point add up to.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -78,7 +78,7 @@ pub struct Segment {
 pub struct Snapshot {
     pub base: Mark,
     pub summary: Summary,
-    body: Bytes,
+    pub body: Bytes,
     /// What the index files lack, and where it goes.
     additions: [(usize, Bytes); 2],
 }
@@ -121,7 +121,8 @@ impl Segment {
         if extent.length == 0 {
             extent.started_ms = now_ms;
         }
-        if header.max_timestamp > extent.latest.timestamp {
+        // A batch that compaction has emptied keeps a timestamp that no record has.
+        if header.record_count > 0 && header.max_timestamp > extent.latest.timestamp {
             extent.latest = Latest { timestamp: header.max_timestamp, offset: batch.offset };
         }
         extent.length += header.size as u64;
@@ -148,9 +149,14 @@ impl Segment {
     }
 
     pub fn snapshot(&self, history: &History) -> Snapshot {
+        self.snapshot_with(to_json(history).as_bytes())
+    }
+
+    /// `history` is a line of JSON.
+    pub fn snapshot_with(&self, history: &[u8]) -> Snapshot {
         let Index { offsets, times } = self.index.as_ref().expect("a segment that is not saved has its index");
         let summary = Summary { extent: self.extent, index: Digest::of(offsets), time_index: Digest::of(times) };
-        let body = format!("{}\n{}\n", to_json(&summary), to_json(history)).into();
+        let body = [to_json(&summary).as_bytes(), b"\n", history, b"\n"].concat().into();
         let addition = |bytes: &[u8], saved: Option<Digest>| {
             let start = saved.filter(|&saved| bytes.get(..saved.length).map(Digest::of) == Some(saved));
             let start = start.map_or(0, |saved| saved.length);
@@ -203,7 +209,11 @@ pub async fn write_index(disk: &dyn Disk, path: &Path, position: usize, bytes: &
 
 /// A segment's summary, and the [`History`] at its end as JSON. `None` if it is missing or damaged.
 pub async fn load_summary(disk: &dyn Disk, dir: &Path, base: Offset) -> io::Result<Option<(Summary, Bytes)>> {
-    let body = unless_damaged(SUMMARY_FILE.load(disk, &segment_file(dir, base, SUMMARY)).await)?;
+    read_summary(disk, &segment_file(dir, base, SUMMARY)).await
+}
+
+pub async fn read_summary(disk: &dyn Disk, path: &Path) -> io::Result<Option<(Summary, Bytes)>> {
+    let body = unless_damaged(SUMMARY_FILE.load(disk, path).await)?;
     Ok(body.and_then(|body| {
         let split = body.iter().position(|&byte| byte == b'\n')?;
         Some((serde_json::from_slice(&body[..split]).ok()?, body.slice(split..)))

@@ -10,6 +10,7 @@ use std::time::Instant;
 use millrace_wire::{Offset, PartitionId};
 
 use super::checkpoint::Schedule;
+use super::compaction::Cleaner;
 use super::descriptors::Descriptors;
 use super::journal::Journal;
 use super::partition::Partition;
@@ -37,6 +38,7 @@ pub struct Shard {
     pub changed: Signal,
     pub events: RefCell<Vec<LogEvent>>,
     pub has_events: Notify,
+    pub cleaner: Cleaner,
     pub cleaning: RefCell<Cleaning>,
     /// The sum of the logs' tail charges.
     pub cached_bytes: Cell<usize>,
@@ -63,6 +65,7 @@ impl Shard {
             changed: Signal::default(),
             events: RefCell::default(),
             has_events: Notify::new(),
+            cleaner: Cleaner::default(),
             cleaning: RefCell::default(),
             cached_bytes: Cell::new(0),
             evictable: RefCell::default(),

@@ -76,6 +76,8 @@ pub struct State {
     pub segments: Vec<Segment>,
     /// Rises whenever sealed segments are deleted or replaced.
     pub revision: u64,
+    /// Their files are being replaced.
+    pub swapping: bool,
     /// The writer has finished with the segments below this.
     pub sealed_to: Offset,
     pub start: Offset,
@@ -114,6 +116,7 @@ impl State {
             listing: Listing::Absent,
             listed: Listing::Absent,
             revision: 0,
+            swapping: false,
             sealed_to: segments.last().map_or(end, |last| last.base).offset,
             start: segments.first().map_or(end, |first| first.base).offset,
             bounds: Bounds::default(),

@@ -14,7 +14,7 @@ use super::partition::Partition;
 use super::segment::History;
 use super::shard::Shard;
 use super::state::{Listing, State};
-use super::{Cleaning, Log, LogEvent, LogIdentity, RecoveredLog, StoreSettings, now_ms};
+use super::{CleanerSettings, Cleaning, Log, LogEvent, LogIdentity, RecoveredLog, StoreSettings, now_ms};
 use crate::config::TopicSettings;
 use crate::runtime::disk::Disk;
 use crate::runtime::{self, Task};
@@ -26,7 +26,7 @@ const EXPIRY_CHECKS: u32 = 100;
 pub struct Store {
     pub(super) shard: Rc<Shard>,
     closing: Cell<bool>,
-    _tasks: [Task<()>; 4],
+    _tasks: [Task<()>; 5],
 }
 
 impl Store {
@@ -53,6 +53,7 @@ impl Store {
             supervise(&shard, shard.clone().write_journal()),
             supervise(&shard, shard.clone().supply_journal_files()),
             supervise(&shard, shard.clone().write_checkpoints()),
+            supervise(&shard, shard.clone().compact_logs()),
             Task::spawn(expire_producers(shard.clone())),
         ];
         Self { shard, closing: Cell::new(false), _tasks: tasks }
@@ -88,6 +89,11 @@ impl Store {
             }
         }
         events
+    }
+
+    /// Nothing is compacted until this is called.
+    pub fn configure_cleaner(&self, settings: CleanerSettings) {
+        self.shard.cleaner.configure(settings);
     }
 
     pub fn cleaning(&self) -> Cleaning {

@@ -21,12 +21,16 @@ pub struct Walker {
 impl Walker {
     /// Reads little, to hop from header to header.
     pub fn hopping(file: Rc<dyn File>, position: u64, end: u64) -> Self {
-        Self { file, position, end, read_bytes: BLOCK_BYTES as usize, window: Bytes::new(), window_position: 0 }
+        Self::reading(file, position, end, BLOCK_BYTES as usize)
     }
 
     /// Reads much, to see every byte.
     pub fn scanning(file: Rc<dyn File>, position: u64, end: u64) -> Self {
-        Self { read_bytes: 1 << 20, ..Self::hopping(file, position, end) }
+        Self::reading(file, position, end, 1 << 20)
+    }
+
+    pub fn reading(file: Rc<dyn File>, position: u64, end: u64, read_bytes: usize) -> Self {
+        Self { file, position, end, read_bytes, window: Bytes::new(), window_position: 0 }
     }
 
     /// `None` unless a batch starts here and ends in time.
@@ -42,6 +46,18 @@ impl Walker {
     pub async fn verified(&mut self) -> io::Result<Option<BatchHeader>> {
         let Some(header) = self.header().await? else { return Ok(None) };
         Ok(batch::verify(self.bytes(header.size).await?).ok())
+    }
+
+    /// Passes as many batches as one read brings, while `accept` does. Empty unless a batch starts here.
+    pub async fn run(&mut self, mut accept: impl FnMut(&BatchHeader) -> bool) -> io::Result<Bytes> {
+        let Some(first) = self.header().await? else { return Ok(Bytes::new()) };
+        let (bytes, mut length) = (self.bytes(first.size).await?, 0);
+        while let Some(header) = BatchHeader::parse_whole(&bytes[length..]).ok().filter(&mut accept) {
+            length += header.size;
+        }
+        let start = (self.position - self.window_position) as usize;
+        self.position += length as u64;
+        Ok(self.window.slice(start..start + length))
     }
 
     pub fn skip(&mut self, header: &BatchHeader) {

@@ -174,6 +174,15 @@ pub async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stati
     result.recv().await.map_err(|_| io::Error::other("a helper thread ended without a result"))
 }
 
+/// As [`unblock`], for work that should give way to everything else.
+pub async fn unblock_gently<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+    unblock(|| {
+        super::process::make_thread_gentle();
+        work()
+    })
+    .await
+}
+
 #[cfg(test)]
 mod tests {
     use std::rc::Rc;

@@ -16,7 +16,9 @@ mod time;
 
 pub use budget::{Budget, Permit};
 pub use chunk::{Chunk, FileRange};
-pub use executor::{Executor, Task, block_on, spawn, spawn_executor, unblock, yield_if_needed, yield_now};
+pub use executor::{
+    Executor, Task, block_on, spawn, spawn_executor, unblock, unblock_gently, yield_if_needed, yield_now,
+};
 pub use notify::Notify;
 pub use time::{Elapsed, sleep, sleep_until, timeout, timeout_at};
 

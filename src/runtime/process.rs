@@ -24,6 +24,14 @@ pub fn prepare() {
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
+/// Lowers the priority of this thread alone, and frees it from the core of the shard that started it.
+pub(super) fn make_thread_gentle() {
+    // A busy core still leaves it a tenth. If either call fails, it only competes harder.
+    let _ = rustix::process::nice(10);
+    let cpus = rustix::thread::sched_getaffinity(Some(rustix::process::getpid()));
+    let _ = cpus.and_then(|cpus| rustix::thread::sched_setaffinity(None, &cpus));
+}
+
 /// By default glibc maps each large buffer afresh and gives it back when freed, so every page of every batch faults.
 #[cfg(target_env = "gnu")]
 #[expect(unsafe_code)]

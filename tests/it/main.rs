@@ -1,6 +1,7 @@
 //! Tests of whole brokers and clusters, in one binary because linking is slow.
 
 mod bad_input;
+mod cleaning;
 mod client;
 mod commands;
 mod data_loss;

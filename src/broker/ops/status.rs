@@ -6,22 +6,28 @@ use std::rc::Rc;
 use millrace_wire::client::{BrokerStatusResponse, Counter, ReplicaStatus};
 
 use crate::broker::shard::{Counters, Shard};
+use crate::log::Cleaning;
 
 impl Shard {
     pub async fn status(self: &Rc<Self>, with_replicas: bool) -> BrokerStatusResponse {
         let (mut total, mut appended_bytes, mut replicas) = (Counters::default(), 0, Vec::new());
+        let mut cleaning = Cleaning::default();
         for index in 0..self.common.router.shards() {
             let ask = move |shard: Rc<Shard>| {
                 ready((
                     shard.counters.get(),
                     shard.replicas.borrow().appended_bytes(),
+                    shard.store.cleaning(),
                     with_replicas.then(|| shard.replica_status()),
                 ))
             };
-            let (counters, appended, held) = self.submit(index, ask).await.result().await;
+            let (counters, appended, cleaned, held) = self.submit(index, ask).await.result().await;
             total.fetched += counters.fetched;
             total.replicated += counters.replicated;
             appended_bytes += appended;
+            cleaning.deleted_bytes += cleaned.deleted_bytes;
+            cleaning.compacted_bytes += cleaned.compacted_bytes;
+            cleaning.reclaimed_bytes += cleaned.reclaimed_bytes;
             replicas.extend(held.into_iter().flatten());
         }
         replicas.sort_unstable_by_key(|replica| replica.partition);
@@ -33,6 +39,9 @@ impl Shard {
             ("replicate_bytes_cache", total.replicated.cache),
             ("replicate_bytes_copy", total.replicated.copy),
             ("appended_bytes", appended_bytes),
+            ("retention_deleted_bytes", cleaning.deleted_bytes),
+            ("compaction_read_bytes", cleaning.compacted_bytes),
+            ("compaction_removed_bytes", cleaning.reclaimed_bytes),
             ("sessions_expired", self.common.control.sessions_expired()),
         ];
         BrokerStatusResponse {

@@ -65,7 +65,7 @@ pub struct Shard {
     pub(super) replicas: RefCell<Replicas<Log>>,
     pub(super) answers: Answers,
     pub(super) watchers: Watchers,
-    store: Store,
+    pub(super) store: Store,
     config: RefCell<Arc<Config>>,
     metadata: RefCell<Arc<Metadata>>,
     streams: RefCell<FxHashMap<StreamId, StreamTask>>,

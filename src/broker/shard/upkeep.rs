@@ -1,4 +1,4 @@
-//! What a shard does as settings change and time passes: retention, and the throttle on reassignments.
+//! What a shard does as settings change and time passes: retention, compaction, and the throttle on reassignments.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -30,6 +30,10 @@ impl Shard {
                 Err(refusal) => tracing::error!("keeping the settings that were in force: {refusal}"),
             }
             self.drive(|replicas| reconfigure(&before, &self.config(), new, replicas));
+        }
+        // Not before the cluster's defaults are known, for the same reason as retention.
+        if new.revision > Revision(0) {
+            self.store.configure_cleaner(log::CleanerSettings::new(&config, self.common.router.shards()));
         }
         self.watchers.wake(Interest::Metadata);
     }

@@ -12,6 +12,7 @@ use super::RecoveredLog;
 use super::inspect::{Inspection, inspect};
 use crate::log::bounds::Bounds;
 use crate::log::checkpoint::Entry;
+use crate::log::compaction::swap;
 use crate::log::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, parse_segment_name, replica_dir, segment_file};
 use crate::log::segment::Segment;
 use crate::log::writer::take_proper_name;
@@ -42,6 +43,7 @@ impl Replica {
     /// `None` if the directory does not say whose it is.
     pub async fn open(disk: &dyn Disk, dir: PathBuf, index_interval: u32) -> io::Result<Option<Self>> {
         let Some((identity, generation)) = replica_file::load(disk, &dir).await? else { return Ok(None) };
+        swap::recover(disk, &dir).await?;
         let bounds = Bounds::load(disk, &dir).await?;
         let found = inspect(disk, &dir, index_interval, bounds.as_ref().unwrap_or(&UNKNOWN_BOUNDS).gaps_to).await?;
         let (journalled, additions) = (BTreeMap::new(), BTreeMap::new());

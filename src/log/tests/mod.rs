@@ -1,6 +1,8 @@
 //! The engine as a whole, on real files and on a disk that loses what was not synced.
 
 mod appends;
+mod cleaning;
+mod cleaning_crashes;
 mod damage;
 mod memory_disk;
 mod model;

@@ -204,7 +204,7 @@ async fn check(broker: &mut Broker, seed: u64, lives: u32, cut_power: Option<&Me
 }
 
 /// `MILLRACE_LOG_SEEDS=100..2000` runs others.
-fn seeds(usual: std::ops::Range<u64>) -> std::ops::Range<u64> {
+pub fn seeds(usual: std::ops::Range<u64>) -> std::ops::Range<u64> {
     let Ok(range) = std::env::var("MILLRACE_LOG_SEEDS") else { return usual };
     let (start, end) = range.split_once("..").unwrap();
     start.parse().unwrap()..end.parse().unwrap()

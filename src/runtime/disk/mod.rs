@@ -5,6 +5,7 @@
 
 mod buffer;
 mod real;
+mod reclaim;
 pub(super) mod ring;
 mod small_file;
 
@@ -34,7 +35,8 @@ pub trait Disk {
     fn create_dir(&self, dir: &Path) -> Io<()>;
     fn sync_dir(&self, dir: &Path) -> Io<()>;
     fn rename(&self, from: &Path, to: &Path) -> Io<()>;
-    /// Removes a file, or a directory with all that is in it. Succeeds if there is neither.
+    /// Removes a file, or a directory with all that is in it. Succeeds if there is neither. A file that is open
+    /// stays readable.
     fn remove(&self, path: &Path) -> Io<()>;
     /// Changes whenever writes that were not synced may have been lost.
     fn boot_id(&self) -> Option<String>;
@@ -99,11 +101,16 @@ pub async fn read_file(disk: &dyn Disk, path: &Path, max_bytes: u64) -> io::Resu
 /// Replaces a file in one step. After a power cut it is old or new, and new once its directory has been synced.
 pub async fn replace_file(disk: &dyn Disk, path: &Path, bytes: &[u8]) -> io::Result<()> {
     let staged = path.with_added_extension("tmp");
-    let file = disk.open(&staged, Access::Buffered).await?;
+    write_file(disk, &staged, bytes).await?;
+    disk.rename(&staged, path).await
+}
+
+/// Makes `bytes` the whole file, and syncs it but not its name.
+pub async fn write_file(disk: &dyn Disk, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let file = disk.open(path, Access::Buffered).await?;
     file.set_length(0).await?;
     file.write(0, Buffer::from(bytes), false).await?;
-    file.sync().await?;
-    disk.rename(&staged, path).await
+    file.sync().await
 }
 
 pub fn damaged(path: &Path, reason: &str) -> io::Error {

@@ -11,7 +11,7 @@ use rustix::fs::{Advice, Mode, OFlags};
 
 use super::buffer::Aligned;
 use super::ring::Ring;
-use super::{Access, BLOCK_BYTES, Buffer, Disk, Entry, File, FileRange, Io};
+use super::{Access, BLOCK_BYTES, Buffer, Disk, Entry, File, FileRange, Io, reclaim};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caching {
@@ -64,7 +64,9 @@ impl Disk for RealDisk {
             if access == Access::Read {
                 rustix::fs::fadvise(&fd, 0, None, Advice::Random)?;
             }
-            Ok(Arc::new(fd.into()))
+            let file = fd.into();
+            reclaim::mark_in_use(&file);
+            Ok(Arc::new(file))
         });
         let (ring, path, alignment) = (self.ring.clone(), path.into(), if direct { BLOCK_BYTES } else { 1 });
         Box::pin(async move { Ok(Rc::new(RealFile { ring, fd: opened.await?, path, alignment }) as Rc<dyn File>) })
@@ -98,14 +100,14 @@ impl Disk for RealDisk {
 
     fn rename(&self, from: &Path, to: &Path) -> Io<()> {
         let to = to.to_owned();
-        blocking("rename", from, |from| fs::rename(from, to))
+        blocking("rename", from, move |from| reclaim::unlinking(&to, || fs::rename(from, &to)))
     }
 
     fn remove(&self, path: &Path) -> Io<()> {
         blocking("remove", path, |path| match fs::symlink_metadata(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Ok(found) if found.is_dir() => fs::remove_dir_all(path),
-            _ => fs::remove_file(path),
+            _ => reclaim::unlinking(path, || fs::remove_file(path)),
         })
     }
 

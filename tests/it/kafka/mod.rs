@@ -16,6 +16,8 @@ use millrace_wire::{BrokerId, Endpoint, Offset};
 
 use crate::harness::{Cluster, PATIENCE, Topic, batch, values};
 
+pub use trim::fetch_once;
+
 const BROKER: BrokerId = BrokerId(0);
 
 /// No retries or routing, so that a test decides what each broker is sent.

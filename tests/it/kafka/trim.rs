@@ -11,6 +11,14 @@ pub fn request(topic: &str, index: i32, offset: i64) -> DeleteRecordsRequest {
     DeleteRecordsRequest { topics, timeout_ms: 100 }
 }
 
+/// What the leader of a topic's first partition answers a fetch with: a code, and batches.
+pub fn fetch_once(cluster: &Cluster, topic: &Topic, offset: i64) -> (ErrorCode, Bytes) {
+    let mut kafka = Kafka::to(cluster, topic.state(cluster, 0).leader);
+    let answer = kafka.fetch(17, &fetch(topic, &[(0, offset)])).remove(0);
+    let Records::Here(batches) = answer.records else { return (answer.code, Bytes::new()) };
+    (answer.code, batches.freeze())
+}
+
 fn delete_records(kafka: &mut Kafka, version: i16, topic: &str, index: i32, offset: i64) -> (ErrorCode, i64) {
     let request = DeleteRecordsRequest { timeout_ms: 20_000, ..request(topic, index, offset) };
     let answer = &kafka.call(version, &request).topics[0].partitions[0];

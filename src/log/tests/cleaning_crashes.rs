@@ -1,0 +1,220 @@
+//! Kills and power cuts inside retention and compaction.
+
+use super::cleaning::{Written, batches, compact, rest, seal};
+use super::memory_disk::MemoryDisk;
+use super::model::seeds;
+use super::*;
+use crate::runtime::Task;
+
+struct Machine {
+    disk: Rc<MemoryDisk>,
+    broker: Broker,
+    random: fastrand::Rng,
+}
+
+impl Machine {
+    async fn new(seed: u64) -> Self {
+        fastrand::seed(seed);
+        let disk = Rc::new(MemoryDisk::default());
+        let mut broker = Broker::new(disk.clone(), Path::new("/")).await;
+        broker.topic.delete_retention = Duration::ZERO;
+        Self { disk, broker, random: fastrand::Rng::with_seed(seed) }
+    }
+
+    /// Recovery may be interrupted too, and the power may fail after it.
+    async fn crash(&mut self, mut cuts_power: bool) {
+        let Self { disk, broker, random } = self;
+        loop {
+            broker.kill().await;
+            if cuts_power {
+                disk.cut_power(random);
+                broker.boot += 1;
+            }
+            cuts_power = random.bool();
+            match broker.try_start(random.bool().then(|| random.u32(..40))).await {
+                Ok(()) if random.u8(..4) > 0 => break,
+                Ok(()) => {}
+                Err(error) => assert!(broker.process.is_dead(), "{error}"),
+            }
+        }
+        broker.process.0.fuse.set(None);
+        assert!(broker.lossy.is_empty() && !broker.all_lossy);
+    }
+
+    /// Runs `work`, to die in its disk operation number `step`. Says whether it did.
+    async fn dies_in(&self, step: u32, work: impl Future<Output = io::Result<()>>) -> bool {
+        let process = &self.broker.process;
+        process.0.fuse.set(Some(step));
+        if let Err(error) = work.await {
+            assert!(process.is_dead(), "{error}");
+        }
+        process.is_dead()
+    }
+}
+
+/// Tries each step with a kill and with a power cut, until `attempt` says that its work ended before that step.
+fn at_every_step(least_steps: u32, attempt: impl AsyncFn(&mut Machine, u32, bool) -> bool) {
+    for seed in seeds(0..1) {
+        let dies = |&step: &u32| {
+            let mut died = false;
+            run(async {
+                for cuts_power in [false, true] {
+                    eprintln!("seed {seed}, step {step}, power cut: {cuts_power}");
+                    let mut machine = Machine::new(seed << 32 | u64::from(step)).await;
+                    died |= attempt(&mut machine, step, cuts_power).await;
+                    machine.broker.kill().await;
+                }
+            });
+            died
+        };
+        assert!((0..).take_while(dies).count() as u32 >= least_steps);
+    }
+}
+
+async fn filled(machine: &mut Machine) -> (Log, Written) {
+    let (log, mut written) = (machine.broker.compacted_log(1 << 20).await, Written::default());
+    written.put_random(&log, 24, 16, &mut fastrand::Rng::with_seed(3));
+    seal(&log).await.unwrap();
+    (log, written)
+}
+
+async fn compact_fully(log: &Log) -> io::Result<()> {
+    log.set_cleaned_everywhere(ANY);
+    compact(log).await.map(drop)
+}
+
+#[test]
+fn a_crash_at_any_step_of_compaction_keeps_the_latest_of_each_key() {
+    at_every_step(100, async |machine, step, cuts_power| {
+        let (log, written) = filled(machine).await;
+        let died = machine.dies_in(step, compact_fully(&log)).await;
+        let cleaned = log.cleaned_offset();
+        machine.crash(cuts_power).await;
+
+        let log = machine.broker.compacted_log(1 << 20).await;
+        assert!(log.cleaned_offset() >= cleaned);
+        assert_eq!(machine.broker.litter().await, [""; 0]);
+        written.check(&log).await.unwrap();
+        // An empty segment has no file, so the one before it is active again.
+        seal(&log).await.unwrap();
+        compact_fully(&log).await.unwrap();
+        assert_eq!(written.check(&log).await.unwrap(), written.compacted(&log, false));
+        assert!(written.compacted(&log, false) != written.compacted(&log, true));
+        died
+    });
+}
+
+#[test]
+fn a_crash_at_any_step_of_retention_keeps_the_start_and_all_after_it() {
+    at_every_step(25, async |machine, step, cuts_power| {
+        let (log, written) = filled(machine).await;
+        let starts = [log.end_offset().0 / 2, log.end_offset().0].map(Offset);
+        let trim = async {
+            for start in starts {
+                log.advance_start(start);
+                rest(&log).await?;
+            }
+            Ok(())
+        };
+        let died = machine.dies_in(step, trim).await;
+        let promised = log.durable_start_offset();
+        machine.crash(cuts_power).await;
+
+        let log = machine.broker.log(0);
+        rest(&log).await.unwrap();
+        let start = log.start_offset();
+        assert!(start >= promised && (start == Offset(0) || starts.contains(&start)));
+        assert_eq!(written.check(&log).await.unwrap(), (start.0..log.end_offset().0).collect::<Vec<_>>());
+        assert_eq!(machine.broker.litter().await, [""; 0]);
+        died
+    });
+}
+
+#[test]
+fn a_crash_at_any_step_of_starting_afresh_and_copying_gaps_leaves_a_prefix() {
+    at_every_step(40, async |machine, step, cuts_power| {
+        machine.broker.topic.segment_bytes = 2500;
+        let old = machine.broker.fill(0, 3, SMALL).await;
+        let batch = |offset| make_batch(Offset(offset), LeaderEpoch(1), Origin::NONE, &[time_of(offset)], SMALL);
+        let (new, log, mut promised) = ([12, 13, 20, 30, 31].map(batch), machine.broker.log(0), 0);
+        let copy = async {
+            log.restart_at(Offset(10));
+            rest(&log).await?;
+            for batch in &new {
+                log.append(batch.clone());
+                machine.broker.settle(&log).await?;
+                promised += 1;
+            }
+            Ok(())
+        };
+        let died = machine.dies_in(step, copy).await;
+        machine.crash(cuts_power).await;
+
+        let log = machine.broker.log(0);
+        let found = batches(&log).await.unwrap();
+        match log.start_offset().0 {
+            10 => assert!(new.starts_with(&found) && found.len() >= promised),
+            start => assert!(start == 0 && promised == 0 && old.starts_with(&found)),
+        }
+        died
+    });
+}
+
+/// Appends, reads, truncations of what is not committed, and retention, all while passes run.
+async fn work(
+    broker: &Broker,
+    written: &mut Written,
+    promised: &mut Offset,
+    random: &mut fastrand::Rng,
+) -> io::Result<()> {
+    let log = broker.log(0);
+    for _ in 0..6 {
+        let partition = log.0.clone();
+        let pass = Task::spawn(async move { partition.compact().await });
+        for _ in 0..random.u8(1..6) {
+            log.0.shard.check()?;
+            written.put_random(&log, random.usize(1..8), 40, random);
+            broker.settle(&log).await?;
+            *promised = log.end_offset();
+            let open = written.headers.iter().map(|header| header.base_offset);
+            let Some(boundary) = random.choice(open.filter(|&base| base >= log.high_watermark()).collect::<Vec<_>>())
+            else {
+                continue;
+            };
+            match random.u8(..10) {
+                0 => {
+                    *promised = boundary;
+                    broker.truncate(&log, boundary).await?;
+                    written.cut(boundary);
+                }
+                1 => log.advance_start(Offset(random.i64(0..=log.high_watermark().0))),
+                2..4 => drop(written.check(&log).await?),
+                _ => log.set_high_watermark(boundary),
+            }
+            log.set_cleaned_everywhere(log.cleaned_offset());
+        }
+        pass.await?;
+    }
+    Ok(())
+}
+
+#[test]
+fn cleaning_amid_other_work_and_crashes_keeps_the_latest_of_each_key() {
+    for seed in seeds(0..6) {
+        eprintln!("seed {seed}");
+        run(async {
+            let (mut machine, mut written) = (Machine::new(seed).await, Written::default());
+            let (random, mut promised) = (&mut fastrand::Rng::with_seed(!seed), Offset(0));
+            for _ in 0..8 {
+                let log = machine.broker.compacted_log(1 << random.u8(9..14)).await;
+                assert!(log.end_offset() >= promised);
+                written.cut(log.end_offset());
+                written.check(&log).await.unwrap();
+                log.set_high_watermark(log.end_offset());
+                machine.dies_in(random.u32(..1500), work(&machine.broker, &mut written, &mut promised, random)).await;
+                machine.crash(random.bool()).await;
+            }
+            machine.broker.kill().await;
+        });
+    }
+}
