@@ -3,6 +3,7 @@
 mod changes;
 mod inspect;
 pub mod plan;
+mod quorum;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

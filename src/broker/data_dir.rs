@@ -18,6 +18,11 @@ const STAGED_MARKER: &str = "millrace.meta.tmp";
 /// This version stands for the layout of the whole directory.
 const FORMAT: SmallFile = SmallFile { kind: "directory", version: 1 };
 
+/// Where the quorum's log is.
+pub fn quorum_dir(config: &Config) -> PathBuf {
+    config.metadata_log_dir.join("quorum")
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 enum Role {
     #[serde(rename = "log.dirs")]

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use millrace_wire::admin::{AdminRequest, AdminResponse};
-use millrace_wire::client::{QuorumReadResponse, QuorumStatusResponse, QuorumWatchRequest, QuorumWatchResponse};
+use millrace_wire::client::{
+    QuorumExportResponse, QuorumReadResponse, QuorumStatusResponse, QuorumWatchRequest, QuorumWatchResponse,
+};
 use millrace_wire::peer::{IsrProposal, LogEnd};
 use millrace_wire::{
-    BrokerEpoch, NewTopic, PartitionId, Placement, ProducerId, Refusal, Revision, TopicId, TopicState,
+    BrokerEpoch, BrokerId, NewTopic, PartitionId, Placement, ProducerId, Refusal, Revision, TopicId, TopicState,
 };
 
 use super::metadata::Metadata;
@@ -57,6 +59,15 @@ pub enum ControlRequest {
     QuorumRead(String),
     QuorumWatch(QuorumWatchRequest),
     QuorumStatus,
+    Quorum(QuorumRequest),
+}
+
+/// These need a majority of the voters. All but `Export` are answered by a `QuorumStatus`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QuorumRequest {
+    ChangeVoter { broker: BrokerId, add: bool },
+    Describe,
+    Export,
 }
 
 #[derive(Clone, Debug)]
@@ -68,6 +79,7 @@ pub enum ControlReply {
     QuorumRead(QuorumReadResponse),
     QuorumWatch(QuorumWatchResponse),
     QuorumStatus(QuorumStatusResponse),
+    QuorumExport(QuorumExportResponse),
 }
 
 pub type ControlResult = Result<ControlReply, Refusal>;

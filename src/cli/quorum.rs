@@ -1,11 +1,13 @@
 //! `millrace quorum`: the tree that holds the cluster's state, and the voters that replicate it.
 
+use std::fs::{self, File};
 use std::io::Write;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use millrace_client::{Admin, BrokerId};
 use millrace_wire::Revision;
-use millrace_wire::client::{NodeChange, QuorumStatusResponse};
+use millrace_wire::client::{NodeChange, QuorumBrokerInfo, QuorumMemberInfo, QuorumRole, QuorumStatusResponse};
 use serde_json::{Value, json};
 
 use super::client::{self, Brokers, Format, Output, explain, while_output_is_read, write_json};
@@ -39,8 +41,24 @@ enum Action {
         #[arg(default_value = "/", value_parser = parse_path)]
         path: String,
     },
-    /// Print the Raft leader, term and members, as the broker that answers sees them
-    Status,
+    /// Print the Raft leader, the voters and the other brokers, as the broker that answers sees them
+    Status {
+        /// Ask the leader how far behind each broker is. This needs a majority of the voters
+        #[arg(long)]
+        lag: bool,
+    },
+    /// Make a running broker a voter, and wait until it has caught up
+    AddVoter {
+        #[arg(value_name = "ID", value_parser = clap::value_parser!(i32).range(0..))]
+        broker: i32,
+    },
+    /// Take a broker's vote away, whether it is running or not
+    RemoveVoter {
+        #[arg(value_name = "ID", value_parser = clap::value_parser!(i32).range(0..))]
+        broker: i32,
+    },
+    /// Save the quorum's state in a file, for `quorum recover --from`
+    Export { file: PathBuf },
 }
 
 fn parse_path(text: &str) -> Result<String, String> {
@@ -66,7 +84,22 @@ pub fn run(Args { brokers, format, action }: Args) -> Result<()> {
                 None => bail!("{path} has children but no value: list them with `millrace quorum ls {path}`"),
             },
             Action::Watch { path } => while_output_is_read(watch(&admin, &path, format, output)).await?,
-            Action::Status => write_status(output, &admin.quorum_status().await?, format)?,
+            Action::Status { lag: false } => write_status(output, &admin.quorum_status().await?, format)?,
+            Action::Status { lag: true } => write_status(output, &admin.describe_quorum().await?, format)?,
+            Action::AddVoter { broker } => {
+                admin.add_voter(BrokerId(broker)).await?;
+                write_status(output, &admin.describe_quorum().await?, format)?;
+            }
+            Action::RemoveVoter { broker } => {
+                admin.remove_voter(BrokerId(broker)).await?;
+                write_status(output, &admin.describe_quorum().await?, format)?;
+            }
+            Action::Export { file } => {
+                let export = admin.export_quorum().await?;
+                // Not an `io::Error`, which would be taken for one of standard output.
+                save(&file, &export.contents).map_err(|error| anyhow!("cannot write {}: {error}", file.display()))?;
+                tracing::info!("saved revision {} of the quorum in {}", export.revision, file.display());
+            }
         }
         Ok(())
     })
@@ -97,21 +130,58 @@ async fn watch(admin: &Admin, path: &str, format: Format, output: &mut Output) -
     }
 }
 
+/// The file is replaced whole, so that a failure leaves an earlier export as it was.
+fn save(path: &Path, contents: &[u8]) -> std::io::Result<()> {
+    if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
+        return fs::write(path, contents);
+    }
+    let staged = path.with_added_extension(format!("{}.tmp", std::process::id()));
+    let mut file = File::create_new(&staged)?;
+    let saved = file.write_all(contents).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&staged, path));
+    saved.inspect_err(|_| _ = fs::remove_file(&staged))
+}
+
+fn role_name(role: QuorumRole) -> &'static str {
+    match role {
+        QuorumRole::VOTER => "voter",
+        QuorumRole::JOINING => "joining",
+        QuorumRole::LEAVING => "leaving",
+        QuorumRole::STRAY => "stray",
+        _ => "observer",
+    }
+}
+
 fn write_status(output: &mut Output, status: &QuorumStatusResponse, format: Format) -> std::io::Result<()> {
-    let QuorumStatusResponse { broker, leader, term, revision, members } = status;
-    let role = |learner| if learner { "learner" } else { "voter" };
+    let QuorumStatusResponse { broker, leader, term, revision, members, brokers } = status;
+    let lag = |it: &QuorumBrokerInfo| (it.revision > Revision(0)).then(|| revision.0.saturating_sub(it.revision.0));
     if format == Format::Json {
-        let members: Value = members
-            .iter()
-            .map(|it| json!({ "broker": it.broker, "raft_id": format!("{:016x}", it.raft_id), "role": role(it.learner) }))
-            .collect();
-        let status =
-            json!({ "broker": broker, "leader": leader, "term": term, "revision": revision, "members": members });
+        let member = |it: &QuorumMemberInfo| {
+            let role = if it.learner { "learner" } else { "voter" };
+            json!({ "broker": it.broker, "raft_id": format!("{:016x}", it.raft_id), "role": role })
+        };
+        let described = |it: &QuorumBrokerInfo| {
+            let (role, address) = (role_name(it.role), it.endpoint.to_string());
+            json!({ "broker": it.broker, "role": role, "live": it.live, "address": address, "lag": lag(it) })
+        };
+        let (members, brokers): (Value, Value) =
+            (members.iter().map(member).collect(), brokers.iter().map(described).collect());
+        let status = json!({
+            "broker": broker, "leader": leader, "term": term, "revision": revision, "members": members, "brokers": brokers
+        });
         return write_json(output, &status);
     }
     let leader = if *leader == BrokerId::NONE { "none".into() } else { leader.to_string() };
     writeln!(output, "broker    {broker}\nleader    {leader}\nterm      {term}\nrevision  {revision}")?;
-    members
-        .iter()
-        .try_for_each(|it| writeln!(output, "{:<9} {} (raft id {:016x})", role(it.learner), it.broker, it.raft_id))
+    for it in brokers {
+        let address = it.endpoint.to_string();
+        write!(output, "{:<9} {} at {}", role_name(it.role), it.broker, address.escape_debug())?;
+        if !it.live {
+            write!(output, ", down")?;
+        }
+        if members.iter().any(|member| member.broker == it.broker && member.learner) {
+            write!(output, ", catching up as a learner")?;
+        }
+        writeln!(output, "{}", lag(it).map(|lag| format!(", {lag} behind")).unwrap_or_default())?;
+    }
+    Ok(())
 }

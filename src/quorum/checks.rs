@@ -30,9 +30,15 @@ pub(super) fn message(message: &QuorumMessage) -> Checked {
             entries(&committed.entries)
         }
         QuorumMessage::Write(request) => write(request),
-        QuorumMessage::Heartbeat(_) | QuorumMessage::Confirm(_) | QuorumMessage::Open(_) | QuorumMessage::End(_) => {
-            Ok(())
-        }
+        QuorumMessage::Heartbeat(_)
+        | QuorumMessage::Confirm(_)
+        | QuorumMessage::Open(_)
+        | QuorumMessage::End(_)
+        | QuorumMessage::Voters(_)
+        | QuorumMessage::Find(_)
+        | QuorumMessage::Hint(_)
+        | QuorumMessage::AskProgress(_)
+        | QuorumMessage::Progress(_) => Ok(()),
     }
 }
 
@@ -64,7 +70,7 @@ fn entries(entries: &[LogEntry]) -> Checked {
         match unpack(&entry.command).map_err(|_| "an entry is damaged, or comes from a newer version")? {
             Command::Write(request) => write(&request),
             Command::Members(set) => members(&set.members),
-            Command::Open(_) | Command::End(_) => Ok(()),
+            Command::Open(_) | Command::End(_) | Command::Voters(_) => Ok(()),
         }
     })
 }
@@ -75,7 +81,8 @@ fn write(write: &TreeWrite) -> Checked {
 
 fn snapshot(snapshot: &QuorumSnapshot) -> Checked {
     require(snapshot.revision.0 != 0 && snapshot.term != 0, "a snapshot has no revision or no term")?;
-    in_range(&[snapshot.revision.0, snapshot.term])?;
+    in_range(&[snapshot.revision.0, snapshot.term, snapshot.voters_version])?;
+    require(!snapshot.voters.is_empty(), "a snapshot has no voters")?;
     snapshot.sessions.iter().try_for_each(|session| in_range(&[session.next_sequence]))?;
     members(&snapshot.members)
 }

@@ -4,13 +4,11 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use millrace_wire::quorum::{
-    CommittedEntries, EndSession, OpenSession, QuorumMessage, SessionConfirm, SessionHeartbeat, SessionId,
-    SessionState, TreeOp, TreeWrite, WatchLog,
+    EndSession, OpenSession, QuorumMessage, SessionConfirm, SessionHeartbeat, SessionId, SessionState, TreeOp,
+    TreeWrite, WatchLog,
 };
 use millrace_wire::{BrokerId, Revision};
 
-use super::formation::Reminder;
-use super::mirror::Mirror;
 use super::{Context, Op, OpError, Output, RequestId, WriteError};
 
 const HEARTBEATS_PER_TIMEOUT: u32 = 6;
@@ -55,7 +53,7 @@ pub(super) struct Client {
     barriers: VecDeque<Barrier>,
     heartbeat_at: Instant,
     resend_at: Option<Instant>,
-    reminder: Reminder,
+    last_synced: RequestId,
 }
 
 impl Client {
@@ -74,7 +72,7 @@ impl Client {
             barriers: VecDeque::new(),
             heartbeat_at: now,
             resend_at: None,
-            reminder: Reminder::default(),
+            last_synced: RequestId(0),
         }
     }
 
@@ -94,14 +92,13 @@ impl Client {
         self.resend_at.map_or(self.heartbeat_at, |at| at.min(self.heartbeat_at))
     }
 
+    pub fn is_synced(&self, barrier: RequestId) -> bool {
+        barrier <= self.last_synced
+    }
+
     pub fn handle_tick(&mut self, context: &mut Context) {
         if self.heartbeat_at <= context.now {
             self.heartbeat(context);
-            let stranded = !is_voter(context) && self.leader(context).1.is_none();
-            if self.reminder.is_due(stranded, context.now) {
-                let voters = context.settings.voters.iter().map(|(id, endpoint)| format!("{id}@{endpoint}"));
-                tracing::warn!("waiting for a quorum leader among {}", voters.collect::<Vec<_>>().join(", "));
-            }
         }
         if self.resend_at.is_some_and(|at| at <= context.now) {
             self.resend(context);
@@ -159,7 +156,7 @@ impl Client {
     }
 
     pub fn handle_confirm(&mut self, from: BrokerId, confirm: SessionConfirm, context: &mut Context) {
-        if confirm.incarnation != context.settings.incarnation || !context.settings.is_voter(from) {
+        if confirm.incarnation != context.settings.incarnation {
             return;
         }
         self.confirmed_at = context.now;
@@ -173,21 +170,6 @@ impl Client {
             barrier.revision.get_or_insert(confirm.revision);
         }
         self.follow(confirm.term, from, context);
-    }
-
-    pub fn handle_committed(&mut self, committed: CommittedEntries, context: &mut Context) {
-        let before = context.mirror.tree.revision();
-        if let Some(snapshot) = committed.snapshot.filter(|snapshot| snapshot.revision > before) {
-            context.mirror = Mirror::from_snapshot(snapshot);
-            context.outputs.push_back(Output::Reloaded);
-        } else if let Some(known) = before.0.checked_sub(committed.after.0).filter(|_| before.0 > 0) {
-            for entry in committed.entries.iter().skip(known as usize) {
-                context.outputs.extend(context.mirror.apply(entry));
-            }
-        }
-        if context.mirror.tree.revision() > before {
-            self.watch(context);
-        }
     }
 
     /// Reports what the mirror now shows of this broker's session, writes and reads.
@@ -216,6 +198,7 @@ impl Client {
         }
         let reached = context.mirror.tree.revision();
         while let Some(barrier) = self.barriers.pop_front_if(|it| it.revision.is_some_and(|needed| needed <= reached)) {
+            self.last_synced = barrier.request;
             context.outputs.push_back(Output::Synced { request: barrier.request });
         }
     }
@@ -241,14 +224,14 @@ impl Client {
     }
 
     /// A voter knows its leader. Any other broker asks every voter, and only the leader answers.
-    fn heartbeat(&mut self, context: &mut Context) {
+    pub fn heartbeat(&mut self, context: &mut Context) {
         let interval = context.settings.session_timeout / HEARTBEATS_PER_TIMEOUT;
         self.heartbeat_at = context.now + interval.clamp(Duration::from_millis(1), MAX_HEARTBEAT_INTERVAL);
         self.last_token += 1;
         push_bounded(&mut self.heartbeats, (self.last_token, context.now));
         let session = self.session.as_ref().filter(|session| !session.closing).map_or(SessionId::NONE, |it| it.id);
         let heartbeat = SessionHeartbeat { incarnation: context.settings.incarnation, session, token: self.last_token };
-        if is_voter(context) {
+        if context.is_voter {
             self.send(heartbeat, context);
         } else {
             context.send_to_other_voters(heartbeat);
@@ -256,7 +239,7 @@ impl Client {
         }
     }
 
-    fn watch(&self, context: &mut Context) {
+    pub fn watch(&self, context: &mut Context) {
         self.send(
             WatchLog { incarnation: context.settings.incarnation, after: context.mirror.tree.revision() },
             context,
@@ -288,7 +271,7 @@ impl Client {
         }
     }
 
-    fn send(&self, message: impl Into<QuorumMessage>, context: &mut Context) {
+    pub fn send(&self, message: impl Into<QuorumMessage>, context: &mut Context) {
         if let Some(leader) = self.leader {
             context.send(leader, message);
         }
@@ -318,10 +301,6 @@ impl Session {
         }
         self.first_sequence > before
     }
-}
-
-fn is_voter(context: &Context) -> bool {
-    context.settings.is_voter(context.settings.broker)
 }
 
 fn push_bounded<T>(queue: &mut VecDeque<T>, item: T) {

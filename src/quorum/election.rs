@@ -108,6 +108,6 @@ impl Election {
     /// This voter's place in the order of broker ids, in which the last leader comes last.
     fn rank(&self, context: &Context) -> usize {
         let place = |broker| (Some(broker) == self.last_leader, broker);
-        context.settings.voter_ids().filter(|voter| place(*voter) < place(context.settings.broker)).count()
+        context.voter_ids().into_iter().filter(|voter| place(*voter) < place(context.settings.broker)).count()
     }
 }

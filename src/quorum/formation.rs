@@ -1,9 +1,9 @@
-//! How voters become members: founding a cluster, and replacing a voter that has lost its disk.
+//! Founding a cluster, and how a voter without a leader makes itself known.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use millrace_wire::quorum::{JoinQuorum, QuorumSnapshot, RaftMember};
+use millrace_wire::quorum::{JoinQuorum, PeerAddress, QuorumSnapshot, RaftMember};
 use millrace_wire::{BrokerId, ClusterId, Revision};
 
 use super::Context;
@@ -62,31 +62,30 @@ impl Formation {
             agrees.then_some(RaftMember { broker: *broker, raft_id: join.raft_id, learner: false })
         };
         let members: Vec<_> = own.voters.iter().map(member).collect::<Option<_>>()?;
+        let address = |(broker, endpoint)| PeerAddress { broker, endpoint };
         let distinct = members.iter().all(|a| members.iter().all(|b| a == b || a.raft_id != b.raft_id));
         (distinct && members.first()?.broker == me).then(|| QuorumSnapshot {
             cluster_id: ClusterId(random.u128(1..)),
             revision: FOUNDING_REVISION,
             term: 1,
             members,
+            voters: context.settings.voters.iter().cloned().map(address).collect(),
             ..QuorumSnapshot::default()
         })
     }
 
     fn obstacles(&self, raft_id: u64, context: &Context) -> String {
         let own = announcement(raft_id, context);
-        let others = context.settings.voters.iter().filter(|(id, _)| *id != context.settings.broker);
-        let described = others.map(|(id, endpoint)| {
-            let state = match self.heard.get(id) {
+        let others = context.voter_ids().into_iter().filter(|id| *id != context.settings.broker);
+        let described = others.filter_map(|id| {
+            let state = match self.heard.get(&id) {
                 None => "is not answering",
-                Some((join, _)) if join.voters != own.voters => "has another controller.quorum.voters",
+                Some((join, _)) if own.empty && join.voters != own.voters => "has another controller.quorum.voters",
                 Some((join, _)) if join.empty => "is up with an empty disk",
                 Some(_) => "is up",
             };
-            format!("broker {id} at {endpoint} {state}")
+            Some(format!("broker {id} at {} {state}", context.endpoint(id)?))
         });
-        let unlisted = context.mirror.members.iter().filter(|member| !context.settings.is_voter(member.broker));
-        let described = described
-            .chain(unlisted.map(|it| format!("broker {} is a voter but not in controller.quorum.voters", it.broker)));
         let goal = if own.empty {
             "waiting for every voter to form a new cluster, or for the leader of an existing one"
         } else {
@@ -97,26 +96,8 @@ impl Formation {
 }
 
 fn announcement(raft_id: u64, context: &Context) -> JoinQuorum {
-    let mut voters: Vec<_> = context.settings.voter_ids().collect();
+    let mut voters: Vec<_> = context.settings.voters.iter().map(|(id, _)| *id).collect();
     voters.sort();
-    let empty = context.mirror.members.is_empty() && context.settings.cluster_id == ClusterId::NONE;
-    JoinQuorum { raft_id, empty, voters }
-}
-
-/// The members with a stranger added as its broker's only learner.
-pub(super) fn with_learner(members: &[RaftMember], broker: BrokerId, raft_id: u64) -> Vec<RaftMember> {
-    let kept = members.iter().filter(|member| !(member.learner && member.broker == broker));
-    kept.copied().chain([RaftMember { broker, raft_id, learner: true }]).collect()
-}
-
-/// The next step for a learner that has caught up. Its broker's old id goes first: that one never answers again, so
-/// a larger set with it inside would only be harder to get a majority of.
-pub(super) fn advanced(members: &[RaftMember], learner: RaftMember) -> Vec<RaftMember> {
-    let mut members = members.to_vec();
-    match members.iter().position(|member| member.broker == learner.broker && !member.learner) {
-        Some(old) => _ = members.remove(old),
-        None => members.iter_mut().filter(|member| **member == learner).for_each(|member| member.learner = false),
-    }
-    members.sort_by_key(|member| member.broker);
-    members
+    let empty = context.mirror.is_empty() && context.settings.cluster_id == ClusterId::NONE;
+    JoinQuorum { raft_id, empty, voters, incarnation: context.settings.incarnation }
 }

@@ -1,18 +1,20 @@
 //! What the Raft leader does for brokers: it proposes their requests, times their sessions, confirms their reads and
 //! feeds the non-voters. All of this state belongs to one term, so a new leader starts every timer afresh.
 
+mod members;
+
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::time::{Duration, Instant};
 
 use millrace_wire::quorum::{
     Command, CommittedEntries, EndSession, OpenSession, QuorumMessage, SessionConfirm, SessionHeartbeat, SessionId,
-    SessionState, SetMembers, TreeWrite,
+    SessionState, TreeWrite,
 };
 use millrace_wire::{BrokerId, Incarnation, Revision};
 
 use super::member::{MAX_MESSAGE_BYTES, Member, SNAPSHOT_PATIENCE};
-use super::{Context, LinkEvent, formation, raft_log};
+use super::{Context, LinkEvent, raft_log};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Health {
@@ -52,7 +54,12 @@ pub(super) struct Leader {
     unconfirmed: BTreeMap<BrokerId, SessionConfirm>,
     round: u64,
     watches: BTreeMap<BrokerId, Revision>,
+    /// The revision that each non-voter last said it had.
+    watched: BTreeMap<BrokerId, Revision>,
     snapshots_sent: BTreeMap<BrokerId, Instant>,
+    /// The voter that was last called on to take over, and when.
+    heir: Option<(BrokerId, Instant)>,
+    strays_at: Option<Instant>,
 }
 
 impl Leader {
@@ -87,7 +94,12 @@ impl Leader {
             QuorumMessage::Heartbeat(heartbeat) => self.handle_heartbeat(from, heartbeat, context.now),
             QuorumMessage::Watch(watch) if !is_twin(from, watch.incarnation, context) => {
                 self.watches.insert(from, watch.after);
+                self.watched.insert(from, watch.after);
             }
+            QuorumMessage::Voters(change) if context.mirror.allows(change) => {
+                member.propose(&Command::Voters(change));
+            }
+            QuorumMessage::AskProgress(_) => context.send(from, self.progress(member, context)),
             QuorumMessage::Open(open) if open.broker == from => self.handle_open(open, member, context),
             QuorumMessage::Write(write) if write.broker == from => self.handle_write(write, member),
             QuorumMessage::End(end) if end.broker == from => {
@@ -140,6 +152,9 @@ impl Leader {
     }
 
     pub fn handle_link(&mut self, peer: BrokerId, event: &LinkEvent, context: &Context) {
+        if matches!(event, LinkEvent::Up { .. }) && context.mirror.strays.contains_key(&peer) {
+            self.send_state(peer);
+        }
         let Some((timer, session)) = self.timers.get_mut(&peer).zip(context.mirror.sessions.get(&peer)) else { return };
         let owner = &session.opened_by;
         timer.health = match (timer.health, event) {
@@ -156,16 +171,7 @@ impl Leader {
         };
     }
 
-    pub fn handle_join(&mut self, from: BrokerId, raft_id: u64, member: &mut Member, context: &Context) {
-        if context.mirror.member(raft_id).is_none() {
-            let members = formation::with_learner(&context.mirror.members, from, raft_id);
-            if member.propose(&Command::Members(SetMembers { members })) {
-                tracing::info!("broker {from} joins the quorum as a learner: it has a new disk");
-            }
-        }
-    }
-
-    pub fn tick(&mut self, tick: Duration, member: &mut Member, context: &Context) {
+    pub fn tick(&mut self, tick: Duration, member: &mut Member, context: &mut Context) {
         for (broker, timer) in &mut self.timers {
             let Some(session) = context.mirror.sessions.get(broker) else { continue };
             let timeout = Duration::from_millis(session.opened_by.timeout_ms.into());
@@ -176,18 +182,8 @@ impl Leader {
             }
         }
         self.snapshots_sent.retain(|_, sent| context.now < *sent + SNAPSHOT_PATIENCE);
-
-        let raft = &member.node.raft;
-        let members = &context.mirror.members;
-        let caught_up = |id| raft.prs().get(id).is_some_and(|progress| progress.matched >= raft.raft_log.committed);
-        let mut learners = members.iter().filter(|it| it.learner && it.broker != context.settings.broker);
-        if let Some(learner) = learners.find(|learner| caught_up(learner.raft_id)) {
-            let members = formation::advanced(members, *learner);
-            let promoted = !members.contains(learner);
-            if member.propose(&Command::Members(SetMembers { members })) && promoted {
-                tracing::info!("broker {} votes in the quorum again: it has caught up", learner.broker);
-            }
-        }
+        self.watched.retain(|broker, _| context.mirror.sessions.contains_key(broker));
+        self.tend_members(member, context);
     }
 
     pub fn settle(&mut self, member: &mut Member, context: &mut Context) {

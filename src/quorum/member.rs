@@ -11,12 +11,12 @@ use raft::{RaftState, RawNode, SnapshotStatus, StateRole};
 use super::election::{ELECTION_TICKS, HEARTBEAT_TICKS, NEVER_TICKS};
 use super::mirror::Mirror;
 use super::raft_log::RaftLog;
-use super::{Context, Output, Store, StoreId, Stored, raft_wire};
+use super::{Context, Output, StoreId, Stored, raft_wire};
 
 pub(super) const MAX_MESSAGE_BYTES: u64 = 1 << 20;
 /// A snapshot that has not been acknowledged by then is taken for lost.
 pub(super) const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(1);
-const SNAPSHOT_AFTER_BYTES: usize = 16 << 20;
+pub(super) const SNAPSHOT_AFTER_BYTES: usize = 16 << 20;
 /// For each of unapplied entries, unfinished stores, and messages that wait for them.
 const MAX_BACKLOG: usize = 1024;
 
@@ -39,6 +39,8 @@ pub(super) struct Member {
     stored_vote: (u64, u64),
     unstored: VecDeque<Unstored>,
     held: VecDeque<(StoreId, Message)>,
+    /// The leader's call to take over, while stores are in flight: `raft` cannot campaign safely then.
+    held_call: Option<Message>,
     incoming_snapshot: Option<QuorumSnapshot>,
     snapshots_sent: BTreeMap<u64, Instant>,
     snapshot_index: u64,
@@ -50,15 +52,29 @@ impl Member {
         context.mirror = stored.snapshot.map(Mirror::from_snapshot).unwrap_or_default();
         let hard_state =
             HardState { term: stored.term, vote: stored.vote, commit: stored.commit, ..HardState::default() };
+        Self::start(stored.raft_id, hard_state, stored.entries, context)
+    }
+
+    /// For a broker that has only watched so far. Its mirror is committed, and so the start of any later log.
+    pub fn from_mirror(raft_id: u64, context: &mut Context) -> Self {
+        let (term, commit) = (context.mirror.term, context.mirror.tree.revision().0);
+        let mut member = Self::start(raft_id, HardState { term, commit, ..HardState::default() }, Vec::new(), context);
+        member.take_snapshot(context);
+        member.last_vote_store = member.last_store;
+        member
+    }
+
+    fn start(raft_id: u64, hard_state: HardState, entries: Vec<LogEntry>, context: &Context) -> Self {
         Self {
-            node: start_node(stored.raft_id, hard_state, stored.entries, &context.mirror),
+            stored_vote: (hard_state.term, hard_state.vote),
+            node: start_node(raft_id, hard_state, entries, &context.mirror),
             confirmed_reads: Vec::new(),
             senders: BTreeMap::new(),
             last_store: StoreId(0),
             last_vote_store: StoreId(0),
-            stored_vote: (stored.term, stored.vote),
             unstored: VecDeque::new(),
             held: VecDeque::new(),
+            held_call: None,
             incoming_snapshot: None,
             snapshots_sent: BTreeMap::new(),
             snapshot_index: context.mirror.tree.revision().0,
@@ -104,6 +120,10 @@ impl Member {
             return;
         }
         let Some(message) = raft_wire::to_raft(&wire).filter(|message| self.can_step(message)) else { return };
+        if message.msg_type == MessageType::MsgTimeoutNow && !self.unstored.is_empty() {
+            self.held_call = Some(message);
+            return;
+        }
         self.senders.insert(from, wire.from);
         self.incoming_snapshot = wire.snapshot;
         // The only errors are for a response from a member that has been removed.
@@ -155,6 +175,9 @@ impl Member {
             self.send_after(needed, message, context);
         }
         self.report_applied(context);
+        if let Some(call) = self.held_call.take_if(|_| self.unstored.is_empty()) {
+            _ = self.node.step(call);
+        }
     }
 
     pub fn settle(&mut self, context: &mut Context) {
@@ -265,10 +288,9 @@ impl Member {
     ) {
         let HardState { term, vote, commit, .. } = self.node.raft.hard_state();
         self.stored_vote = (term, vote);
-        self.last_store.0 += 1;
-        self.unstored.push_back(Unstored { id: self.last_store, ready, since: context.now });
         let record = StoredRecord { raft_id: self.id(), term, vote, commit, snapshot, first_index, entries };
-        context.outputs.push_back(Output::Store(Store { id: self.last_store, record }));
+        self.last_store = context.store(record);
+        self.unstored.push_back(Unstored { id: self.last_store, ready, since: context.now });
     }
 
     fn is_stored(&self, id: StoreId) -> bool {

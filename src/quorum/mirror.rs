@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use millrace_wire::quorum::{
-    Command, LogEntry, OpenSession, QuorumSnapshot, RaftMember, SessionId, SessionState, TreeWrite, WriteOutcome,
-    unpack,
+    Command, LogEntry, OpenSession, PeerAddress, QuorumSnapshot, RaftMember, SessionId, SessionState, TreeWrite,
+    WriteOutcome, unpack,
 };
-use millrace_wire::{BrokerId, ClusterId, Revision};
+use millrace_wire::{BrokerId, ClusterId, Endpoint, Revision};
 
 use super::Output;
 use super::tree::{Change, Tree, is_within};
@@ -19,7 +19,12 @@ pub(super) struct Mirror {
     pub cluster_id: ClusterId,
     /// The term of the last entry applied.
     pub term: u64,
+    /// The brokers that should vote. The leader brings `members` into line with them.
+    pub voters: BTreeMap<BrokerId, Endpoint>,
+    pub voters_version: u64,
     pub members: Vec<RaftMember>,
+    /// Brokers from before a recovery that have not been seen since.
+    pub strays: BTreeMap<BrokerId, Endpoint>,
     /// A broker has one session at most.
     pub sessions: BTreeMap<BrokerId, SessionState>,
     pub tree: Tree,
@@ -30,10 +35,14 @@ pub(super) struct Mirror {
 
 impl Mirror {
     pub fn from_snapshot(snapshot: QuorumSnapshot) -> Self {
+        let by_broker = |list: Vec<PeerAddress>| list.into_iter().map(|it| (it.broker, it.endpoint)).collect();
         Self {
             cluster_id: snapshot.cluster_id,
             term: snapshot.term,
+            voters: by_broker(snapshot.voters),
+            voters_version: snapshot.voters_version,
             members: snapshot.members,
+            strays: by_broker(snapshot.strays),
             sessions: snapshot.sessions.into_iter().map(|session| (session.opened_by.broker, session)).collect(),
             tree: Tree::from_snapshot(snapshot.nodes, snapshot.revision),
             history: VecDeque::new(),
@@ -42,6 +51,9 @@ impl Mirror {
     }
 
     pub fn to_snapshot(&self) -> QuorumSnapshot {
+        let listed = |addresses: &BTreeMap<BrokerId, Endpoint>| {
+            addresses.clone().into_iter().map(|(broker, endpoint)| PeerAddress { broker, endpoint }).collect()
+        };
         QuorumSnapshot {
             cluster_id: self.cluster_id,
             revision: self.tree.revision,
@@ -49,7 +61,15 @@ impl Mirror {
             members: self.members.clone(),
             sessions: self.sessions.values().cloned().collect(),
             nodes: self.tree.to_snapshot(),
+            voters: listed(&self.voters),
+            voters_version: self.voters_version,
+            strays: listed(&self.strays),
         }
+    }
+
+    /// Whether it has yet to get its first state.
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
     }
 
     pub fn member(&self, raft_id: u64) -> Option<&RaftMember> {
@@ -71,6 +91,10 @@ impl Mirror {
             Command::End(end) => self.end(end.broker, end.session),
             Command::Write(write) => self.write(write),
             Command::Members(set) => self.set_members(set.members),
+            Command::Voters(change) => {
+                self.change_voters(change);
+                Vec::new()
+            }
         };
         self.history.extend(changes.iter().cloned());
         let excess = self.history.len().saturating_sub(HISTORY_CHANGES);
@@ -92,6 +116,8 @@ impl Mirror {
         if !self.admits(&open) {
             return Vec::new();
         }
+        self.voters.entry(open.broker).and_modify(|endpoint| endpoint.clone_from(&open.endpoint));
+        self.strays.remove(&open.broker);
         let id = SessionId(self.tree.revision.0);
         let session = SessionState { id, opened_by: open, next_sequence: 0, outcomes: Vec::new() };
         let old = self.sessions.insert(session.opened_by.broker, session);

@@ -1,13 +1,14 @@
 //! Between our schema and the `raft` crate's types, so that its protobuf parser never sees bytes from outside.
 //!
-//! Proposals, reads and leader transfers have no kind on the wire. No follower can forward a command, so one that a
+//! Proposals and reads have no kind on the wire. No follower can forward a command, so one that a
 //! leader decides on, such as an expiry, is only ever appended in the term that decided it.
 
 use millrace_wire::quorum::{LogEntry, QuorumSnapshot, RaftMember, RaftMessage, is_set_members};
+use raft::CAMPAIGN_TRANSFER;
 use raft::eraftpb::{ConfState, Entry, EntryType, Message, MessageType};
 
 /// A kind on the wire is its position here, from 1.
-const KINDS: [MessageType; 9] = [
+const KINDS: [MessageType; 10] = [
     MessageType::MsgAppend,
     MessageType::MsgAppendResponse,
     MessageType::MsgHeartbeat,
@@ -17,6 +18,7 @@ const KINDS: [MessageType; 9] = [
     MessageType::MsgRequestVote,
     MessageType::MsgRequestVoteResponse,
     MessageType::MsgSnapshot,
+    MessageType::MsgTimeoutNow,
 ];
 
 /// The command goes in `context`, which `raft` never parses. It must know a change of members for what it is, to allow
@@ -63,6 +65,7 @@ pub(super) fn to_raft(wire: &RaftMessage) -> Option<Message> {
         MessageType::MsgHeartbeat | MessageType::MsgHeartbeatResponse if wire.read_round != 0 => {
             message.context = wire.read_round.to_le_bytes().to_vec().into();
         }
+        MessageType::MsgRequestVote if wire.handed_over => message.context = CAMPAIGN_TRANSFER.into(),
         MessageType::MsgSnapshot => {
             let snapshot = wire.snapshot.as_ref()?;
             let metadata = message.mut_snapshot().mut_metadata();
@@ -88,6 +91,7 @@ pub(super) fn from_raft(message: &Message, snapshot: impl FnOnce() -> QuorumSnap
         read_round: read_round(&message.context),
         entries: message.entries.iter().map(from_entry).collect(),
         snapshot: (message.msg_type == MessageType::MsgSnapshot).then(snapshot),
+        handed_over: message.context == CAMPAIGN_TRANSFER,
     })
 }
 

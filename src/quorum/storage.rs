@@ -1,4 +1,4 @@
-//! A voter's file. Each block is one synced write, and a snapshot replaces the whole file in one step.
+//! A broker's file. Each block is one synced write, and a snapshot replaces the whole file in one step.
 //!
 //! Only the last block can be torn, since the next is not begun until it is durable. So a bad block that a good one
 //! follows is damage, and the voter must not go on as if it had never promised what was in it.

@@ -1,4 +1,4 @@
-//! What a voter keeps across restarts, in memory. The file holds the same records, and simulations use this as is.
+//! What a broker keeps across restarts, in memory. The file holds the same records, and simulations use this as is.
 
 use millrace_wire::quorum::StoredRecord;
 
@@ -9,7 +9,7 @@ pub struct Stored(pub(super) StoredRecord);
 
 impl Stored {
     /// An empty disk. The id must be random, and new for every empty disk: a member that has forgotten its votes and
-    /// its log is another member. A broker that is not a voter stores nothing and may pass any.
+    /// its log is another member.
     pub fn new(raft_id: u64) -> Self {
         Self(StoredRecord { raft_id: raft_id.max(1), first_index: 1, ..StoredRecord::default() })
     }

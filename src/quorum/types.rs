@@ -16,8 +16,10 @@ pub struct Settings {
     pub cluster_id: ClusterId,
     /// Where this broker takes peer connections.
     pub endpoint: Endpoint,
-    /// Never empty: a cluster of one lists itself.
+    /// Those that found the cluster. Once there is one, they are only addresses to ask for its leader.
     pub voters: Vec<(BrokerId, Endpoint)>,
+    /// More such addresses.
+    pub bootstrap: Vec<Endpoint>,
     pub session_timeout: Duration,
     /// A snapshot replaces the log after this many entries, or sooner if they are large.
     pub snapshot_entries: u64,
@@ -25,14 +27,6 @@ pub struct Settings {
 
 impl Settings {
     pub const SNAPSHOT_ENTRIES: u64 = 4096;
-
-    pub fn is_voter(&self, broker: BrokerId) -> bool {
-        self.voter_ids().any(|voter| voter == broker)
-    }
-
-    pub(super) fn voter_ids(&self) -> impl Iterator<Item = BrokerId> + '_ {
-        self.voters.iter().map(|(id, _)| *id)
-    }
 }
 
 /// Names one call of `write` or `read_barrier`. Later calls have larger ids.
@@ -83,6 +77,8 @@ pub enum Output {
     },
     /// Dial this broker afresh, once, and report the outcome as a [`LinkEvent`].
     Probe(BrokerId),
+    /// Dial this address once, and report whichever broker answers with [`LinkEvent::Up`].
+    Discover(Endpoint),
     Store(Store),
     /// The mirror holds everything that was written before the session opened.
     SessionOpened(SessionId),

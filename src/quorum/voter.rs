@@ -10,7 +10,7 @@ use super::election::{Election, TICK};
 use super::formation::Formation;
 use super::leader::Leader;
 use super::member::Member;
-use super::{Context, LinkEvent, Output, StoreId, Stored};
+use super::{Context, LinkEvent, Output, StoreId};
 
 /// A lone voter has no heartbeats to send, and should idle cheaply.
 const LONE_TICK: Duration = Duration::from_millis(100);
@@ -33,12 +33,12 @@ pub(super) struct Voter {
     random: fastrand::Rng,
     tick_at: Instant,
     probe_at: Option<Instant>,
+    /// It has called on another voter to take over, and its vote may yet be needed.
+    handing_over: bool,
 }
 
 impl Voter {
-    pub fn new(stored: Stored, seed: u64, context: &mut Context) -> Self {
-        let mut member = Member::new(stored, context);
-        member.settle(context);
+    pub fn new(mut member: Member, seed: u64, context: &mut Context) -> Self {
         let mut election = Election::new(&member);
         election.hurry(&mut member, context);
         let mut voter = Self {
@@ -52,9 +52,19 @@ impl Voter {
             random: fastrand::Rng::with_seed(seed),
             tick_at: context.now,
             probe_at: None,
+            handing_over: false,
         };
         voter.try_founding(context);
         voter
+    }
+
+    pub fn raft_id(&self) -> u64 {
+        self.member.id()
+    }
+
+    /// Whether stopping now would cost the others an election that they can still be spared.
+    pub fn is_handing_over(&self) -> bool {
+        self.handing_over
     }
 
     pub fn leader(&self, context: &Context) -> (u64, Option<BrokerId>) {
@@ -66,19 +76,20 @@ impl Voter {
     }
 
     pub fn handle_message(&mut self, from: BrokerId, message: QuorumMessage, context: &mut Context) {
-        let from_voter = context.settings.is_voter(from) && from != context.settings.broker;
         match message {
-            QuorumMessage::Raft(_) | QuorumMessage::Join(_) if !from_voter => {}
+            // The sender may have become a voter at a revision that this one has yet to reach.
             QuorumMessage::Raft(message) => {
                 self.election.give_way(from, &message, &mut self.member, context);
                 self.member.step(from, message, context);
             }
             QuorumMessage::Join(join) => {
                 if let Some(leader) = &mut self.leader {
-                    leader.handle_join(from, join.raft_id, &mut self.member, context);
+                    leader.handle_join(from, &join, &mut self.member, context);
                 }
-                self.formation.handle_join(from, join, context.now);
-                self.try_founding(context);
+                if context.voter_ids().contains(&from) {
+                    self.formation.handle_join(from, join, context.now);
+                    self.try_founding(context);
+                }
             }
             request => match &mut self.leader {
                 Some(leader) => leader.handle_message(from, request, &mut self.member, context),
@@ -94,10 +105,10 @@ impl Voter {
         if let Some(leader) = &mut self.leader {
             leader.handle_link(peer, event, context);
         }
-        if !context.settings.is_voter(peer) || peer == context.settings.broker {
+        let (term, leader) = self.leader(context);
+        if peer == context.settings.broker || leader != Some(peer) && !context.voter_ids().contains(&peer) {
             return;
         }
-        let (term, leader) = self.leader(context);
         let suspected = self.suspect == Some((peer, term));
         let dead = match event {
             LinkEvent::Up { incarnation, .. } => {
@@ -128,7 +139,7 @@ impl Voter {
         if now < self.tick_at {
             return;
         }
-        let alone = context.settings.voters.len() == 1;
+        let alone = context.mirror.members.len() == 1;
         let tick = if alone { LONE_TICK } else { TICK };
         self.tick_at = if self.tick_at + tick > now { self.tick_at + tick } else { now + tick };
 
@@ -156,11 +167,21 @@ impl Voter {
             if let Some(leader) = &mut self.leader {
                 leader.settle(&mut self.member, context);
             }
+            if context.retiring {
+                self.retire(context);
+            }
             if !self.member.node.has_ready() {
                 break;
             }
         }
         self.probe(context);
+    }
+
+    fn retire(&mut self, context: &Context) {
+        self.handing_over = match &mut self.leader {
+            Some(leader) => leader.hand_over(&mut self.member, context),
+            None => self.member.is_leader() || self.handing_over && self.member.leader(&context.mirror).is_none(),
+        };
     }
 
     fn try_founding(&mut self, context: &mut Context) {

@@ -1,12 +1,14 @@
 //! The messages of `schemas/client.fbs`, which documents their fields.
 
+use bytes::Bytes;
+
 use crate::admin::{AdminRequest, AdminResponse};
 use crate::generated::client_generated as fb;
 use crate::group::*;
 use crate::settings::{DescribeSettingsRequest, DescribeSettingsResponse};
 use crate::{
-    BrokerId, ClusterId, Endpoint, ErrorCode, Incarnation, LeaderEpoch, NewTopic, Offset, PartitionId, ProducerEpoch,
-    ProducerId, Refusal, Revision, TopicId, TopicState,
+    BrokerId, ClusterId, DirectoryId, Endpoint, ErrorCode, Incarnation, LeaderEpoch, NewTopic, Offset, PartitionId,
+    ProducerEpoch, ProducerId, Refusal, Revision, TopicId, TopicState,
 };
 
 /// `OffsetQuery::timestamp` for the first offset.
@@ -15,6 +17,22 @@ pub const EARLIEST: i64 = -2;
 pub const LATEST: i64 = -1;
 /// `OffsetQuery::timestamp` for the first record that has the largest timestamp.
 pub const MAX_TIMESTAMP: i64 = -3;
+
+/// A broker's part in the quorum. Open-ended, so that later ones can be added.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QuorumRole(pub u8);
+
+newtype_field!(QuorumRole(u8));
+
+impl QuorumRole {
+    pub const OBSERVER: Self = Self(0);
+    pub const VOTER: Self = Self(1);
+    /// It is to vote, once it has caught up.
+    pub const JOINING: Self = Self(2);
+    pub const LEAVING: Self = Self(3);
+    /// It was part of the cluster before a recovery, and has not been seen since.
+    pub const STRAY: Self = Self(4);
+}
 
 tables! {
     pub struct ErrorResponse: ErrorResponseArgs {
@@ -224,12 +242,41 @@ tables! {
         learner: bool,
     }
 
+    pub struct QuorumBrokerInfo: QuorumBrokerInfoArgs {
+        broker: BrokerId,
+        role: QuorumRole,
+        endpoint: Endpoint,
+        directory: DirectoryId,
+        live: bool,
+        revision: Revision,
+    }
+
     pub struct QuorumStatusResponse: QuorumStatusResponseArgs {
         broker: BrokerId,
         leader: BrokerId,
         term: u64,
         revision: Revision,
         members: Vec<QuorumMemberInfo>,
+        brokers: Vec<QuorumBrokerInfo>,
+    }
+
+    pub struct QuorumDescribeRequest: QuorumDescribeRequestArgs {
+        timeout_ms: u32,
+    }
+
+    pub struct ChangeVoterRequest: ChangeVoterRequestArgs {
+        broker: BrokerId,
+        add: bool,
+        timeout_ms: u32,
+    }
+
+    pub struct QuorumExportRequest: QuorumExportRequestArgs {
+        timeout_ms: u32,
+    }
+
+    pub struct QuorumExportResponse: QuorumExportResponseArgs {
+        revision: Revision,
+        contents: Bytes,
     }
 
     pub struct BrokerStatusRequest: BrokerStatusRequestArgs {
@@ -275,6 +322,9 @@ messages! {
         QuorumRead(QuorumReadRequest),
         QuorumWatch(QuorumWatchRequest),
         QuorumStatus(QuorumStatusRequest),
+        QuorumDescribe(QuorumDescribeRequest),
+        ChangeVoter(ChangeVoterRequest),
+        QuorumExport(QuorumExportRequest),
         BrokerStatus(BrokerStatusRequest),
         FindCoordinator(FindCoordinatorRequest),
         JoinGroup(JoinGroupRequest),
@@ -306,6 +356,7 @@ messages! {
         QuorumRead(QuorumReadResponse),
         QuorumWatch(QuorumWatchResponse),
         QuorumStatus(QuorumStatusResponse),
+        QuorumExport(QuorumExportResponse),
         BrokerStatus(BrokerStatusResponse),
         FindCoordinator(FindCoordinatorResponse),
         JoinGroup(JoinGroupResponse),

@@ -97,10 +97,13 @@ codes! {
     RESOURCE_NOT_FOUND = 91, false;
     INVALID_UPDATE_VERSION = 95, false;
     UNKNOWN_TOPIC_ID = 100, true;
+    INCONSISTENT_CLUSTER_ID = 104, false;
     FETCH_SESSION_TOPIC_ID_ERROR = 106, true;
     INELIGIBLE_REPLICA = 107, false;
     MISMATCHED_ENDPOINT_TYPE = 114, false;
     UNSUPPORTED_ENDPOINT_TYPE = 115, false;
+    DUPLICATE_VOTER = 126, false;
+    VOTER_NOT_FOUND = 127, false;
 }
 
 impl ErrorCode {

@@ -17,6 +17,11 @@ impl SessionId {
 }
 
 tables! {
+    pub struct PeerAddress: PeerAddressArgs {
+        broker: BrokerId,
+        endpoint: Endpoint,
+    }
+
     #[derive(Copy)]
     pub struct RaftMember: RaftMemberArgs {
         broker: BrokerId,
@@ -68,6 +73,9 @@ tables! {
         members: Vec<RaftMember>,
         sessions: Vec<SessionState>,
         nodes: Vec<SnapshotNode>,
+        voters: Vec<PeerAddress>,
+        voters_version: u64,
+        strays: Vec<PeerAddress>,
     }
 
     #[derive(Copy)]
@@ -96,6 +104,13 @@ tables! {
         members: Vec<RaftMember>,
     }
 
+    #[derive(Copy)]
+    pub struct ChangeVoters: ChangeVotersArgs {
+        broker: BrokerId,
+        add: bool,
+        version: u64,
+    }
+
     pub struct RaftMessage: RaftMessageArgs {
         kind: u8,
         from: u64,
@@ -109,12 +124,35 @@ tables! {
         read_round: u64,
         entries: Vec<LogEntry>,
         snapshot: Option<QuorumSnapshot>,
+        handed_over: bool,
     }
 
     pub struct JoinQuorum: JoinQuorumArgs {
         raft_id: u64,
         empty: bool,
         voters: Vec<BrokerId>,
+        incarnation: Incarnation,
+    }
+
+    pub struct FindLeader: FindLeaderArgs {
+        term: u64,
+    }
+
+    pub struct LeaderHint: LeaderHintArgs {
+        leader: PeerAddress,
+    }
+
+    pub struct AskProgress: AskProgressArgs {
+        term: u64,
+    }
+
+    pub struct BrokerProgress: BrokerProgressArgs {
+        broker: BrokerId,
+        revision: Revision,
+    }
+
+    pub struct QuorumProgress: QuorumProgressArgs {
+        brokers: Vec<BrokerProgress>,
     }
 
     #[derive(Copy)]
@@ -167,6 +205,11 @@ messages! {
         Open(OpenSession),
         End(EndSession),
         Write(TreeWrite),
+        Voters(ChangeVoters),
+        Find(FindLeader),
+        Hint(LeaderHint),
+        AskProgress(AskProgress),
+        Progress(QuorumProgress),
     }
 }
 
@@ -177,6 +220,7 @@ messages! {
         End(EndSession),
         Write(TreeWrite),
         Members(SetMembers),
+        Voters(ChangeVoters),
     }
 }
 

@@ -11,6 +11,7 @@ mod fetch;
 mod offsets;
 mod partitions;
 mod produce;
+mod quorum;
 mod replicas;
 mod session;
 mod topics;
@@ -151,6 +152,9 @@ async fn answer(client: Rc<Client>, exchange: Exchange, request: Request) -> Rep
         Request::OffsetForLeaderEpoch(request) => respond(exchange, &offsets::epoch_ends(shard, request).await),
         Request::ApiVersions(_) => respond(exchange, &cluster::api_versions(ErrorCode::NONE)),
         Request::Metadata(request) => respond(exchange, &cluster::metadata(&client, version, request).await),
+        Request::DescribeQuorum(request) => respond(exchange, &quorum::describe(shard, request).await),
+        Request::AddRaftVoter(request) => respond(exchange, &quorum::add_voter(shard, request).await),
+        Request::RemoveRaftVoter(request) => respond(exchange, &quorum::remove_voter(shard, request).await),
         Request::DescribeCluster(request) => respond(exchange, &cluster::describe(&client, &request)),
         Request::InitProducerId(request) => respond(exchange, &produce::init(shard, &request).await),
         Request::CreateTopics(request) => respond(exchange, &create::topics(shard, request).await),

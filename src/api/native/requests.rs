@@ -10,7 +10,7 @@ use millrace_wire::client::*;
 use millrace_wire::{ErrorCode, Message, ProducerEpoch, Refusal, frame};
 
 use crate::api::connection::Reply;
-use crate::broker::link::{ControlReply, ControlRequest};
+use crate::broker::link::{ControlReply, ControlRequest, QuorumRequest};
 use crate::broker::ops::deadline_in;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::Frame;
@@ -103,6 +103,11 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
         Request::Admin(request @ AdminRequest { timeout_ms, .. }) => ask(ControlRequest::Admin(request), timeout_ms),
         Request::QuorumRead(request) => ask(ControlRequest::QuorumRead(request.path), request.timeout_ms),
         Request::QuorumStatus(request) => ask(ControlRequest::QuorumStatus, request.timeout_ms),
+        Request::QuorumDescribe(request) => ask(ControlRequest::Quorum(QuorumRequest::Describe), request.timeout_ms),
+        Request::QuorumExport(request) => ask(ControlRequest::Quorum(QuorumRequest::Export), request.timeout_ms),
+        Request::ChangeVoter(ChangeVoterRequest { broker, add, timeout_ms }) => {
+            ask(ControlRequest::Quorum(QuorumRequest::ChangeVoter { broker, add }), timeout_ms)
+        }
         Request::QuorumWatch(request @ QuorumWatchRequest { max_wait_ms, .. }) => {
             ask(ControlRequest::QuorumWatch(request), max_wait_ms)
         }
@@ -117,6 +122,7 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
         }
         ControlReply::QuorumRead(response) => response.into(),
         ControlReply::QuorumWatch(response) => response.into(),
+        ControlReply::QuorumExport(response) => response.into(),
         ControlReply::QuorumStatus(response) => response.into(),
     };
     Ok(plain(id, response))

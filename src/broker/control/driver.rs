@@ -29,7 +29,8 @@ pub use handle::{ControlHandle, ControlInbox};
 pub use shards::Progress;
 use shards::{CHECK_INTERVAL, Shard};
 
-/// How long a clean stop waits for the quorum. Without its answer, the closed peer port ends the session.
+/// How long a clean stop waits for the quorum, after this broker's partitions have been handed over: to end its
+/// session, and then to hand over the lead. Without either, the closed peer port has the same effect a moment later.
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_OPEN_CALLS: usize = 4096;
 
@@ -69,6 +70,7 @@ pub async fn run(setup: Setup) -> Result<()> {
         cluster_id: cluster_id.unwrap_or(ClusterId::NONE),
         endpoint: local.endpoint.clone(),
         voters: config.voters.clone(),
+        bootstrap: config.bootstrap_servers.clone(),
         session_timeout: config.session_timeout,
         snapshot_entries: quorum::Settings::SNAPSHOT_ENTRIES,
     };
@@ -91,6 +93,7 @@ pub async fn run(setup: Setup) -> Result<()> {
         check_at: now + CHECK_INTERVAL,
         stuck: false,
         stop_by: None,
+        retiring: false,
     };
     driver.run().await
 }
@@ -128,6 +131,7 @@ struct Driver {
     /// Withdrawn because of a shard.
     stuck: bool,
     stop_by: Option<Instant>,
+    retiring: bool,
 }
 
 impl Driver {
@@ -137,8 +141,14 @@ impl Driver {
                 self.carry_out(output)?;
             }
             self.inbox.set_sessions_expired(self.plane.sessions_expired());
-            if self.stop_by.is_some_and(|limit| self.plane.is_withdrawn() || limit <= Instant::now()) {
-                return Ok(());
+            if let Some(limit) = &mut self.stop_by {
+                let now = Instant::now();
+                if self.plane.quorum().is_retired() || *limit <= now {
+                    return Ok(());
+                } else if self.plane.is_withdrawn() && !std::mem::replace(&mut self.retiring, true) {
+                    self.plane.retire(now);
+                    continue;
+                }
             }
             runtime::yield_if_needed().await;
 
@@ -178,7 +188,7 @@ impl Driver {
         match event {
             Event::Stop => {
                 self.stop_by = Some(now + STOP_PATIENCE);
-                self.plane.withdraw(now);
+                self.plane.shut_down(now);
             }
             Event::Disk(done) => match done? {
                 Done::Stored(id) => self.plane.handle_stored(id, now),
@@ -211,10 +221,11 @@ impl Driver {
             }
             Output::SendOnce { to, endpoint, message } => self.links.send_once(to, endpoint, &message),
             Output::Probe(peer) => {
-                if let Some(endpoint) = self.plane.quorum().endpoint(peer) {
+                if let Some(endpoint) = self.plane.quorum().probe_endpoint(peer) {
                     self.links.probe(peer, endpoint);
                 }
             }
+            Output::Discover(endpoint) => self.links.discover(endpoint),
             Output::Store(store) => self.files.store(store),
             Output::ToShards(command) => self.shards.iter().for_each(|shard| shard.send(command.clone())),
             Output::Reply(token, result) => {

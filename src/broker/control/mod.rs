@@ -4,6 +4,7 @@
 mod browse;
 mod context;
 pub mod driver;
+mod errands;
 mod inbox;
 mod membership;
 mod producer_ids;
@@ -277,6 +278,7 @@ impl ControlPlane {
         match (output, &mut self.controller) {
             (quorum::Output::Send { to, message }, _) => context.send(to, Message::Quorum(message)),
             (quorum::Output::Probe(peer), _) => context.outputs.push_back(Output::Probe(peer)),
+            (quorum::Output::Discover(endpoint), _) => context.outputs.push_back(Output::Discover(endpoint)),
             (quorum::Output::Store(store), _) => context.outputs.push_back(Output::Store(store)),
             (quorum::Output::Changed(changes), Some(controller)) => {
                 controller.handle_changes(context.quorum.tree(), &changes)?;

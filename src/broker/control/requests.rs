@@ -10,6 +10,7 @@ use millrace_wire::{ErrorCode, Refusal, Revision, TopicId};
 
 use super::browse;
 use super::context::{Context, RESEND};
+use super::errands::Errand;
 use super::producer_ids::ProducerIds;
 use super::types::Output;
 use crate::broker::link::{ControlReply, ControlRequest, ControlResult};
@@ -38,6 +39,7 @@ enum Stage {
     },
     Administered(AdminResponse),
     NeedsProducerId,
+    Quorum(Errand),
     Reading(RequestId, String),
     Watching {
         path: String,
@@ -60,6 +62,7 @@ impl Stage {
             Self::Forwarded { .. } | Self::Publishing { .. } | Self::Administered(_) => {
                 "the controller did not answer in time, and may still carry out the request"
             }
+            Self::Quorum(ref errand) => return Err(errand.at_deadline()),
             _ => "the quorum did not answer in time",
         };
         Err(ErrorCode::REQUEST_TIMED_OUT.because(format!("{message}: check that a majority of the voters is up")))
@@ -123,6 +126,7 @@ impl Requests {
                 check_admin_request(&admin)?;
                 Stage::forward(|request| Administer { request, admin }.into(), context)
             }
+            ControlRequest::Quorum(request) => Stage::Quorum(Errand::new(request, context)),
             ControlRequest::NewProducerId => Stage::NeedsProducerId,
             ControlRequest::QuorumRead(path) => {
                 browse::check_path(&path)?;
@@ -250,6 +254,7 @@ fn advance(
         Stage::Administered(response) => {
             (metadata.revision >= response.revision).then(|| ControlReply::Admin(std::mem::take(response)))
         }
+        Stage::Quorum(errand) => return Ok(errand.advance(context)),
         Stage::NeedsProducerId => producer_ids.take(context)?.map(ControlReply::ProducerId),
         Stage::Watching { path, after } => {
             let changes = browse::changes(&context.quorum, path, *after);

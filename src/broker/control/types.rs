@@ -32,6 +32,8 @@ pub enum Output {
     },
     /// Dial this broker afresh, once, and report the outcome with `handle_link`.
     Probe(BrokerId),
+    /// Dial this address once, and report whichever broker answers with `handle_link`.
+    Discover(Endpoint),
     /// Make it durable, then call `handle_stored`.
     Store(Store),
     ToShards(ToShards),

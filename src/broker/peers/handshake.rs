@@ -76,18 +76,26 @@ pub async fn dial(
     endpoint: &Endpoint,
     shard: Option<u16>,
 ) -> Result<Connection, HandshakeError> {
-    let connection = within_deadline(async {
+    let connection = dial_anyone(local, endpoint, shard).await?;
+    match connection.hello.broker {
+        other if other != broker => Err(HandshakeError::WrongBroker(other)),
+        _ => Ok(connection),
+    }
+}
+
+pub(super) async fn dial_anyone(
+    local: &Local,
+    endpoint: &Endpoint,
+    shard: Option<u16>,
+) -> Result<Connection, HandshakeError> {
+    within_deadline(async {
         let stream = net::connect(endpoint).await?;
         let (reader, mut writer) = framed::split(stream, LIMITS);
         introduce(local, shard, &mut writer).await?;
         let greeting = Greeting::decode(Port::Peer, &reader.stream().read_array().await?)?;
         finish(local, greeting, reader, writer).await
     })
-    .await?;
-    match connection.hello.broker {
-        other if other != broker => Err(HandshakeError::WrongBroker(other)),
-        _ => Ok(connection),
-    }
+    .await
 }
 
 /// A shard that this broker does not have wraps around, and the answer names the one chosen.

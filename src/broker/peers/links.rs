@@ -53,6 +53,7 @@ struct Shared<M> {
     shards: Vec<Sender<Connection>>,
     inbound: RefCell<BTreeMap<(BrokerId, Incarnation), Rc<Notify>>>,
     probing: RefCell<BTreeSet<BrokerId>>,
+    discovering: RefCell<BTreeSet<Endpoint>>,
     warned_at: Cell<Option<Instant>>,
 }
 
@@ -74,8 +75,8 @@ impl<M: Message + 'static> Links<M> {
         shards: Vec<Sender<Connection>>,
     ) -> (Self, Receiver<PeerEvent<M>>) {
         let (events, receiver) = async_channel::bounded(MAX_EVENTS);
-        let (inbound, probing, warned_at) = Default::default();
-        let shared = Rc::new(Shared { local, events, shards, inbound, probing, warned_at });
+        let (inbound, probing, discovering, warned_at) = Default::default();
+        let shared = Rc::new(Shared { local, events, shards, inbound, probing, discovering, warned_at });
         let accepting = Task::spawn(shared.clone().accept_all(listener));
         (Self { shared, outbound: BTreeMap::new(), _accepting: accepting }, receiver)
     }
@@ -116,6 +117,25 @@ impl<M: Message + 'static> Links<M> {
             };
             shared.report(broker, event).await;
             shared.probing.borrow_mut().remove(&broker);
+        });
+    }
+
+    /// Dials once and reports the broker that answers, if any does.
+    pub fn discover(&self, endpoint: Endpoint) {
+        if !self.shared.discovering.borrow_mut().insert(endpoint.clone()) {
+            return;
+        }
+        let shared = self.shared.clone();
+        spawn(async move {
+            match handshake::dial_anyone(&shared.local, &endpoint, None).await.map(|connection| connection.hello) {
+                Ok(hello) if hello.broker != shared.local.broker => shared.report(hello.broker, up(&hello)).await,
+                Ok(hello) if hello.incarnation == shared.local.incarnation => {}
+                Ok(hello) => shared
+                    .warn(format_args!("cannot link to {endpoint}: {}", HandshakeError::WrongBroker(hello.broker))),
+                Err(error) if error.is_mistake() => shared.warn(format_args!("cannot link to {endpoint}: {error}")),
+                Err(error) => tracing::debug!("cannot reach {endpoint}: {error}"),
+            }
+            shared.discovering.borrow_mut().remove(&endpoint);
         });
     }
 

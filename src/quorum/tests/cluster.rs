@@ -44,6 +44,9 @@ pub struct Cluster {
     /// Every message sent, with its sender and receiver, while this is set.
     pub recorded: Option<Vec<(usize, usize, QuorumMessage)>>,
     pub checks_agreement: bool,
+    /// Whether a broker that starts is at once connected to every other. If not, it has to know where to send.
+    pub connects_all: bool,
+    links: BTreeSet<(Incarnation, Incarnation)>,
     link_busy_until: BTreeMap<(usize, usize), Instant>,
     last_event: u64,
     history: BTreeMap<Revision, Vec<Change>>,
@@ -68,6 +71,7 @@ impl Cluster {
                 cluster_id: ClusterId::NONE,
                 endpoint: endpoint(index),
                 voters: (0..voters).map(|voter| (id(voter), endpoint(voter))).collect(),
+                bootstrap: Vec::new(),
                 session_timeout: SESSION_TIMEOUT,
                 snapshot_entries: 20,
             },
@@ -92,6 +96,8 @@ impl Cluster {
             isolated,
             recorded: None,
             checks_agreement: true,
+            connects_all: true,
+            links: BTreeSet::new(),
             link_busy_until,
             last_event: 0,
             history,
@@ -123,11 +129,17 @@ impl Cluster {
         broker.quorum =
             Some(Quorum::new(broker.settings.clone(), broker.stored.clone(), self.random.u64(..), self.now));
         (broker.written, broker.synced, broker.disk_busy_until) = (BTreeMap::new(), BTreeMap::new(), self.now);
-        for peer in self.running().into_iter().filter(|peer| *peer != index) {
-            self.transmit(index, peer, self.up(index));
-            self.transmit(peer, index, self.up(peer));
-        }
+        let peers = if self.connects_all { self.running() } else { Vec::new() };
+        peers.into_iter().filter(|peer| *peer != index).for_each(|peer| self.connect(index, peer));
         self.drain(index);
+    }
+
+    fn connect(&mut self, one: usize, other: usize) {
+        let (a, b) = (self.brokers[one].settings.incarnation, self.brokers[other].settings.incarnation);
+        if self.is_reachable(one, other) && self.links.insert((a.min(b), a.max(b))) {
+            self.transmit(one, other, self.up(one));
+            self.transmit(other, one, self.up(other));
+        }
     }
 
     /// Loses what was not synced. The others see its connections break.
@@ -171,6 +183,30 @@ impl Cluster {
         let request = self.call(index, |quorum| quorum.write(ops));
         self.wait_until(|cluster| cluster.brokers[index].written.contains_key(&request));
         self.brokers[index].written[&request].clone()
+    }
+
+    /// Whether every running broker sees exactly these vote, and no change under way.
+    pub fn has_voters(&self, voters: &[usize]) -> bool {
+        let expected: Vec<_> = voters.iter().map(|voter| (id(*voter), false)).collect();
+        self.running().into_iter().all(|index| {
+            let quorum = self.quorum(index);
+            let mut members: Vec<_> = quorum.status().members.iter().map(|it| (it.broker, it.learner)).collect();
+            members.sort();
+            members == expected && quorum.context.mirror.voters.keys().eq(expected.iter().map(|(id, _)| id))
+        })
+    }
+
+    /// Repeats the request until the asking broker's mirror shows it.
+    pub fn change_voter(&mut self, asking: usize, broker: usize, add: bool) {
+        self.read(asking, "/");
+        for _ in 0..100 {
+            if self.quorum(asking).context.mirror.voters.contains_key(&id(broker)) == add {
+                return;
+            }
+            self.call(asking, |quorum| quorum.change_voters(id(broker), add)).unwrap();
+            self.run_for(ms(20));
+        }
+        panic!("the change never committed");
     }
 
     /// A linearizable read.
@@ -249,6 +285,12 @@ impl Cluster {
             match output {
                 Output::Send { to, message } => self.send(index, to.0 as usize, message),
                 Output::Probe(peer) => self.schedule(index, self.now + ms(1), Event::Probe(peer.0 as usize)),
+                Output::Discover(endpoint) => {
+                    let found = self.brokers.iter().position(|broker| broker.settings.endpoint == endpoint);
+                    if let Some(peer) = found.filter(|peer| self.brokers[*peer].quorum.is_some()) {
+                        self.schedule(index, self.now + ms(1), Event::Probe(peer));
+                    }
+                }
                 Output::Store(store) => {
                     // Stores that wait together share a sync.
                     if broker.disk_busy_until < self.now + broker.sync_time {
@@ -275,6 +317,11 @@ impl Cluster {
     }
 
     fn send(&mut self, from: usize, to: usize, message: QuorumMessage) {
+        let address = self.brokers.get(to).map(|broker| &broker.settings.endpoint);
+        if address.is_none() || self.quorum(from).endpoint(id(to)) != address {
+            return self.schedule(from, self.now + ms(1), Event::Link(to, LinkEvent::Reset));
+        }
+        self.connect(from, to);
         let message: QuorumMessage = unpack(&pack(&message)).unwrap();
         if let Some(recorded) = &mut self.recorded {
             recorded.push((from, to, message.clone()));

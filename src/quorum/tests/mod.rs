@@ -4,8 +4,10 @@ mod bad_input;
 mod cluster;
 mod elections;
 mod membership;
+mod recovery;
 mod sessions;
 mod storage;
+mod voters;
 mod writes;
 
 use std::time::Duration;

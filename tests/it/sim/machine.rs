@@ -86,6 +86,7 @@ impl Machine {
             cluster_id: disk.cluster_id,
             endpoint: config.peer_advertised(),
             voters: config.voters.clone(),
+            bootstrap: Vec::new(),
             session_timeout: config.session_timeout,
             // Small, so that brokers often catch up by snapshot.
             snapshot_entries: 24,

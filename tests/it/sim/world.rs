@@ -195,6 +195,7 @@ impl World {
                 Output::Send { to, message } => self.send(broker, to.0 as usize, message),
                 Output::SendOnce { endpoint, message, .. } => self.network.strays.push((endpoint, message)),
                 Output::Probe(peer) => self.probe(life, peer.0 as usize),
+                Output::Discover(endpoint) => panic!("broker {broker} tries {endpoint}, though no voter has moved"),
                 Output::Store(store) => {
                     self.schedule.in_lane(Lane::QuorumDisk(life), ms(2), Event::Broker(life, Input::Stored(store)));
                 }

@@ -10,7 +10,7 @@ pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 pub const ENUM_MAX_CLIENT_KIND: u16 = 91;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 52] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 56] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -61,6 +61,10 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 52] = [
   ClientKind::DeleteGroupsResponse,
   ClientKind::AdminRequest,
   ClientKind::AdminResponse,
+  ClientKind::ChangeVoterRequest,
+  ClientKind::QuorumDescribeRequest,
+  ClientKind::QuorumExportRequest,
+  ClientKind::QuorumExportResponse,
   ClientKind::DescribeSettingsRequest,
   ClientKind::DescribeSettingsResponse,
 ];
@@ -121,6 +125,10 @@ impl ClientKind {
   pub const DeleteGroupsResponse: Self = Self(61);
   pub const AdminRequest: Self = Self(70);
   pub const AdminResponse: Self = Self(71);
+  pub const ChangeVoterRequest: Self = Self(80);
+  pub const QuorumDescribeRequest: Self = Self(81);
+  pub const QuorumExportRequest: Self = Self(82);
+  pub const QuorumExportResponse: Self = Self(83);
   pub const DescribeSettingsRequest: Self = Self(90);
   pub const DescribeSettingsResponse: Self = Self(91);
 
@@ -177,6 +185,10 @@ impl ClientKind {
     Self::DeleteGroupsResponse,
     Self::AdminRequest,
     Self::AdminResponse,
+    Self::ChangeVoterRequest,
+    Self::QuorumDescribeRequest,
+    Self::QuorumExportRequest,
+    Self::QuorumExportResponse,
     Self::DescribeSettingsRequest,
     Self::DescribeSettingsResponse,
   ];
@@ -233,6 +245,10 @@ impl ClientKind {
       Self::DeleteGroupsResponse => Some("DeleteGroupsResponse"),
       Self::AdminRequest => Some("AdminRequest"),
       Self::AdminResponse => Some("AdminResponse"),
+      Self::ChangeVoterRequest => Some("ChangeVoterRequest"),
+      Self::QuorumDescribeRequest => Some("QuorumDescribeRequest"),
+      Self::QuorumExportRequest => Some("QuorumExportRequest"),
+      Self::QuorumExportResponse => Some("QuorumExportResponse"),
       Self::DescribeSettingsRequest => Some("DescribeSettingsRequest"),
       Self::DescribeSettingsResponse => Some("DescribeSettingsResponse"),
       _ => None,
@@ -4656,6 +4672,193 @@ impl ::core::fmt::Debug for QuorumMemberInfo<'_> {
       ds.finish()
   }
 }
+pub enum QuorumBrokerInfoOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A broker as the quorum knows it.
+pub struct QuorumBrokerInfo<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for QuorumBrokerInfo<'a> {
+  type Inner = QuorumBrokerInfo<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> QuorumBrokerInfo<'a> {
+  pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ROLE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_DIRECTORY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LIVE: ::flatbuffers::VOffsetT = 12;
+  pub const VT_REVISION: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    QuorumBrokerInfo { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args QuorumBrokerInfoArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<QuorumBrokerInfo<'bldr>> {
+    let mut builder = QuorumBrokerInfoBuilder::new(_fbb);
+    builder.add_revision(args.revision);
+    if let Some(x) = args.directory { builder.add_directory(x); }
+    if let Some(x) = args.endpoint { builder.add_endpoint(x); }
+    builder.add_broker(args.broker);
+    builder.add_live(args.live);
+    builder.add_role(args.role);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn broker(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(QuorumBrokerInfo::VT_BROKER, Some(0)).unwrap()}
+  }
+  /// 0 observer, 1 voter, 2 joining, 3 leaving, 4 stray: not seen since a recovery.
+  #[inline]
+  pub fn role(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(QuorumBrokerInfo::VT_ROLE, Some(0)).unwrap()}
+  }
+  /// Where it takes other brokers.
+  #[inline]
+  pub fn endpoint(&self) -> Option<Endpoint<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(QuorumBrokerInfo::VT_ENDPOINT, None)}
+  }
+  /// Zero unless it is live.
+  #[inline]
+  pub fn directory(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(QuorumBrokerInfo::VT_DIRECTORY, None)}
+  }
+  /// It has a session.
+  #[inline]
+  pub fn live(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(QuorumBrokerInfo::VT_LIVE, Some(false)).unwrap()}
+  }
+  /// How far the leader knows its log to reach, in the answer to a `QuorumDescribeRequest`. Otherwise 0.
+  #[inline]
+  pub fn revision(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(QuorumBrokerInfo::VT_REVISION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for QuorumBrokerInfo<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("broker", Self::VT_BROKER, false)?
+     .visit_field::<u8>("role", Self::VT_ROLE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("directory", Self::VT_DIRECTORY, false)?
+     .visit_field::<bool>("live", Self::VT_LIVE, false)?
+     .visit_field::<u64>("revision", Self::VT_REVISION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct QuorumBrokerInfoArgs<'a> {
+    pub broker: i32,
+    pub role: u8,
+    pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
+    pub directory: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub live: bool,
+    pub revision: u64,
+}
+impl<'a> Default for QuorumBrokerInfoArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    QuorumBrokerInfoArgs {
+      broker: 0,
+      role: 0,
+      endpoint: None,
+      directory: None,
+      live: false,
+      revision: 0,
+    }
+  }
+}
+
+pub struct QuorumBrokerInfoBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumBrokerInfoBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_broker(&mut self, broker: i32) {
+    self.fbb_.push_slot::<i32>(QuorumBrokerInfo::VT_BROKER, broker, 0);
+  }
+  #[inline]
+  pub fn add_role(&mut self, role: u8) {
+    self.fbb_.push_slot::<u8>(QuorumBrokerInfo::VT_ROLE, role, 0);
+  }
+  #[inline]
+  pub fn add_endpoint(&mut self, endpoint: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(QuorumBrokerInfo::VT_ENDPOINT, endpoint);
+  }
+  #[inline]
+  pub fn add_directory(&mut self, directory: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumBrokerInfo::VT_DIRECTORY, directory);
+  }
+  #[inline]
+  pub fn add_live(&mut self, live: bool) {
+    self.fbb_.push_slot::<bool>(QuorumBrokerInfo::VT_LIVE, live, false);
+  }
+  #[inline]
+  pub fn add_revision(&mut self, revision: u64) {
+    self.fbb_.push_slot::<u64>(QuorumBrokerInfo::VT_REVISION, revision, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuorumBrokerInfoBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    QuorumBrokerInfoBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<QuorumBrokerInfo<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for QuorumBrokerInfo<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("QuorumBrokerInfo");
+      ds.field("broker", &self.broker());
+      ds.field("role", &self.role());
+      ds.field("endpoint", &self.endpoint());
+      ds.field("directory", &self.directory());
+      ds.field("live", &self.live());
+      ds.field("revision", &self.revision());
+      ds.finish()
+  }
+}
 pub enum QuorumStatusResponseOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4678,6 +4881,7 @@ impl<'a> QuorumStatusResponse<'a> {
   pub const VT_TERM: ::flatbuffers::VOffsetT = 8;
   pub const VT_REVISION: ::flatbuffers::VOffsetT = 10;
   pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_BROKERS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4691,6 +4895,7 @@ impl<'a> QuorumStatusResponse<'a> {
     let mut builder = QuorumStatusResponseBuilder::new(_fbb);
     builder.add_revision(args.revision);
     builder.add_term(args.term);
+    if let Some(x) = args.brokers { builder.add_brokers(x); }
     if let Some(x) = args.members { builder.add_members(x); }
     builder.add_leader(args.leader);
     builder.add_broker(args.broker);
@@ -4734,6 +4939,13 @@ impl<'a> QuorumStatusResponse<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<QuorumMemberInfo>>>>(QuorumStatusResponse::VT_MEMBERS, None)}
   }
+  #[inline]
+  pub fn brokers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<QuorumBrokerInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<QuorumBrokerInfo>>>>(QuorumStatusResponse::VT_BROKERS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for QuorumStatusResponse<'_> {
@@ -4747,6 +4959,7 @@ impl ::flatbuffers::Verifiable for QuorumStatusResponse<'_> {
      .visit_field::<u64>("term", Self::VT_TERM, false)?
      .visit_field::<u64>("revision", Self::VT_REVISION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<QuorumMemberInfo>>>>("members", Self::VT_MEMBERS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<QuorumBrokerInfo>>>>("brokers", Self::VT_BROKERS, false)?
      .finish();
     Ok(())
   }
@@ -4757,6 +4970,7 @@ pub struct QuorumStatusResponseArgs<'a> {
     pub term: u64,
     pub revision: u64,
     pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<QuorumMemberInfo<'a>>>>>,
+    pub brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<QuorumBrokerInfo<'a>>>>>,
 }
 impl<'a> Default for QuorumStatusResponseArgs<'a> {
   #[inline]
@@ -4767,6 +4981,7 @@ impl<'a> Default for QuorumStatusResponseArgs<'a> {
       term: 0,
       revision: 0,
       members: None,
+      brokers: None,
     }
   }
 }
@@ -4797,6 +5012,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumStatusResponseBuilder<'
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumStatusResponse::VT_MEMBERS, members);
   }
   #[inline]
+  pub fn add_brokers(&mut self, brokers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<QuorumBrokerInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumStatusResponse::VT_BROKERS, brokers);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuorumStatusResponseBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     QuorumStatusResponseBuilder {
@@ -4819,6 +5038,445 @@ impl ::core::fmt::Debug for QuorumStatusResponse<'_> {
       ds.field("term", &self.term());
       ds.field("revision", &self.revision());
       ds.field("members", &self.members());
+      ds.field("brokers", &self.brokers());
+      ds.finish()
+  }
+}
+pub enum QuorumDescribeRequestOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered by a `QuorumStatusResponse` that a majority has shown to be current.
+pub struct QuorumDescribeRequest<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for QuorumDescribeRequest<'a> {
+  type Inner = QuorumDescribeRequest<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> QuorumDescribeRequest<'a> {
+  pub const VT_TIMEOUT_MS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    QuorumDescribeRequest { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args QuorumDescribeRequestArgs
+  ) -> ::flatbuffers::WIPOffset<QuorumDescribeRequest<'bldr>> {
+    let mut builder = QuorumDescribeRequestBuilder::new(_fbb);
+    builder.add_timeout_ms(args.timeout_ms);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn timeout_ms(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(QuorumDescribeRequest::VT_TIMEOUT_MS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for QuorumDescribeRequest<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("timeout_ms", Self::VT_TIMEOUT_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct QuorumDescribeRequestArgs {
+    pub timeout_ms: u32,
+}
+impl<'a> Default for QuorumDescribeRequestArgs {
+  #[inline]
+  fn default() -> Self {
+    QuorumDescribeRequestArgs {
+      timeout_ms: 0,
+    }
+  }
+}
+
+pub struct QuorumDescribeRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumDescribeRequestBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_timeout_ms(&mut self, timeout_ms: u32) {
+    self.fbb_.push_slot::<u32>(QuorumDescribeRequest::VT_TIMEOUT_MS, timeout_ms, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuorumDescribeRequestBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    QuorumDescribeRequestBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<QuorumDescribeRequest<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for QuorumDescribeRequest<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("QuorumDescribeRequest");
+      ds.field("timeout_ms", &self.timeout_ms());
+      ds.finish()
+  }
+}
+pub enum ChangeVoterRequestOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered by a `QuorumStatusResponse` once the broker votes, or no longer does.
+pub struct ChangeVoterRequest<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ChangeVoterRequest<'a> {
+  type Inner = ChangeVoterRequest<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ChangeVoterRequest<'a> {
+  pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ADD: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TIMEOUT_MS: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ChangeVoterRequest { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangeVoterRequestArgs
+  ) -> ::flatbuffers::WIPOffset<ChangeVoterRequest<'bldr>> {
+    let mut builder = ChangeVoterRequestBuilder::new(_fbb);
+    builder.add_timeout_ms(args.timeout_ms);
+    builder.add_broker(args.broker);
+    builder.add_add(args.add);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn broker(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ChangeVoterRequest::VT_BROKER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn add(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ChangeVoterRequest::VT_ADD, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn timeout_ms(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ChangeVoterRequest::VT_TIMEOUT_MS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ChangeVoterRequest<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("broker", Self::VT_BROKER, false)?
+     .visit_field::<bool>("add", Self::VT_ADD, false)?
+     .visit_field::<u32>("timeout_ms", Self::VT_TIMEOUT_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangeVoterRequestArgs {
+    pub broker: i32,
+    pub add: bool,
+    pub timeout_ms: u32,
+}
+impl<'a> Default for ChangeVoterRequestArgs {
+  #[inline]
+  fn default() -> Self {
+    ChangeVoterRequestArgs {
+      broker: 0,
+      add: false,
+      timeout_ms: 0,
+    }
+  }
+}
+
+pub struct ChangeVoterRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangeVoterRequestBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_broker(&mut self, broker: i32) {
+    self.fbb_.push_slot::<i32>(ChangeVoterRequest::VT_BROKER, broker, 0);
+  }
+  #[inline]
+  pub fn add_add(&mut self, add: bool) {
+    self.fbb_.push_slot::<bool>(ChangeVoterRequest::VT_ADD, add, false);
+  }
+  #[inline]
+  pub fn add_timeout_ms(&mut self, timeout_ms: u32) {
+    self.fbb_.push_slot::<u32>(ChangeVoterRequest::VT_TIMEOUT_MS, timeout_ms, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangeVoterRequestBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangeVoterRequestBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ChangeVoterRequest<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ChangeVoterRequest<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ChangeVoterRequest");
+      ds.field("broker", &self.broker());
+      ds.field("add", &self.add());
+      ds.field("timeout_ms", &self.timeout_ms());
+      ds.finish()
+  }
+}
+pub enum QuorumExportRequestOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct QuorumExportRequest<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for QuorumExportRequest<'a> {
+  type Inner = QuorumExportRequest<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> QuorumExportRequest<'a> {
+  pub const VT_TIMEOUT_MS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    QuorumExportRequest { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args QuorumExportRequestArgs
+  ) -> ::flatbuffers::WIPOffset<QuorumExportRequest<'bldr>> {
+    let mut builder = QuorumExportRequestBuilder::new(_fbb);
+    builder.add_timeout_ms(args.timeout_ms);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn timeout_ms(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(QuorumExportRequest::VT_TIMEOUT_MS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for QuorumExportRequest<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("timeout_ms", Self::VT_TIMEOUT_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct QuorumExportRequestArgs {
+    pub timeout_ms: u32,
+}
+impl<'a> Default for QuorumExportRequestArgs {
+  #[inline]
+  fn default() -> Self {
+    QuorumExportRequestArgs {
+      timeout_ms: 0,
+    }
+  }
+}
+
+pub struct QuorumExportRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumExportRequestBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_timeout_ms(&mut self, timeout_ms: u32) {
+    self.fbb_.push_slot::<u32>(QuorumExportRequest::VT_TIMEOUT_MS, timeout_ms, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuorumExportRequestBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    QuorumExportRequestBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<QuorumExportRequest<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for QuorumExportRequest<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("QuorumExportRequest");
+      ds.field("timeout_ms", &self.timeout_ms());
+      ds.finish()
+  }
+}
+pub enum QuorumExportResponseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct QuorumExportResponse<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for QuorumExportResponse<'a> {
+  type Inner = QuorumExportResponse<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> QuorumExportResponse<'a> {
+  pub const VT_REVISION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CONTENTS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    QuorumExportResponse { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args QuorumExportResponseArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<QuorumExportResponse<'bldr>> {
+    let mut builder = QuorumExportResponseBuilder::new(_fbb);
+    builder.add_revision(args.revision);
+    if let Some(x) = args.contents { builder.add_contents(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn revision(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(QuorumExportResponse::VT_REVISION, Some(0)).unwrap()}
+  }
+  /// A file for `millrace quorum recover`.
+  #[inline]
+  pub fn contents(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(QuorumExportResponse::VT_CONTENTS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for QuorumExportResponse<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("revision", Self::VT_REVISION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("contents", Self::VT_CONTENTS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct QuorumExportResponseArgs<'a> {
+    pub revision: u64,
+    pub contents: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for QuorumExportResponseArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    QuorumExportResponseArgs {
+      revision: 0,
+      contents: None,
+    }
+  }
+}
+
+pub struct QuorumExportResponseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumExportResponseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_revision(&mut self, revision: u64) {
+    self.fbb_.push_slot::<u64>(QuorumExportResponse::VT_REVISION, revision, 0);
+  }
+  #[inline]
+  pub fn add_contents(&mut self, contents: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumExportResponse::VT_CONTENTS, contents);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuorumExportResponseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    QuorumExportResponseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<QuorumExportResponse<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for QuorumExportResponse<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("QuorumExportResponse");
+      ds.field("revision", &self.revision());
+      ds.field("contents", &self.contents());
       ds.finish()
   }
 }

@@ -10,7 +10,7 @@ pub const ENUM_MIN_QUORUM_KIND: u16 = 0;
 pub const ENUM_MAX_QUORUM_KIND: u16 = 1340;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_QUORUM_KIND: [QuorumKind; 12] = [
+pub const ENUM_VALUES_QUORUM_KIND: [QuorumKind; 17] = [
   QuorumKind::None,
   QuorumKind::RaftMessage,
   QuorumKind::JoinQuorum,
@@ -18,10 +18,15 @@ pub const ENUM_VALUES_QUORUM_KIND: [QuorumKind; 12] = [
   QuorumKind::SessionConfirm,
   QuorumKind::WatchLog,
   QuorumKind::CommittedEntries,
+  QuorumKind::FindLeader,
+  QuorumKind::LeaderHint,
+  QuorumKind::AskProgress,
+  QuorumKind::QuorumProgress,
   QuorumKind::OpenSession,
   QuorumKind::EndSession,
   QuorumKind::TreeWrite,
   QuorumKind::SetMembers,
+  QuorumKind::ChangeVoters,
   QuorumKind::StoredRecord,
 ];
 
@@ -37,11 +42,16 @@ impl QuorumKind {
   pub const SessionConfirm: Self = Self(1303);
   pub const WatchLog: Self = Self(1304);
   pub const CommittedEntries: Self = Self(1305);
-  /// Commands. A client sends the first three to the leader as they are.
+  pub const FindLeader: Self = Self(1306);
+  pub const LeaderHint: Self = Self(1307);
+  pub const AskProgress: Self = Self(1308);
+  pub const QuorumProgress: Self = Self(1309);
+  /// Commands. A client sends all but `SetMembers` to the leader as they are.
   pub const OpenSession: Self = Self(1320);
   pub const EndSession: Self = Self(1321);
   pub const TreeWrite: Self = Self(1322);
   pub const SetMembers: Self = Self(1323);
+  pub const ChangeVoters: Self = Self(1324);
   /// Only ever on disk.
   pub const StoredRecord: Self = Self(1340);
 
@@ -55,10 +65,15 @@ impl QuorumKind {
     Self::SessionConfirm,
     Self::WatchLog,
     Self::CommittedEntries,
+    Self::FindLeader,
+    Self::LeaderHint,
+    Self::AskProgress,
+    Self::QuorumProgress,
     Self::OpenSession,
     Self::EndSession,
     Self::TreeWrite,
     Self::SetMembers,
+    Self::ChangeVoters,
     Self::StoredRecord,
   ];
   /// Returns the variant's name or "" if unknown.
@@ -71,10 +86,15 @@ impl QuorumKind {
       Self::SessionConfirm => Some("SessionConfirm"),
       Self::WatchLog => Some("WatchLog"),
       Self::CommittedEntries => Some("CommittedEntries"),
+      Self::FindLeader => Some("FindLeader"),
+      Self::LeaderHint => Some("LeaderHint"),
+      Self::AskProgress => Some("AskProgress"),
+      Self::QuorumProgress => Some("QuorumProgress"),
       Self::OpenSession => Some("OpenSession"),
       Self::EndSession => Some("EndSession"),
       Self::TreeWrite => Some("TreeWrite"),
       Self::SetMembers => Some("SetMembers"),
+      Self::ChangeVoters => Some("ChangeVoters"),
       Self::StoredRecord => Some("StoredRecord"),
       _ => None,
     }
@@ -130,6 +150,119 @@ impl<'a> ::flatbuffers::Verifiable for QuorumKind {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for QuorumKind {}
+pub enum PeerAddressOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct PeerAddress<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PeerAddress<'a> {
+  type Inner = PeerAddress<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PeerAddress<'a> {
+  pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PeerAddress { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PeerAddressArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PeerAddress<'bldr>> {
+    let mut builder = PeerAddressBuilder::new(_fbb);
+    if let Some(x) = args.endpoint { builder.add_endpoint(x); }
+    builder.add_broker(args.broker);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn broker(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(PeerAddress::VT_BROKER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn endpoint(&self) -> Option<Endpoint<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(PeerAddress::VT_ENDPOINT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PeerAddress<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("broker", Self::VT_BROKER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PeerAddressArgs<'a> {
+    pub broker: i32,
+    pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
+}
+impl<'a> Default for PeerAddressArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PeerAddressArgs {
+      broker: 0,
+      endpoint: None,
+    }
+  }
+}
+
+pub struct PeerAddressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PeerAddressBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_broker(&mut self, broker: i32) {
+    self.fbb_.push_slot::<i32>(PeerAddress::VT_BROKER, broker, 0);
+  }
+  #[inline]
+  pub fn add_endpoint(&mut self, endpoint: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(PeerAddress::VT_ENDPOINT, endpoint);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PeerAddressBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PeerAddressBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PeerAddress<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PeerAddress<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PeerAddress");
+      ds.field("broker", &self.broker());
+      ds.field("endpoint", &self.endpoint());
+      ds.finish()
+  }
+}
 pub enum RaftMemberOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1044,6 +1177,9 @@ impl<'a> QuorumSnapshot<'a> {
   pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 10;
   pub const VT_SESSIONS: ::flatbuffers::VOffsetT = 12;
   pub const VT_NODES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_VOTERS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_VOTERS_VERSION: ::flatbuffers::VOffsetT = 18;
+  pub const VT_STRAYS: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1055,8 +1191,11 @@ impl<'a> QuorumSnapshot<'a> {
     args: &'args QuorumSnapshotArgs<'args>
   ) -> ::flatbuffers::WIPOffset<QuorumSnapshot<'bldr>> {
     let mut builder = QuorumSnapshotBuilder::new(_fbb);
+    builder.add_voters_version(args.voters_version);
     builder.add_term(args.term);
     builder.add_revision(args.revision);
+    if let Some(x) = args.strays { builder.add_strays(x); }
+    if let Some(x) = args.voters { builder.add_voters(x); }
     if let Some(x) = args.nodes { builder.add_nodes(x); }
     if let Some(x) = args.sessions { builder.add_sessions(x); }
     if let Some(x) = args.members { builder.add_members(x); }
@@ -1107,6 +1246,30 @@ impl<'a> QuorumSnapshot<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SnapshotNode>>>>(QuorumSnapshot::VT_NODES, None)}
   }
+  /// The brokers that should vote, by id. The leader brings `members` into line with them.
+  #[inline]
+  pub fn voters(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PeerAddress<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PeerAddress>>>>(QuorumSnapshot::VT_VOTERS, None)}
+  }
+  /// Counts the changes of `voters`.
+  #[inline]
+  pub fn voters_version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(QuorumSnapshot::VT_VOTERS_VERSION, Some(0)).unwrap()}
+  }
+  /// Brokers from before a recovery that have not been seen since.
+  #[inline]
+  pub fn strays(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PeerAddress<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PeerAddress>>>>(QuorumSnapshot::VT_STRAYS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for QuorumSnapshot<'_> {
@@ -1121,6 +1284,9 @@ impl ::flatbuffers::Verifiable for QuorumSnapshot<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<RaftMember>>>>("members", Self::VT_MEMBERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SessionState>>>>("sessions", Self::VT_SESSIONS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SnapshotNode>>>>("nodes", Self::VT_NODES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PeerAddress>>>>("voters", Self::VT_VOTERS, false)?
+     .visit_field::<u64>("voters_version", Self::VT_VOTERS_VERSION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PeerAddress>>>>("strays", Self::VT_STRAYS, false)?
      .finish();
     Ok(())
   }
@@ -1132,6 +1298,9 @@ pub struct QuorumSnapshotArgs<'a> {
     pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RaftMember<'a>>>>>,
     pub sessions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SessionState<'a>>>>>,
     pub nodes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SnapshotNode<'a>>>>>,
+    pub voters: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PeerAddress<'a>>>>>,
+    pub voters_version: u64,
+    pub strays: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PeerAddress<'a>>>>>,
 }
 impl<'a> Default for QuorumSnapshotArgs<'a> {
   #[inline]
@@ -1143,6 +1312,9 @@ impl<'a> Default for QuorumSnapshotArgs<'a> {
       members: None,
       sessions: None,
       nodes: None,
+      voters: None,
+      voters_version: 0,
+      strays: None,
     }
   }
 }
@@ -1177,6 +1349,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumSnapshotBuilder<'a, 'b,
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumSnapshot::VT_NODES, nodes);
   }
   #[inline]
+  pub fn add_voters(&mut self, voters: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PeerAddress<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumSnapshot::VT_VOTERS, voters);
+  }
+  #[inline]
+  pub fn add_voters_version(&mut self, voters_version: u64) {
+    self.fbb_.push_slot::<u64>(QuorumSnapshot::VT_VOTERS_VERSION, voters_version, 0);
+  }
+  #[inline]
+  pub fn add_strays(&mut self, strays: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PeerAddress<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumSnapshot::VT_STRAYS, strays);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuorumSnapshotBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     QuorumSnapshotBuilder {
@@ -1200,6 +1384,9 @@ impl ::core::fmt::Debug for QuorumSnapshot<'_> {
       ds.field("members", &self.members());
       ds.field("sessions", &self.sessions());
       ds.field("nodes", &self.nodes());
+      ds.field("voters", &self.voters());
+      ds.field("voters_version", &self.voters_version());
+      ds.field("strays", &self.strays());
       ds.finish()
   }
 }
@@ -1745,6 +1932,137 @@ impl ::core::fmt::Debug for SetMembers<'_> {
       ds.finish()
   }
 }
+pub enum ChangeVotersOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Applied only if `version` is still the snapshot's `voters_version`.
+pub struct ChangeVoters<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ChangeVoters<'a> {
+  type Inner = ChangeVoters<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ChangeVoters<'a> {
+  pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ADD: ::flatbuffers::VOffsetT = 6;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ChangeVoters { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangeVotersArgs
+  ) -> ::flatbuffers::WIPOffset<ChangeVoters<'bldr>> {
+    let mut builder = ChangeVotersBuilder::new(_fbb);
+    builder.add_version(args.version);
+    builder.add_broker(args.broker);
+    builder.add_add(args.add);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn broker(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ChangeVoters::VT_BROKER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn add(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ChangeVoters::VT_ADD, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ChangeVoters::VT_VERSION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ChangeVoters<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("broker", Self::VT_BROKER, false)?
+     .visit_field::<bool>("add", Self::VT_ADD, false)?
+     .visit_field::<u64>("version", Self::VT_VERSION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangeVotersArgs {
+    pub broker: i32,
+    pub add: bool,
+    pub version: u64,
+}
+impl<'a> Default for ChangeVotersArgs {
+  #[inline]
+  fn default() -> Self {
+    ChangeVotersArgs {
+      broker: 0,
+      add: false,
+      version: 0,
+    }
+  }
+}
+
+pub struct ChangeVotersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangeVotersBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_broker(&mut self, broker: i32) {
+    self.fbb_.push_slot::<i32>(ChangeVoters::VT_BROKER, broker, 0);
+  }
+  #[inline]
+  pub fn add_add(&mut self, add: bool) {
+    self.fbb_.push_slot::<bool>(ChangeVoters::VT_ADD, add, false);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u64) {
+    self.fbb_.push_slot::<u64>(ChangeVoters::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangeVotersBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangeVotersBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ChangeVoters<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ChangeVoters<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ChangeVoters");
+      ds.field("broker", &self.broker());
+      ds.field("add", &self.add());
+      ds.field("version", &self.version());
+      ds.finish()
+  }
+}
 pub enum RaftMessageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1773,6 +2091,7 @@ impl<'a> RaftMessage<'a> {
   pub const VT_READ_ROUND: ::flatbuffers::VOffsetT = 22;
   pub const VT_ENTRIES: ::flatbuffers::VOffsetT = 24;
   pub const VT_SNAPSHOT: ::flatbuffers::VOffsetT = 26;
+  pub const VT_HANDED_OVER: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1794,13 +2113,14 @@ impl<'a> RaftMessage<'a> {
     builder.add_from(args.from);
     if let Some(x) = args.snapshot { builder.add_snapshot(x); }
     if let Some(x) = args.entries { builder.add_entries(x); }
+    builder.add_handed_over(args.handed_over);
     builder.add_reject(args.reject);
     builder.add_kind(args.kind);
     builder.finish()
   }
 
 
-  /// 1 append, 3 heartbeat, 5 pre-vote, 7 vote, each followed by its response, and 9 snapshot.
+  /// 1 append, 3 heartbeat, 5 pre-vote, 7 vote, each followed by its response, 9 snapshot, and 10 take over.
   #[inline]
   pub fn kind(&self) -> u8 {
     // Safety:
@@ -1887,6 +2207,14 @@ impl<'a> RaftMessage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<QuorumSnapshot>>(RaftMessage::VT_SNAPSHOT, None)}
   }
+  /// A vote that the leader itself called for, so that having a leader is no reason to ignore it.
+  #[inline]
+  pub fn handed_over(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(RaftMessage::VT_HANDED_OVER, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for RaftMessage<'_> {
@@ -1907,6 +2235,7 @@ impl ::flatbuffers::Verifiable for RaftMessage<'_> {
      .visit_field::<u64>("read_round", Self::VT_READ_ROUND, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<LogEntry>>>>("entries", Self::VT_ENTRIES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<QuorumSnapshot>>("snapshot", Self::VT_SNAPSHOT, false)?
+     .visit_field::<bool>("handed_over", Self::VT_HANDED_OVER, false)?
      .finish();
     Ok(())
   }
@@ -1924,6 +2253,7 @@ pub struct RaftMessageArgs<'a> {
     pub read_round: u64,
     pub entries: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<LogEntry<'a>>>>>,
     pub snapshot: Option<::flatbuffers::WIPOffset<QuorumSnapshot<'a>>>,
+    pub handed_over: bool,
 }
 impl<'a> Default for RaftMessageArgs<'a> {
   #[inline]
@@ -1941,6 +2271,7 @@ impl<'a> Default for RaftMessageArgs<'a> {
       read_round: 0,
       entries: None,
       snapshot: None,
+      handed_over: false,
     }
   }
 }
@@ -1999,6 +2330,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftMessageBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<QuorumSnapshot>>(RaftMessage::VT_SNAPSHOT, snapshot);
   }
   #[inline]
+  pub fn add_handed_over(&mut self, handed_over: bool) {
+    self.fbb_.push_slot::<bool>(RaftMessage::VT_HANDED_OVER, handed_over, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RaftMessageBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RaftMessageBuilder {
@@ -2028,6 +2363,7 @@ impl ::core::fmt::Debug for RaftMessage<'_> {
       ds.field("read_round", &self.read_round());
       ds.field("entries", &self.entries());
       ds.field("snapshot", &self.snapshot());
+      ds.field("handed_over", &self.handed_over());
       ds.finish()
   }
 }
@@ -2051,6 +2387,7 @@ impl<'a> JoinQuorum<'a> {
   pub const VT_RAFT_ID: ::flatbuffers::VOffsetT = 4;
   pub const VT_EMPTY: ::flatbuffers::VOffsetT = 6;
   pub const VT_VOTERS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2062,6 +2399,7 @@ impl<'a> JoinQuorum<'a> {
     args: &'args JoinQuorumArgs<'args>
   ) -> ::flatbuffers::WIPOffset<JoinQuorum<'bldr>> {
     let mut builder = JoinQuorumBuilder::new(_fbb);
+    builder.add_incarnation(args.incarnation);
     builder.add_raft_id(args.raft_id);
     if let Some(x) = args.voters { builder.add_voters(x); }
     builder.add_empty(args.empty);
@@ -2092,6 +2430,13 @@ impl<'a> JoinQuorum<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(JoinQuorum::VT_VOTERS, None)}
   }
+  #[inline]
+  pub fn incarnation(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JoinQuorum::VT_INCARNATION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for JoinQuorum<'_> {
@@ -2103,6 +2448,7 @@ impl ::flatbuffers::Verifiable for JoinQuorum<'_> {
      .visit_field::<u64>("raft_id", Self::VT_RAFT_ID, false)?
      .visit_field::<bool>("empty", Self::VT_EMPTY, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("voters", Self::VT_VOTERS, false)?
+     .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
      .finish();
     Ok(())
   }
@@ -2111,6 +2457,7 @@ pub struct JoinQuorumArgs<'a> {
     pub raft_id: u64,
     pub empty: bool,
     pub voters: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub incarnation: u64,
 }
 impl<'a> Default for JoinQuorumArgs<'a> {
   #[inline]
@@ -2119,6 +2466,7 @@ impl<'a> Default for JoinQuorumArgs<'a> {
       raft_id: 0,
       empty: false,
       voters: None,
+      incarnation: 0,
     }
   }
 }
@@ -2141,6 +2489,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinQuorumBuilder<'a, 'b, A> 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JoinQuorum::VT_VOTERS, voters);
   }
   #[inline]
+  pub fn add_incarnation(&mut self, incarnation: u64) {
+    self.fbb_.push_slot::<u64>(JoinQuorum::VT_INCARNATION, incarnation, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinQuorumBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinQuorumBuilder {
@@ -2161,6 +2513,508 @@ impl ::core::fmt::Debug for JoinQuorum<'_> {
       ds.field("raft_id", &self.raft_id());
       ds.field("empty", &self.empty());
       ds.field("voters", &self.voters());
+      ds.field("incarnation", &self.incarnation());
+      ds.finish()
+  }
+}
+pub enum FindLeaderOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// From a broker that knows of no leader. Any broker that does answers with a `LeaderHint`.
+pub struct FindLeader<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FindLeader<'a> {
+  type Inner = FindLeader<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FindLeader<'a> {
+  pub const VT_TERM: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FindLeader { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FindLeaderArgs
+  ) -> ::flatbuffers::WIPOffset<FindLeader<'bldr>> {
+    let mut builder = FindLeaderBuilder::new(_fbb);
+    builder.add_term(args.term);
+    builder.finish()
+  }
+
+
+  /// The last that it knew.
+  #[inline]
+  pub fn term(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(FindLeader::VT_TERM, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for FindLeader<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("term", Self::VT_TERM, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FindLeaderArgs {
+    pub term: u64,
+}
+impl<'a> Default for FindLeaderArgs {
+  #[inline]
+  fn default() -> Self {
+    FindLeaderArgs {
+      term: 0,
+    }
+  }
+}
+
+pub struct FindLeaderBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FindLeaderBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_term(&mut self, term: u64) {
+    self.fbb_.push_slot::<u64>(FindLeader::VT_TERM, term, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FindLeaderBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FindLeaderBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FindLeader<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FindLeader<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FindLeader");
+      ds.field("term", &self.term());
+      ds.finish()
+  }
+}
+pub enum LeaderHintOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct LeaderHint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for LeaderHint<'a> {
+  type Inner = LeaderHint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> LeaderHint<'a> {
+  pub const VT_LEADER: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    LeaderHint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LeaderHintArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<LeaderHint<'bldr>> {
+    let mut builder = LeaderHintBuilder::new(_fbb);
+    if let Some(x) = args.leader { builder.add_leader(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn leader(&self) -> Option<PeerAddress<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<PeerAddress>>(LeaderHint::VT_LEADER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for LeaderHint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<PeerAddress>>("leader", Self::VT_LEADER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LeaderHintArgs<'a> {
+    pub leader: Option<::flatbuffers::WIPOffset<PeerAddress<'a>>>,
+}
+impl<'a> Default for LeaderHintArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LeaderHintArgs {
+      leader: None,
+    }
+  }
+}
+
+pub struct LeaderHintBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeaderHintBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_leader(&mut self, leader: ::flatbuffers::WIPOffset<PeerAddress<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<PeerAddress>>(LeaderHint::VT_LEADER, leader);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LeaderHintBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LeaderHintBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<LeaderHint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for LeaderHint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("LeaderHint");
+      ds.field("leader", &self.leader());
+      ds.finish()
+  }
+}
+pub enum AskProgressOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// To the leader of this term, which answers with a `QuorumProgress`.
+pub struct AskProgress<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskProgress<'a> {
+  type Inner = AskProgress<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskProgress<'a> {
+  pub const VT_TERM: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskProgress { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskProgressArgs
+  ) -> ::flatbuffers::WIPOffset<AskProgress<'bldr>> {
+    let mut builder = AskProgressBuilder::new(_fbb);
+    builder.add_term(args.term);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn term(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskProgress::VT_TERM, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskProgress<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("term", Self::VT_TERM, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskProgressArgs {
+    pub term: u64,
+}
+impl<'a> Default for AskProgressArgs {
+  #[inline]
+  fn default() -> Self {
+    AskProgressArgs {
+      term: 0,
+    }
+  }
+}
+
+pub struct AskProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskProgressBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_term(&mut self, term: u64) {
+    self.fbb_.push_slot::<u64>(AskProgress::VT_TERM, term, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskProgressBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskProgressBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskProgress<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskProgress<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskProgress");
+      ds.field("term", &self.term());
+      ds.finish()
+  }
+}
+pub enum BrokerProgressOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct BrokerProgress<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for BrokerProgress<'a> {
+  type Inner = BrokerProgress<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> BrokerProgress<'a> {
+  pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REVISION: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    BrokerProgress { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BrokerProgressArgs
+  ) -> ::flatbuffers::WIPOffset<BrokerProgress<'bldr>> {
+    let mut builder = BrokerProgressBuilder::new(_fbb);
+    builder.add_revision(args.revision);
+    builder.add_broker(args.broker);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn broker(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(BrokerProgress::VT_BROKER, Some(0)).unwrap()}
+  }
+  /// The last revision that it is known to hold.
+  #[inline]
+  pub fn revision(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(BrokerProgress::VT_REVISION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for BrokerProgress<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("broker", Self::VT_BROKER, false)?
+     .visit_field::<u64>("revision", Self::VT_REVISION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BrokerProgressArgs {
+    pub broker: i32,
+    pub revision: u64,
+}
+impl<'a> Default for BrokerProgressArgs {
+  #[inline]
+  fn default() -> Self {
+    BrokerProgressArgs {
+      broker: 0,
+      revision: 0,
+    }
+  }
+}
+
+pub struct BrokerProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerProgressBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_broker(&mut self, broker: i32) {
+    self.fbb_.push_slot::<i32>(BrokerProgress::VT_BROKER, broker, 0);
+  }
+  #[inline]
+  pub fn add_revision(&mut self, revision: u64) {
+    self.fbb_.push_slot::<u64>(BrokerProgress::VT_REVISION, revision, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerProgressBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BrokerProgressBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<BrokerProgress<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for BrokerProgress<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("BrokerProgress");
+      ds.field("broker", &self.broker());
+      ds.field("revision", &self.revision());
+      ds.finish()
+  }
+}
+pub enum QuorumProgressOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct QuorumProgress<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for QuorumProgress<'a> {
+  type Inner = QuorumProgress<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> QuorumProgress<'a> {
+  pub const VT_BROKERS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    QuorumProgress { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args QuorumProgressArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<QuorumProgress<'bldr>> {
+    let mut builder = QuorumProgressBuilder::new(_fbb);
+    if let Some(x) = args.brokers { builder.add_brokers(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn brokers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerProgress<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerProgress>>>>(QuorumProgress::VT_BROKERS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for QuorumProgress<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerProgress>>>>("brokers", Self::VT_BROKERS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct QuorumProgressArgs<'a> {
+    pub brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerProgress<'a>>>>>,
+}
+impl<'a> Default for QuorumProgressArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    QuorumProgressArgs {
+      brokers: None,
+    }
+  }
+}
+
+pub struct QuorumProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumProgressBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_brokers(&mut self, brokers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<BrokerProgress<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumProgress::VT_BROKERS, brokers);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuorumProgressBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    QuorumProgressBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<QuorumProgress<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for QuorumProgress<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("QuorumProgress");
+      ds.field("brokers", &self.brokers());
       ds.finish()
   }
 }
@@ -2710,7 +3564,7 @@ impl ::core::fmt::Debug for CommittedEntries<'_> {
 pub enum StoredRecordOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// One atomic change to a voter's stored state.
+/// One atomic change to a broker's stored state.
 pub struct StoredRecord<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }

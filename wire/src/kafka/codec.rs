@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use crate::{BrokerId, ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId};
+use crate::{BrokerId, DirectoryId, ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
@@ -218,7 +218,7 @@ macro_rules! integers {
     )*};
 }
 
-integers!(i8, i16, i32, i64, u128);
+integers!(i8, i16, u16, i32, i64, u128);
 
 macro_rules! wrappers {
     ($($name:ident),*) => {$(
@@ -234,7 +234,7 @@ macro_rules! wrappers {
     )*};
 }
 
-wrappers!(BrokerId, ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId);
+wrappers!(BrokerId, DirectoryId, ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId);
 
 impl Field for bool {
     fn read(reader: &mut Reader) -> Decoded<Self> {

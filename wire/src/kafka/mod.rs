@@ -11,6 +11,7 @@ mod admin;
 mod cluster;
 mod data;
 mod operations;
+mod quorum;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +25,7 @@ pub use self::codec::{Encoded, Field, Malformed, Reader, Records, Writer};
 pub use self::codec::{decode, decode_versioned, encode, encode_versioned};
 pub use self::data::*;
 pub use self::operations::*;
+pub use self::quorum::*;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Api {
@@ -85,7 +87,10 @@ apis! {
     44 IncrementalAlterConfigs(IncrementalAlterConfigsRequest) -> AlterConfigsResponse, 0..=1, flexible from 1;
     45 AlterPartitionReassignments(AlterPartitionReassignmentsRequest) -> AlterPartitionReassignmentsResponse, 0..=1, flexible from 0;
     46 ListPartitionReassignments(ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse, 0..=0, flexible from 0;
+    55 DescribeQuorum(DescribeQuorumRequest) -> DescribeQuorumResponse, 0..=2, flexible from 0;
     60 DescribeCluster(DescribeClusterRequest) -> DescribeClusterResponse, 0..=1, flexible from 0;
+    80 AddRaftVoter(AddRaftVoterRequest) -> RaftVoterResponse, 0..=0, flexible from 0;
+    81 RemoveRaftVoter(RemoveRaftVoterRequest) -> RaftVoterResponse, 0..=0, flexible from 0;
 }
 
 /// What a request and its response have in common.

@@ -7,15 +7,12 @@ use anyhow::{Context, Result, ensure};
 use async_channel::{Receiver, Sender};
 use millrace_wire::{ClusterId, DirectoryId};
 
-use crate::broker::data_dir::DataDir;
+use crate::broker::data_dir::{self, DataDir};
 use crate::config::Config;
 use crate::quorum::{Storage, Store, StoreId, Stored};
 use crate::runtime::disk::{self, Caching, Disk, Io};
 use crate::runtime::process::random_seed;
 use crate::runtime::{spawn, unblock};
-
-/// Under `metadata.log.dir`.
-const QUORUM_DIR: &str = "quorum";
 
 /// Clears the durable marks of the replicas that were reported as lossy.
 pub type ClearLossy = Box<dyn FnOnce(Rc<dyn Disk>) -> Io<()> + Send>;
@@ -48,17 +45,15 @@ impl Files {
         let (stores, queued) = async_channel::unbounded();
         let (results, done) = async_channel::bounded(1);
         let files = Self { done, results, stores, disk, data_dir, clear_lossy: Some(clear_lossy) };
-        if config.voters.iter().all(|(id, _)| *id != config.broker_id) {
-            return Ok((files, Stored::new(0)));
-        }
-
-        let dir = config.metadata_log_dir.join(QUORUM_DIR);
+        let dir = data_dir::quorum_dir(config);
         let opened = Storage::open(files.disk.clone(), &dir, random_seed()).await;
         let (storage, state) = opened.context("cannot open the quorum's log")?;
+        let has_peers =
+            config.voters.iter().any(|(id, _)| *id != config.broker_id) || !config.bootstrap_servers.is_empty();
         ensure!(
-            !state.is_empty() || config.voters.len() > 1 || files.ids().1.is_none(),
+            !state.is_empty() || has_peers || files.ids().1.is_none(),
             "{} belongs to a cluster, but {} holds no quorum log and there is no other voter to get it from: correct \
-             metadata.log.dir or controller.quorum.voters",
+             metadata.log.dir or controller.quorum.bootstrap.servers, or see `millrace quorum recover --help`",
             config.log_dir.display(),
             dir.display()
         );
