@@ -12,6 +12,7 @@ mod html_report;
 mod kafka;
 mod layering;
 mod loadgen;
+mod membership;
 mod protocol;
 mod replication;
 mod sim;

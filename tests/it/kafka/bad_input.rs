@@ -51,6 +51,9 @@ fn damaged_and_truncated_requests_get_an_answer_or_a_closed_connection() {
         frames(epoch_end("events", 0)),
         frames(describe_configs(TOPIC_RESOURCE, "events")),
         frames(DescribeClusterRequest::default()),
+        frames(quorum::describe()),
+        frames(quorum::add(7)),
+        frames(quorum::remove(7)),
     ];
     assert_eq!(samples.len(), APIS.len());
 

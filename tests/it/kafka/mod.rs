@@ -4,6 +4,7 @@ mod admin;
 mod bad_input;
 mod fetch;
 mod produce;
+mod quorum;
 mod trim;
 
 use std::io::{ErrorKind, Read, Write};
