@@ -23,6 +23,11 @@ pub fn quorum_dir(config: &Config) -> PathBuf {
     config.metadata_log_dir.join("quorum")
 }
 
+/// Whether a broker has ever started in this directory.
+pub fn is_marked(dir: &Path) -> bool {
+    dir.join(MARKER).exists()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 enum Role {
     #[serde(rename = "log.dirs")]

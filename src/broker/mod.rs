@@ -7,6 +7,7 @@ pub mod link;
 pub mod metadata;
 pub mod ops;
 pub mod peers;
+pub mod recovery;
 pub mod shard;
 mod startup;
 

@@ -98,7 +98,7 @@ fn bind(config: &mut Config) -> Result<(Vec<NamedListener>, Listener)> {
 }
 
 /// Each shard's logs, and the replicas that have lost records.
-fn recover(
+pub(super) fn recover(
     config: &Config,
     data_dir: &mut DataDir,
     caching: Caching,

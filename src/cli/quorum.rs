@@ -1,5 +1,7 @@
 //! `millrace quorum`: the tree that holds the cluster's state, and the voters that replicate it.
 
+mod recover;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -10,7 +12,7 @@ use millrace_wire::Revision;
 use millrace_wire::client::{NodeChange, QuorumBrokerInfo, QuorumMemberInfo, QuorumRole, QuorumStatusResponse};
 use serde_json::{Value, json};
 
-use super::client::{self, Brokers, Format, Output, explain, while_output_is_read, write_json};
+use super::client::{Brokers, Format, Output, while_output_is_read, write_json};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,6 +28,17 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
+    #[command(flatten)]
+    Ask(Question),
+    /// After a majority of the voters is lost: make one stopped broker the only voter of a new quorum
+    ///
+    /// Stop every broker, and run this on one survivor only, with that broker's settings.
+    Recover(recover::Args),
+}
+
+/// What a running cluster is asked.
+#[derive(clap::Subcommand)]
+enum Question {
     /// Print the names of a node's children, one a line
     Ls {
         #[arg(default_value = "/", value_parser = parse_path)]
@@ -69,32 +82,35 @@ fn parse_path(text: &str) -> Result<String, String> {
 }
 
 pub fn run(Args { brokers, format, action }: Args) -> Result<()> {
-    client::run(async |output| {
-        let admin = Admin::connect(&brokers.config()).await.map_err(explain)?;
-        match action {
-            Action::Ls { path } => {
+    let question = match action {
+        Action::Ask(question) => question,
+        Action::Recover(args) => return recover::run(args, format),
+    };
+    brokers.administer(async |admin, output| {
+        match question {
+            Question::Ls { path } => {
                 let children = admin.quorum_read(&path).await?.children;
                 match format {
                     Format::Text => children.iter().try_for_each(|child| writeln!(output, "{child}"))?,
                     Format::Json => write_json(output, &children.into())?,
                 }
             }
-            Action::Get { path } => match admin.quorum_read(&path).await?.value {
+            Question::Get { path } => match admin.quorum_read(&path).await?.value {
                 Some(value) => writeln!(output, "{value}")?,
                 None => bail!("{path} has children but no value: list them with `millrace quorum ls {path}`"),
             },
-            Action::Watch { path } => while_output_is_read(watch(&admin, &path, format, output)).await?,
-            Action::Status { lag: false } => write_status(output, &admin.quorum_status().await?, format)?,
-            Action::Status { lag: true } => write_status(output, &admin.describe_quorum().await?, format)?,
-            Action::AddVoter { broker } => {
+            Question::Watch { path } => while_output_is_read(watch(admin, &path, format, output)).await?,
+            Question::Status { lag: false } => write_status(output, &admin.quorum_status().await?, format)?,
+            Question::Status { lag: true } => write_status(output, &admin.describe_quorum().await?, format)?,
+            Question::AddVoter { broker } => {
                 admin.add_voter(BrokerId(broker)).await?;
                 write_status(output, &admin.describe_quorum().await?, format)?;
             }
-            Action::RemoveVoter { broker } => {
+            Question::RemoveVoter { broker } => {
                 admin.remove_voter(BrokerId(broker)).await?;
                 write_status(output, &admin.describe_quorum().await?, format)?;
             }
-            Action::Export { file } => {
+            Question::Export { file } => {
                 let export = admin.export_quorum().await?;
                 // Not an `io::Error`, which would be taken for one of standard output.
                 save(&file, &export.contents).map_err(|error| anyhow!("cannot write {}: {error}", file.display()))?;

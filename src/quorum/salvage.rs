@@ -1,5 +1,6 @@
 //! What is left of a quorum that has lost its majority, and how a new one begins from that.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
@@ -60,8 +61,11 @@ impl Salvage {
         &self.0.tree
     }
 
-    pub fn voters(&self) -> impl Iterator<Item = BrokerId> + '_ {
-        self.0.voters.keys().copied()
+    /// Where each broker that may be running was last known to be.
+    pub fn peers(&self) -> BTreeMap<BrokerId, Endpoint> {
+        let Mirror { strays, voters, sessions, .. } = &self.0;
+        let running = sessions.iter().map(|(broker, session)| (broker, &session.opened_by.endpoint));
+        strays.iter().chain(voters).chain(running).map(|(broker, endpoint)| (*broker, endpoint.clone())).collect()
     }
 
     /// The state of a quorum whose only voter is `survivor`, with no sessions, and with `ops` applied.

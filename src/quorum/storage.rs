@@ -28,13 +28,12 @@ pub struct Storage {
 impl Storage {
     /// Reads the state in `dir`, whose parent must exist. If there is none, makes an empty one with `new_raft_id`.
     pub async fn open(disk: Rc<dyn Disk>, dir: &Path, new_raft_id: u64) -> io::Result<(Self, Stored)> {
-        let path = dir.join(FILE_NAME);
+        let path = Self::path(dir);
         let (stored, length) = match disk::read_file(&*disk, &path, MAX_FILE_BYTES).await? {
             Some(contents) => parse(&path, &contents)?,
             None => {
                 let stored = Stored::new(new_raft_id);
-                disk.create_dir(dir).await?;
-                disk.sync_dir(&dir.join("..")).await?;
+                create_dir(&*disk, dir).await?;
                 let length = replace(&*disk, &path, vec![stored.0.clone()]).await?;
                 (stored, length)
             }
@@ -47,11 +46,34 @@ impl Storage {
         Ok((Self { disk, dir: dir.to_owned(), file, length }, stored))
     }
 
+    pub fn path(dir: &Path) -> PathBuf {
+        dir.join(FILE_NAME)
+    }
+
+    /// The state in `dir`, if there is one. Changes nothing.
+    pub async fn read(disk: &dyn Disk, dir: &Path) -> io::Result<Option<Stored>> {
+        let path = Self::path(dir);
+        let contents = disk::read_file(disk, &path, MAX_FILE_BYTES).await?;
+        contents.map(|contents| Ok(parse(&path, &contents)?.0)).transpose()
+    }
+
+    /// Puts `record` in the place of whatever `dir` holds, sound or not, and keeps a copy of that.
+    pub async fn begin_anew(disk: &dyn Disk, dir: &Path, record: StoredRecord) -> io::Result<()> {
+        let path = Self::path(dir);
+        create_dir(disk, dir).await?;
+        if let Some(old) = disk::read_file(disk, &path, MAX_FILE_BYTES).await? {
+            disk::replace_file(disk, &path.with_added_extension(format!("before-{}", record.term)), &old).await?;
+            disk.sync_dir(dir).await?;
+        }
+        replace(disk, &path, vec![record]).await?;
+        disk.sync_dir(dir).await
+    }
+
     /// Makes all of `records` durable, or after a crash perhaps none. After an error nobody knows what the disk holds,
     /// so the storage is not given back.
     pub async fn write(mut self, mut records: Vec<StoredRecord>) -> io::Result<Self> {
         if let Some(snapshot) = records.iter().rposition(|record| record.snapshot.is_some()) {
-            let path = self.dir.join(FILE_NAME);
+            let path = Self::path(&self.dir);
             self.length = replace(&*self.disk, &path, records.split_off(snapshot)).await?;
             self.disk.sync_dir(&self.dir).await?;
             self.file = self.disk.open(&path, Access::Buffered).await?;
@@ -62,6 +84,11 @@ impl Storage {
         }
         Ok(self)
     }
+}
+
+async fn create_dir(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
+    disk.create_dir(dir).await?;
+    disk.sync_dir(&dir.join("..")).await
 }
 
 async fn replace(disk: &dyn Disk, path: &Path, records: Vec<StoredRecord>) -> io::Result<usize> {

@@ -12,6 +12,8 @@ use millrace_wire::{BrokerId, ClusterId, DecodeError, Endpoint, Incarnation, Mes
 
 use crate::runtime::framed::{self, FrameReader, FrameWriter};
 use crate::runtime::net::{self, Stream};
+use crate::config::Config;
+use crate::runtime::process::random_seed;
 use crate::runtime::timeout;
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(2);
@@ -26,6 +28,14 @@ pub struct Local {
     pub endpoint: Endpoint,
     /// Set by the control driver as soon as it is known.
     pub cluster_id: OnceLock<ClusterId>,
+}
+
+impl Local {
+    /// With a new incarnation.
+    pub fn new(config: &Config) -> Self {
+        let (broker, endpoint) = (config.broker_id, config.peer_advertised());
+        Self { broker, incarnation: Incarnation(random_seed()), endpoint, cluster_id: OnceLock::new() }
+    }
 }
 
 /// A connection whose handshake is done. Its reader takes only tiny frames until `set_limits` is called.

@@ -1,16 +1,15 @@
 //! How other threads reach the control executor.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use async_channel::{Receiver, Sender, bounded};
-use millrace_wire::{ErrorCode, Incarnation};
+use millrace_wire::ErrorCode;
 
 use crate::broker::link::{ControlRequest, ControlResult, FromShard};
 use crate::broker::peers::Local;
 use crate::config::Config;
-use crate::runtime::process::random_seed;
 use crate::runtime::timeout_at;
 
 const MAX_QUEUED: usize = 1024;
@@ -42,12 +41,7 @@ pub struct ControlInbox {
 
 impl ControlHandle {
     pub fn new(config: &Config) -> (Self, ControlInbox) {
-        let local = Arc::new(Local {
-            broker: config.broker_id,
-            incarnation: Incarnation(random_seed()),
-            endpoint: config.peer_advertised(),
-            cluster_id: OnceLock::new(),
-        });
+        let local = Arc::new(Local::new(config));
         let (from_shards, calls, stop) = (bounded(MAX_QUEUED), bounded(MAX_QUEUED), bounded(1));
         let sessions_expired = Arc::<AtomicU64>::default();
         let inbox = ControlInbox {
