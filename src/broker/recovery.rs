@@ -59,13 +59,14 @@ pub fn run(config: &Config, request: &Request) -> Result<Report> {
     let (logs, lossy) = startup::recover(config, &mut data_dir, probe::check(&config.log_dir)?, 1)?;
     let held = logs.into_iter().flatten().map(|log| {
         let (last_epoch, id) = (log.last_epoch(), log.identity);
-        let lossy = lossy.contains(&id.partition);
-        (id.partition, Held { topic: id.topic, placement: id.placement, last_epoch, lossy })
+        (id.partition, Held { topic: id.topic, placement: id.placement, last_epoch })
     });
     let producer_ids = nodes::read::<CountNode>(tree, nodes::PRODUCER_IDS)?.unwrap_or_default().count;
     let disaster = Disaster {
         survivor: broker,
         held: held.collect(),
+        directory: data_dir.directory_id(),
+        lossy: lossy.into_iter().collect(),
         lost: request.lost.clone(),
         first_producer_id: beyond(producer_ids, 1_000_000),
         offsets_partitions: config.groups.offsets_partitions,

@@ -3,11 +3,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_wire::{BrokerId, ControllerEpoch, LeaderEpoch, PartitionEpoch, PartitionId, Placement, TopicId};
+use millrace_wire::{BrokerId, ControllerEpoch, DirectoryId, LeaderEpoch, PartitionEpoch, PartitionId, Placement, TopicId};
 
 use super::creation::MAX_TOPIC_PARTITIONS;
 use super::election::Rules;
-use super::nodes::{self, Assignment, BadNode, ConfigNode, CountNode, EpochNode, RemovalNode, StateNode, TopicNode};
+use super::nodes::{self, AdmittedNode, Assignment, BadNode, ConfigNode, CountNode, EpochNode, RemovalNode, StateNode, TopicNode};
 use super::placement::is_internal;
 use crate::quorum::{Op, Tree};
 
@@ -20,12 +20,14 @@ pub struct Held {
     pub topic: String,
     pub placement: Placement,
     pub last_epoch: LeaderEpoch,
-    pub lossy: bool,
 }
 
 pub struct Disaster {
     pub survivor: BrokerId,
     pub held: BTreeMap<PartitionId, Held>,
+    pub directory: DirectoryId,
+    /// The survivor's replicas that may lack records which they once stored.
+    pub lossy: BTreeSet<PartitionId>,
     /// Brokers that no election is to wait for.
     pub lost: BTreeSet<BrokerId>,
     /// Beyond any that has been used. A second producer with an old id would have its records taken for repeats.
@@ -81,6 +83,8 @@ impl Disaster {
             outlook.adopted.push(name);
         }
 
+        let admitted: Option<AdmittedNode> = nodes::read(tree, &nodes::child(nodes::ADMITTED, self.survivor))?;
+        let is_emptied = admitted.is_some_and(|last| last.directory != self.directory);
         let mut states = Vec::new();
         for (name, mut topic) in topics {
             let known = topic.partitions.len();
@@ -93,7 +97,15 @@ impl Disaster {
                     let unborn = Rules { replicas: &assignment.replicas, min_isr: 1 }.unborn();
                     if index < known { unborn } else { StateNode { isr: Vec::new(), ..unborn } }
                 });
-                assignment.replicas = self.remaining(id, &old, format!("{name}-{index}"), &mut outlook);
+                let is_lossy = |broker| broker == self.survivor && (is_emptied || self.lossy.contains(&id));
+                let remaining = self.remaining(id, &old);
+                if remaining.is_empty() {
+                    outlook.gone.push(format!("{name}-{index}"));
+                } else if !remaining.iter().any(|&broker| old.is_electable(broker) && !is_lossy(broker)) {
+                    outlook.doubtful.push(format!("{name}-{index}"));
+                }
+                outlook.awaited.extend(remaining.iter().filter(|it| **it != self.survivor));
+                assignment.replicas = if remaining.is_empty() { old.replicas.clone() } else { remaining };
                 states.push((path, assignment.replicas.clone(), old));
             }
             ops.push(nodes::set(nodes::child(nodes::TOPICS, &name), &topic));
@@ -154,21 +166,11 @@ impl Disaster {
         Ok(())
     }
 
-    fn remaining(&self, id: PartitionId, old: &StateNode, name: String, outlook: &mut Outlook) -> Vec<BrokerId> {
-        let held = self.held.get(&id);
+    fn remaining(&self, id: PartitionId, old: &StateNode) -> Vec<BrokerId> {
         let mut replicas: Vec<_> = old.replicas.iter().copied().filter(|it| !self.lost.contains(it)).collect();
-        if held.is_some() && !replicas.contains(&self.survivor) {
+        if self.held.contains_key(&id) && !replicas.contains(&self.survivor) {
             replicas.push(self.survivor);
         }
-        if replicas.is_empty() {
-            outlook.gone.push(name);
-            return old.replicas.clone();
-        }
-        let is_lossy = |broker| broker == self.survivor && held.is_some_and(|held| held.lossy);
-        if !replicas.iter().any(|&broker| old.is_electable(broker) && !is_lossy(broker)) {
-            outlook.doubtful.push(name);
-        }
-        outlook.awaited.extend(replicas.iter().filter(|it| **it != self.survivor));
         replicas
     }
 }
@@ -203,10 +205,11 @@ mod tests {
     fn recover(salvage: Salvage, held: &[(&str, u128, i32)]) -> (Tree, Outlook) {
         let held = held.iter().map(|&(name, id, index)| {
             let (placement, last_epoch) = (Placement { count: 40, brokers: 3 }, LeaderEpoch(70));
-            (PartitionId { topic: TopicId(id), index }, Held { topic: name.into(), placement, last_epoch, lossy: false })
+            (PartitionId { topic: TopicId(id), index }, Held { topic: name.into(), placement, last_epoch })
         });
         let (survivor, held, lost) = (BrokerId(2), held.collect(), ids(&[0, 1]).into_iter().collect());
-        let disaster = Disaster { survivor, held, lost, first_producer_id: 9000, offsets_partitions: 5 };
+        let (directory, lossy) = Default::default();
+ let disaster = Disaster { survivor, held, lost, directory, lossy, first_producer_id: 9000, offsets_partitions: 5 };
         let (ops, outlook) = disaster.recover(salvage.tree()).unwrap();
         (apply(salvage, ops).tree().clone(), outlook)
     }

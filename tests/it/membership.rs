@@ -1,5 +1,7 @@
 //! Brokers join a running cluster, and the quorum's voters change.
 
+mod recovery;
+
 use std::fs;
 use std::process::{Command, Stdio};
 use std::thread;

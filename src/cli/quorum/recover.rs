@@ -10,7 +10,6 @@ use crate::broker::recovery::{self, Report, Request};
 use crate::cli::client::{self, Format, Output, parse_broker, write_json};
 use crate::cli::serve::Serve;
 use crate::cli::table::ids;
-use crate::runtime;
 
 /// Of each list. JSON has them all.
 const NAMES_SHOWN: usize = 20;
@@ -39,7 +38,6 @@ pub struct Args {
 
 pub fn run(Args { survivor, lost, from, without_metadata, dry_run }: Args, format: Format) -> Result<()> {
     let config = survivor.config()?;
-    runtime::process::prepare();
     let report = recovery::run(&config, &Request { from, without_metadata, lost: lost.into_iter().collect(), dry_run })?;
     if !dry_run {
         tracing::info!("broker {} is now the only voter: start it, then the others, and add voters", report.broker);

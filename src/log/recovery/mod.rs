@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use millrace_wire::{Offset, PartitionId};
+use millrace_wire::{LeaderEpoch, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::LogIdentity;
@@ -45,6 +45,12 @@ pub struct RecoveredLog {
     pub(super) history: History,
     pub(super) bounds: Bounds,
     pub(super) high_watermark: Offset,
+}
+
+impl RecoveredLog {
+    pub fn last_epoch(&self) -> LeaderEpoch {
+        self.history.epochs.last()
+    }
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
