@@ -10,9 +10,9 @@ use millrace_wire::frame::{FrameError, Greeting, Limits, Port};
 use millrace_wire::peer::{Handshake, PeerHello};
 use millrace_wire::{BrokerId, ClusterId, DecodeError, Endpoint, Incarnation, Message};
 
+use crate::config::Config;
 use crate::runtime::framed::{self, FrameReader, FrameWriter};
 use crate::runtime::net::{self, Stream};
-use crate::config::Config;
 use crate::runtime::process::random_seed;
 use crate::runtime::timeout;
 

@@ -38,7 +38,8 @@ pub struct Args {
 
 pub fn run(Args { survivor, lost, from, without_metadata, dry_run }: Args, format: Format) -> Result<()> {
     let config = survivor.config()?;
-    let report = recovery::run(&config, &Request { from, without_metadata, lost: lost.into_iter().collect(), dry_run })?;
+    let report =
+        recovery::run(&config, &Request { from, without_metadata, lost: lost.into_iter().collect(), dry_run })?;
     if !dry_run {
         tracing::info!("broker {} is now the only voter: start it, then the others, and add voters", report.broker);
     }

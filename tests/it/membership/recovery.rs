@@ -1,7 +1,7 @@
 //! A majority of the voters is lost, and `quorum recover` gets the data back.
 
-use millrace_wire::client::Acks;
 use millrace_wire::batch::Origin;
+use millrace_wire::client::Acks;
 use serde_json::{Value, json};
 
 use super::*;

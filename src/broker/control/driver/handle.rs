@@ -1,7 +1,7 @@
 //! How other threads reach the control executor.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use async_channel::{Receiver, Sender, bounded};
