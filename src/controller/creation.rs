@@ -13,7 +13,7 @@ use crate::config::TopicSettings;
 use crate::quorum::{Op, Tree};
 
 /// A topic's assignment is one quorum node, and the whole cluster's metadata one frame.
-const MAX_TOPIC_PARTITIONS: i32 = 10_000;
+pub(super) const MAX_TOPIC_PARTITIONS: i32 = 10_000;
 const MAX_CLUSTER_PARTITIONS: usize = 100_000;
 const MAX_SETTINGS_BYTES: usize = 16 << 10;
 

@@ -16,6 +16,7 @@ mod phases;
 mod placement;
 mod plan;
 mod queue;
+pub mod recovery;
 mod removal;
 mod survey;
 mod watch;

@@ -3,11 +3,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_wire::{BrokerId, ControllerEpoch, DirectoryId, LeaderEpoch, PartitionEpoch, PartitionId, Placement, TopicId};
+use millrace_wire::{
+    BrokerId, ControllerEpoch, DirectoryId, LeaderEpoch, PartitionEpoch, PartitionId, Placement, TopicId,
+};
 
 use super::creation::MAX_TOPIC_PARTITIONS;
 use super::election::Rules;
-use super::nodes::{self, AdmittedNode, Assignment, BadNode, ConfigNode, CountNode, EpochNode, RemovalNode, StateNode, TopicNode};
+use super::nodes::{
+    self, AdmittedNode, Assignment, BadNode, ConfigNode, CountNode, EpochNode, RemovalNode, StateNode, TopicNode,
+};
 use super::placement::is_internal;
 use crate::quorum::{Op, Tree};
 
@@ -76,7 +80,8 @@ impl Disaster {
         for (name, topic_id) in self.unknown_topics(tree, &topics)? {
             // Its settings are unknown, and the default retention might delete what was meant to be kept.
             let keep = if is_internal(&name) { ("cleanup.policy", "compact") } else { ("retention.ms", "-1") };
-            let config = [keep, ("retention.bytes", "-1")].map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+            let config =
+                [keep, ("retention.bytes", "-1")].map(|(key, value)| (key.to_owned(), value.to_owned())).into();
             ops.push(nodes::set(nodes::child(nodes::TOPIC_CONFIGS, &name), &ConfigNode { config }));
             ops.push(nodes::delete(nodes::child(nodes::TOPICS, &name)));
             topics.insert(name.clone(), TopicNode { topic_id, request: 0, partitions: Vec::new() });
@@ -209,7 +214,8 @@ mod tests {
         });
         let (survivor, held, lost) = (BrokerId(2), held.collect(), ids(&[0, 1]).into_iter().collect());
         let (directory, lossy) = Default::default();
- let disaster = Disaster { survivor, held, lost, directory, lossy, first_producer_id: 9000, offsets_partitions: 5 };
+        let disaster =
+            Disaster { survivor, held, lost, directory, lossy, first_producer_id: 9000, offsets_partitions: 5 };
         let (ops, outlook) = disaster.recover(salvage.tree()).unwrap();
         (apply(salvage, ops).tree().clone(), outlook)
     }

@@ -143,7 +143,9 @@ impl Driver {
             self.inbox.set_sessions_expired(self.plane.sessions_expired());
             if let Some(limit) = &mut self.stop_by {
                 let now = Instant::now();
-                if self.plane.quorum().is_retired() || *limit <= now {
+                if self.plane.is_handing_over() {
+                    *limit = now + STOP_PATIENCE;
+                } else if self.plane.quorum().is_retired() || *limit <= now {
                     return Ok(());
                 } else if self.plane.is_withdrawn() && !std::mem::replace(&mut self.retiring, true) {
                     self.plane.retire(now);

@@ -84,7 +84,8 @@ fn an_old_export_or_the_partitions_alone_bring_back_later_topics_and_reuse_no_pr
     let from = format!("--from {export}");
     let both = json!(["early", "late"]);
     for (arguments, adopted) in [(&*from, json!(["late"])), (&from, json!(["late"])), ("--without-metadata", both)] {
-        [&mut early, &mut late].map(|topic| topic.append(&cluster, 5, 100));
+        early.append(&cluster, 5, 100);
+        late.append(&cluster, 5, 100);
         let used = cluster.new_producer().producer_id;
         cluster.kill_all();
         fs::remove_file(&log).unwrap();
@@ -94,7 +95,8 @@ fn an_old_export_or_the_partitions_alone_bring_back_later_topics_and_reuse_no_pr
         assert!(cluster.new_producer().producer_id > used);
         let settings = cluster.node("/config/topics/early");
         assert_eq!(settings["config"]["segment.ms"] == "7654321", arguments == from, "{settings}");
-        [&early, &late].map(|topic| topic.verify(&cluster));
+        early.verify(&cluster);
+        late.verify(&cluster);
     }
     late.append(&cluster, 5, 100);
     late.audit(&mut cluster);
