@@ -6,8 +6,8 @@ use std::fs;
 use std::process::{Command, Stdio};
 use std::thread;
 
-use millrace_wire::BrokerId;
 use millrace_wire::client::{QuorumRole, QuorumStatusResponse};
+use millrace_wire::{BrokerId, ErrorCode, Refusal};
 
 use crate::harness::*;
 
@@ -72,7 +72,7 @@ fn one_and_two_newcomers() -> Cluster {
 }
 
 #[test]
-fn a_voter_is_added_and_another_removed_under_load_while_controllers_die() {
+fn a_voter_is_added_and_others_removed_under_load_while_controllers_die() {
     let mut cluster = Cluster::start(4, &["shards=1"]);
     let mut topic = cluster.create("events", 4, 3, &[]);
     let (newcomer, brokers) = (BrokerId(3), cluster.bootstrap());
@@ -103,21 +103,26 @@ fn a_voter_is_added_and_another_removed_under_load_while_controllers_die() {
     wait_for_voters(&cluster, &cluster.ids());
     traffic.wait_for_progress();
 
-    // With one of four frozen and the controller dead there is no majority, so the removal cannot be committed.
+    operate(&cluster, "quorum remove-voter 0");
+    let voters = cluster.all_but(FIRST);
+    wait_for_voters(&cluster, &voters);
+
+    // Two of three voters can record the removal, but it waits until those that stay are a working majority.
     let controller = cluster.controller();
-    let [leaving, ..] = cluster.all_but(controller)[..] else { unreachable!() };
-    cluster.freeze(leaving);
-    cluster.freeze(controller);
+    let others: Vec<_> = voters.iter().copied().filter(|id| *id != controller).collect();
+    let (leaving, frozen) = (others[0], others[1]);
+    cluster.freeze(frozen);
     let removing = change(format!("remove-voter {leaving}"));
+    wait_for("the removal to begin", || Ok(pending(&cluster, QuorumRole::LEAVING)), |ids| *ids == [leaving]);
     cluster.kill(controller);
-    wait_for("the leader to give up", || cluster.quorum_status(), |status| status.leader == BrokerId::NONE);
-    assert!(!removing.is_finished() && cluster.quorum_status().unwrap().members.len() == 4);
     cluster.launch(controller, &[]);
+    cluster.controller();
+    assert_eq!(pending(&cluster, QuorumRole::LEAVING), [leaving]);
+    cluster.thaw(frozen);
     removing.join().unwrap();
-    wait_for_voters(&cluster, &cluster.all_but(leaving));
-    cluster.thaw(leaving);
+    wait_for_voters(&cluster, &Vec::from_iter(voters.into_iter().filter(|id| *id != leaving)));
     let observers = || Ok(with_role(&cluster.quorum_status_of(leaving)?, QuorumRole::OBSERVER));
-    wait_for("the removed voter to hear of it", observers, |ids| *ids == [leaving]);
+    wait_for("the removed voter to hear of it", observers, |ids| *ids == [FIRST, leaving]);
 
     traffic.wait_for_progress();
     traffic.finish(&mut topic);
@@ -160,7 +165,7 @@ fn a_voter_without_partitions_keeps_the_majority_of_two_brokers() {
     cluster.launch(witness, &["process.roles=controller"]);
     cluster.start_all();
     let error = cluster.try_create("wide", 1, 3, &[]).unwrap_err();
-    assert!(error.to_string().contains('2'), "{error}");
+    assert_eq!(error.downcast::<Refusal>().unwrap().code, ErrorCode::INVALID_REPLICATION_FACTOR);
     let mut topic = cluster.create("events", 6, 2, &[]);
     assert!((0..6).all(|index| !topic.state(&cluster, index).replicas.contains(&witness)));
     topic.append(&cluster, 5, 100);
@@ -175,7 +180,7 @@ fn one_broker_grows_to_three_under_load_that_outlive_it() {
     let mut cluster = one_and_two_newcomers();
     cluster.launch(FIRST, &[]);
     cluster.wait_until_ready();
-    let mut topic = cluster.create("events", 3, 1, &[]);
+    let mut topic = cluster.create("events", 4, 1, &[]);
     topic.append(&cluster, 100, 1000);
     let traffic = Traffic::start(&cluster, &topic);
 

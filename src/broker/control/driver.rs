@@ -29,9 +29,6 @@ pub use handle::{ControlHandle, ControlInbox};
 pub use shards::Progress;
 use shards::{CHECK_INTERVAL, Shard};
 
-/// How long a clean stop waits for the quorum, after this broker's partitions have been handed over: to end its
-/// session, and then to hand over the lead. Without either, the closed peer port has the same effect a moment later.
-const STOP_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_OPEN_CALLS: usize = 4096;
 
 /// The driver's ends of one shard's bounded channels. They close when the driver's executor ends.
@@ -92,8 +89,7 @@ pub async fn run(setup: Setup) -> Result<()> {
         last_token: 0,
         check_at: now + CHECK_INTERVAL,
         stuck: false,
-        stop_by: None,
-        retiring: false,
+        stopping: false,
     };
     driver.run().await
 }
@@ -130,8 +126,7 @@ struct Driver {
     check_at: Instant,
     /// Withdrawn because of a shard.
     stuck: bool,
-    stop_by: Option<Instant>,
-    retiring: bool,
+    stopping: bool,
 }
 
 impl Driver {
@@ -141,20 +136,12 @@ impl Driver {
                 self.carry_out(output)?;
             }
             self.inbox.set_sessions_expired(self.plane.sessions_expired());
-            if let Some(limit) = &mut self.stop_by {
-                let now = Instant::now();
-                if self.plane.is_handing_over() {
-                    *limit = now + STOP_PATIENCE;
-                } else if self.plane.quorum().is_retired() || *limit <= now {
-                    return Ok(());
-                } else if self.plane.is_withdrawn() && !std::mem::replace(&mut self.retiring, true) {
-                    self.plane.retire(now);
-                    continue;
-                }
+            if self.plane.has_stopped() {
+                return Ok(());
             }
             runtime::yield_if_needed().await;
 
-            let deadline = self.plane.next_deadline().min(self.stop_by.unwrap_or(self.check_at));
+            let deadline = self.plane.next_deadline().min(self.check_at);
             if let Ok(event) = runtime::timeout_at(deadline, self.next_event()).await {
                 self.handle(event, Instant::now())?;
             }
@@ -163,7 +150,7 @@ impl Driver {
             if self.plane.next_deadline() <= now {
                 self.plane.handle_tick(now);
             }
-            if self.check_at <= now && self.stop_by.is_none() {
+            if self.check_at <= now {
                 self.check_shards(now);
             }
         }
@@ -178,7 +165,7 @@ impl Driver {
             future::pending().await
         }
 
-        from(&self.inbox.stop, self.stop_by.is_none(), |()| Event::Stop)
+        from(&self.inbox.stop, !self.stopping, |()| Event::Stop)
             .or(from(&self.files.done, true, Event::Disk))
             .or(from(&self.peer_events, true, Event::Peer))
             .or(from(&self.inbox.from_shards, true, Event::Shard))
@@ -189,7 +176,7 @@ impl Driver {
     fn handle(&mut self, event: Event, now: Instant) -> Result<()> {
         match event {
             Event::Stop => {
-                self.stop_by = Some(now + STOP_PATIENCE);
+                self.stopping = true;
                 self.plane.shut_down(now);
             }
             Event::Disk(done) => match done? {
@@ -246,6 +233,9 @@ impl Driver {
 
     fn check_shards(&mut self, now: Instant) {
         self.check_at = now + CHECK_INTERVAL;
+        if self.stopping {
+            return;
+        }
         let verdicts: Vec<bool> = self.shards.iter_mut().map(Shard::check).collect();
         let stuck = verdicts.iter().position(|stuck| *stuck);
         match (std::mem::replace(&mut self.stuck, stuck.is_some()), stuck) {

@@ -5,22 +5,12 @@ use std::time::Instant;
 use millrace_wire::client::{QuorumExportResponse, QuorumRole};
 use millrace_wire::{BrokerId, ErrorCode, Refusal};
 
-use super::ControlPlane;
 use super::context::{Context, RESEND};
 use crate::broker::link::{ControlReply, ControlResult, QuorumRequest};
 use crate::quorum::RequestId;
 
 /// It must fit in one response.
 const MAX_EXPORT_BYTES: usize = 60 << 20;
-
-impl ControlPlane {
-    /// The last step of a clean stop: another voter takes the lead of the quorum, if this one has it.
-    pub fn retire(&mut self, now: Instant) {
-        self.handle_tick(now);
-        self.context.quorum.retire();
-        self.settle(now);
-    }
-}
 
 pub struct Errand {
     request: QuorumRequest,

@@ -1,4 +1,5 @@
-//! A clean stop: the broker hands over its partitions, then ends its session and with it the controller's role.
+//! A clean stop: the broker hands over its partitions, then ends its session and with it the controller's role, and
+//! last hands over the lead of the quorum.
 
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ const LEAVING_PATIENCE: Duration = Duration::from_secs(1);
 pub enum Shutdown {
     HandingOver(Handover),
     Leaving { until: Instant },
+    Retiring { until: Instant },
     Stopped,
 }
 
@@ -24,7 +26,7 @@ impl Shutdown {
     pub fn next_deadline(&self, context: &Context) -> Option<Instant> {
         match self {
             Self::HandingOver(handover) => Some(handover.deadline(context)),
-            Self::Leaving { until } => Some(*until),
+            Self::Leaving { until } | Self::Retiring { until } => Some(*until),
             Self::Stopped => None,
         }
     }
@@ -46,10 +48,6 @@ impl ControlPlane {
         self.handle_tick(now);
     }
 
-    pub fn is_handing_over(&self) -> bool {
-        matches!(self.shutdown, Some(Shutdown::HandingOver(_)))
-    }
-
     /// Whether the process may end.
     pub fn has_stopped(&self) -> bool {
         matches!(self.shutdown, Some(Shutdown::Stopped))
@@ -61,8 +59,12 @@ impl ControlPlane {
             // The shards must hear of it now, even if the quorum has nothing to say.
             return self.step();
         }
-        if let Some(Shutdown::Leaving { until }) = self.shutdown
-            && (self.is_withdrawn() || until <= self.context.now)
+        if matches!(self.shutdown, Some(Shutdown::Leaving { .. })) && self.is_withdrawn() {
+            self.context.quorum.retire();
+            self.shutdown = Some(Shutdown::Retiring { until: self.context.now + LEAVING_PATIENCE });
+        }
+        if let Some(Shutdown::Leaving { until } | Shutdown::Retiring { until }) = self.shutdown
+            && (self.context.quorum.is_retired() || until <= self.context.now)
         {
             self.shutdown = Some(Shutdown::Stopped);
         }

@@ -201,7 +201,8 @@ fn no_write_is_lost_while_voters_change_under_faults() {
     const BROKERS: usize = 6;
     for seed in seeds() {
         let mut cluster = Cluster::ready(3, BROKERS, seed);
-        let (mut random, mut asked, mut acknowledged) = (fastrand::Rng::with_seed(seed), Vec::new(), Vec::new());
+        let (mut random, mut acknowledged) = (fastrand::Rng::with_seed(seed), Vec::new());
+        let mut asked: Vec<(usize, _, _)> = Vec::new();
         cluster.loss = 0.03;
         for step in 0..400 {
             let (index, other) = (random.usize(..BROKERS), random.usize(..BROKERS));

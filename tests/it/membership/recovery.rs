@@ -26,7 +26,7 @@ fn start_alone(cluster: &mut Cluster, id: BrokerId) {
 #[test]
 fn one_of_three_brokers_is_enough_to_read_every_record_and_to_grow_again() {
     let mut cluster = Cluster::start(3, &["offsets.topic.num.partitions=3"]);
-    let mut topic = cluster.create("events", 3, 3, &["segment.bytes=300000"]);
+    let mut topic = cluster.create("events", 4, 3, &["segment.bytes=300000"]);
     let traffic = Traffic::start(&cluster, &topic);
     (0..3).for_each(|_| traffic.wait_for_progress());
     traffic.finish(&mut topic);
