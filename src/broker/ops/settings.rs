@@ -12,7 +12,7 @@ impl Shard {
         &self,
         DescribeSettingsRequest { topic, broker }: &DescribeSettingsRequest,
     ) -> Result<Vec<Described>, Refusal> {
-        let config = &self.common.config;
+        let config = self.config();
         match topic {
             Some(name) => {
                 check_topic_name(name)?;
