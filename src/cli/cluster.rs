@@ -12,7 +12,7 @@ use millrace_client::Owner;
 use millrace_loadgen::cluster::{Cluster, Spec};
 use millrace_loadgen::{Interrupt, units};
 
-use super::client::{Brokers, Format};
+use super::client::{self, Brokers, Format};
 use super::rebalance;
 use super::settings::{self, Edits};
 
@@ -92,7 +92,7 @@ impl Action {
     fn run(self) -> Result<()> {
         match self {
             Self::Health { wait, report: Report { format, brokers } } => {
-                brokers.administer(async |admin, output| health::run(admin, wait, format, output).await)
+                client::run(async |output| health::run(&brokers.config(), wait, format, output).await)
             }
             Self::Info(Report { format, brokers }) => {
                 brokers.administer(async |admin, output| info::run(admin, format, output).await)

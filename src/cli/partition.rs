@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 use clap::ArgGroup;
 use millrace_client::plan::Move;
-use millrace_client::{Admin, BrokerId, ErrorCode};
+use millrace_client::{Admin, BrokerId, ErrorCode, Offset, Position};
 use millrace_loadgen::units::show_bytes;
 use millrace_wire::admin::{Election, NamedPartition, Reassignment};
 use serde_json::json;
@@ -68,6 +68,23 @@ enum Action {
         #[arg(long)]
         unclean: bool,
     },
+    /// Delete a partition's oldest records, and print where it now starts
+    Trim {
+        topic: String,
+        partition: i32,
+
+        /// The first offset to keep, or end to keep none
+        #[arg(long, value_name = "OFFSET", value_parser = parse_cut)]
+        before: Position,
+    },
+}
+
+fn parse_cut(text: &str) -> Result<Position, String> {
+    match text.parse() {
+        Ok(offset @ 0..) => Ok(Position::Offset(Offset(offset))),
+        _ if text.eq_ignore_ascii_case("end") => Ok(Position::End),
+        _ => Err(format!("{text:?} is neither an offset nor end")),
+    }
 }
 
 pub fn run(Args { brokers, action }: Args) -> Result<()> {
@@ -81,6 +98,10 @@ pub fn run(Args { brokers, action }: Args) -> Result<()> {
             moves::run(admin, &[Move { topic, partition: index, from, to }], &[], &pace).await
         }
         Action::Elect { selection, unclean } => elect(admin, &selection, unclean, output).await,
+        Action::Trim { topic, partition, before } => {
+            let start = admin.delete_records(&topic, partition, before).await?;
+            Ok(writeln!(output, "{topic}-{partition} starts at {start}")?)
+        }
     })
 }
 

@@ -2,97 +2,15 @@
 
 mod files;
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::net::TcpListener;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::Command;
 
 use millrace_loadgen::cluster::Ports;
 use millrace_wire::BrokerId;
-use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Cluster, eventually, scratch_dir, wait_for};
-
-/// Killed if the test ends first.
-struct Running(Child);
-
-impl Running {
-    #[track_caller]
-    fn wait(&mut self) -> ExitStatus {
-        eventually("the command to end", || self.0.try_wait().unwrap().ok_or("it still runs"))
-    }
-
-    fn stop(&mut self) -> ExitStatus {
-        kill_process(Pid::from_child(&self.0), Signal::TERM).unwrap();
-        self.wait()
-    }
-
-    fn lines(&mut self) -> impl Iterator<Item = String> + use<> {
-        BufReader::new(self.0.stdout.take().unwrap()).lines().map(Result::unwrap)
-    }
-
-    fn errors(&mut self) -> String {
-        std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        // SIGTERM lets `cluster` take its brokers with it.
-        if let Ok(None) = self.0.try_wait() {
-            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
-            let _ = self.0.wait();
-        }
-    }
-}
-
-/// Runs commands with these brokers in `MILLRACE_BROKERS`. Arguments are split at spaces.
-struct Shell(String);
-
-impl Shell {
-    fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(BINARY);
-        command.args(arguments.split(' ')).env("MILLRACE_BROKERS", &self.0).env_remove("MILLRACE_LOG");
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command
-    }
-
-    fn start(&self, arguments: &str) -> Running {
-        Running(self.command(arguments).spawn().unwrap())
-    }
-
-    /// Standard output if it succeeds, and standard error if not.
-    fn pipe(&self, arguments: &str, input: &[u8]) -> Result<Vec<u8>, String> {
-        let mut child = self.command(arguments).spawn().unwrap();
-        let mut stdin = child.stdin.take().unwrap();
-        let output = std::thread::scope(|scope| {
-            scope.spawn(move || stdin.write_all(input));
-            child.wait_with_output().unwrap()
-        });
-        let errors = String::from_utf8(output.stderr).unwrap();
-        match output.status.code() {
-            Some(0) if errors.is_empty() => Ok(output.stdout),
-            Some(1 | 2) if output.stdout.is_empty() => Err(errors),
-            _ => panic!("`{arguments}` ended with {}: {errors}", output.status),
-        }
-    }
-
-    #[track_caller]
-    fn text(&self, arguments: &str) -> String {
-        String::from_utf8(self.pipe(arguments, b"").unwrap()).unwrap()
-    }
-
-    #[track_caller]
-    fn json(&self, arguments: &str) -> Value {
-        serde_json::from_str(&self.text(arguments)).unwrap()
-    }
-
-    #[track_caller]
-    fn assert_fails(&self, arguments: &str, input: &[u8], words: &str) {
-        let error = self.pipe(arguments, input).unwrap_err();
-        assert!(error.contains(words), "`{arguments}` should mention {words:?}: {error}");
-    }
-}
+use crate::harness::{BINARY, Cluster, Running, Shell, eventually, scratch_dir, wait_for};
 
 fn start(brokers: usize, settings: &[&str]) -> (Cluster, Shell) {
     let cluster = Cluster::start(brokers, settings);

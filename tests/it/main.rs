@@ -13,6 +13,7 @@ mod kafka;
 mod layering;
 mod loadgen;
 mod membership;
+mod operations;
 mod protocol;
 mod replication;
 mod sim;

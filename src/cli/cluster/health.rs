@@ -4,13 +4,13 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use millrace_client::{Admin, BrokerId, ErrorCode};
+use millrace_client::{Admin, BrokerId, ClientConfig, ErrorCode};
 use millrace_wire::PartitionState;
 use millrace_wire::client::{MetadataResponse, QuorumStatusResponse};
 use serde_json::json;
 use tokio::time::timeout;
 
-use crate::cli::client::{Format, Output, write_json};
+use crate::cli::client::{Format, Output, explain, write_json};
 use crate::cli::moves::Partitions;
 use crate::cli::table::{id_or_none, ids, some_of};
 
@@ -34,13 +34,16 @@ struct Health {
     unclean_elections: u64,
 }
 
-pub async fn run(admin: &Admin, wait: Duration, format: Format, output: &mut Output) -> Result<()> {
-    let deadline = Instant::now() + wait;
-    let mut health = examine(admin).await?;
-    while !health.problems().is_empty() && Instant::now() < deadline {
+/// Within `wait`, brokers that cannot be reached may only be starting.
+pub async fn run(config: &ClientConfig, wait: Duration, format: Format, output: &mut Output) -> Result<()> {
+    let began = Instant::now();
+    let health = loop {
+        let found = examine(config).await;
+        if began.elapsed() >= wait || found.as_ref().is_ok_and(|health| health.problems().is_empty()) {
+            break found?;
+        }
         tokio::time::sleep(POLL).await;
-        health = examine(admin).await?;
-    }
+    };
     let written = health.write(format, output);
     match &health.problems()[..] {
         [] => Ok(written?),
@@ -49,7 +52,8 @@ pub async fn run(admin: &Admin, wait: Duration, format: Format, output: &mut Out
 }
 
 /// A broker without a majority answers from what it last knew, so the quorum is put to the test by a read.
-async fn examine(admin: &Admin) -> Result<Health> {
+async fn examine(config: &ClientConfig) -> Result<Health> {
+    let admin = Admin::connect(config).await.map_err(explain)?;
     let read = timeout(QUORUM_PATIENCE, admin.quorum_read("/controller")).await.ok();
     let has_controller = matches!(read, Some(Ok(_)));
     let is_absent = read.and_then(Result::err).and_then(|error| error.code()) == Some(ErrorCode::RESOURCE_NOT_FOUND);

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod connection;
+mod shell;
 mod topic;
 mod traffic;
 
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, Turn};
 pub use connection::{Connection, batch, fetch_request, produce_request, values};
+pub use shell::{Running, Shell};
 pub use topic::Topic;
 pub use traffic::Traffic;
 

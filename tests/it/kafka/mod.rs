@@ -3,6 +3,7 @@
 mod admin;
 mod bad_input;
 mod fetch;
+mod operations;
 mod produce;
 mod quorum;
 mod trim;
@@ -88,6 +89,18 @@ impl Kafka {
         assert!(matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset), "{error}");
         true
     }
+}
+
+/// Where the first partition's leader tells a consumer that the log now differs, if it has read to `end` in `epoch`.
+/// Clients learn it from OffsetForLeaderEpoch or from Fetch, which must agree.
+pub fn divergence(cluster: &Cluster, topic: &Topic, epoch: millrace_wire::LeaderEpoch, end: Offset) -> Offset {
+    let mut kafka = Kafka::to(cluster, topic.state(cluster, 0).leader);
+    let cut = kafka.call(4, &epoch_end(&topic.name, epoch.0)).topics[0].partitions[0].end_offset;
+    let mut request = fetch(topic, &[(0, end.0)]);
+    request.topics[0].partitions[0].last_fetched_epoch = epoch;
+    let fetched = kafka.fetch(17, &request).remove(0);
+    assert_eq!((fetched.diverging_epoch.end_offset, read(&fetched).len()), (cut, 0));
+    cut
 }
 
 fn one(value: &str) -> Vec<u8> {
