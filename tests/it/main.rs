@@ -7,6 +7,7 @@ mod commands;
 mod data_loss;
 mod doctor;
 mod failover;
+mod groups;
 mod harness;
 mod html_report;
 mod kafka;

@@ -115,8 +115,8 @@ macro_rules! tables {
                 fb::$name::create(builder, &args)
             }
 
-            fn read(table: fb::$name<'_>) -> Result<Self, $crate::DecodeError> {
-                Ok(Self { $($field: $crate::codec::Field::unpack(table.$field())?,)* })
+            fn read(_table: fb::$name<'_>) -> Result<Self, $crate::DecodeError> {
+                Ok(Self { $($field: $crate::codec::Field::unpack(_table.$field())?,)* })
             }
         }
 

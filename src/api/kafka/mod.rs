@@ -8,6 +8,8 @@ mod cluster;
 mod configs;
 mod create;
 mod fetch;
+mod group_offsets;
+mod groups;
 mod offsets;
 mod partitions;
 mod produce;
@@ -19,13 +21,16 @@ mod trim;
 
 use std::future::ready;
 use std::io;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures_lite::future::{BoxedLocal, FutureExt};
-use millrace_wire::kafka::{APIS, ApiVersionsRequest, Call, Exchange, Field, ProduceRequest, Request};
+use millrace_wire::kafka::{
+    APIS, ApiVersionsRequest, Call, Exchange, Field, JoinGroupRequest, ProduceRequest, Request,
+};
 use millrace_wire::{ErrorCode, Revision};
 
 use self::produce::Unnamed;
@@ -48,7 +53,8 @@ const FIRST_METADATA_WAIT: Duration = Duration::from_secs(2);
 pub async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: [u8; SIZE_BYTES]) -> io::Result<()> {
     let known = runtime::timeout(FIRST_METADATA_WAIT, shard.metadata_where(|revision| revision > Revision(0))).await;
     known.map_err(|_| io::Error::other("this broker has not yet heard from a controller"))?;
-    let client = Rc::new(Client { sessions: Sessions::new(shard.sessions.clone()), shard: shard.clone(), listener });
+    let (sessions, address) = (Sessions::new(shard.sessions.clone()), stream.peer_addr().ip());
+    let client = Rc::new(Client { shard: shard.clone(), listener, address, sessions });
     let kafka =
         Kafka { source: Source::new(stream.clone()), prefix: first.into(), client, unnamed: Unnamed::default() };
     connection::serve(shard, stream, kafka).await;
@@ -59,6 +65,7 @@ pub async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: 
 struct Client {
     shard: Rc<Shard>,
     listener: Arc<str>,
+    address: IpAddr,
     sessions: Sessions,
 }
 
@@ -133,16 +140,17 @@ impl Protocol for Kafka {
         // Produce requests pile up, so each may list little more than it has batches for.
         let entries = if api == ProduceRequest::API { MAX_ENTRIES.min(64 + rest.len() / 32) } else { MAX_ENTRIES };
         let malformed = |cause| invalid(format!("its Kafka {name} request of version {version} is malformed: {cause}"));
+        let client_id = if api == JoinGroupRequest::API { Exchange::client_id(&rest) } else { String::new() };
         Ok(match exchange.decode_request(rest, entries).map_err(malformed)? {
             Request::Produce(request) => {
                 produce::start(&self.client, &mut self.unnamed, exchange, request, memory).await?
             }
-            request => answer(self.client.clone(), exchange, request).boxed_local(),
+            request => answer(self.client.clone(), exchange, client_id, request).boxed_local(),
         })
     }
 }
 
-async fn answer(client: Rc<Client>, exchange: Exchange, request: Request) -> Reply {
+async fn answer(client: Rc<Client>, exchange: Exchange, client_id: String, request: Request) -> Reply {
     let (shard, version) = (&client.shard, exchange.version);
     match request {
         Request::Produce(_) => unreachable!("`start` takes these"),
@@ -157,6 +165,17 @@ async fn answer(client: Rc<Client>, exchange: Exchange, request: Request) -> Rep
         Request::RemoveRaftVoter(request) => respond(exchange, &quorum::remove_voter(shard, request).await),
         Request::DescribeCluster(request) => respond(exchange, &cluster::describe(&client, &request)),
         Request::InitProducerId(request) => respond(exchange, &produce::init(shard, &request).await),
+        Request::FindCoordinator(request) => respond(exchange, &groups::find(&client, version, request).await),
+        Request::JoinGroup(request) => respond(exchange, &groups::join(&client, version, client_id, request).await),
+        Request::SyncGroup(request) => respond(exchange, &groups::sync(shard, request).await),
+        Request::Heartbeat(request) => respond(exchange, &groups::heartbeat(shard, request).await),
+        Request::LeaveGroup(request) => respond(exchange, &groups::leave(shard, version, request).await),
+        Request::DescribeGroups(request) => respond(exchange, &groups::describe(shard, request).await),
+        Request::ListGroups(request) => respond(exchange, &groups::list(shard, request).await),
+        Request::DeleteGroups(request) => respond(exchange, &groups::delete(shard, request).await),
+        Request::OffsetCommit(request) => respond(exchange, &group_offsets::commit(shard, request).await),
+        Request::OffsetFetch(request) => respond(exchange, &group_offsets::fetch(shard, version, request).await),
+        Request::OffsetDelete(request) => respond(exchange, &group_offsets::delete(shard, request).await),
         Request::CreateTopics(request) => respond(exchange, &create::topics(shard, request).await),
         Request::DeleteTopics(request) => respond(exchange, &topics::delete(shard, version, request).await),
         Request::CreatePartitions(request) => respond(exchange, &topics::add_partitions(shard, request).await),

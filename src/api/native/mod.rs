@@ -1,5 +1,6 @@
 //! Millrace's own client protocol, as `docs/protocol.md` describes it.
 
+mod groups;
 mod requests;
 
 use std::io;
@@ -37,7 +38,8 @@ pub async fn greet(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: 
 
 async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>) {
     let limits = Limits { body_bytes: MAX_BODY_BYTES, payload_bytes: shard.common.config.request_max_bytes };
-    let client = Rc::new(Client { shard: shard.clone(), listener, unsent: Budget::new(2 * MAX_FETCH_BYTES) });
+    let (address, unsent) = (stream.peer_addr().ip(), Budget::new(2 * MAX_FETCH_BYTES));
+    let client = Rc::new(Client { shard: shard.clone(), listener, address, unsent });
     connection::serve(shard, stream.clone(), Native { reader: FrameReader::new(stream, limits), client }).await;
 }
 

@@ -1,5 +1,6 @@
 //! From each native request to the broker's operation, and back to a response.
 
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use millrace_wire::admin::AdminRequest;
 use millrace_wire::client::*;
 use millrace_wire::{ErrorCode, Message, ProducerEpoch, Refusal, frame};
 
+use super::groups;
 use crate::api::connection::Reply;
 use crate::broker::link::{ControlReply, ControlRequest, QuorumRequest};
 use crate::broker::ops::deadline_in;
@@ -20,6 +22,7 @@ use crate::runtime::{Budget, Permit};
 pub struct Client {
     pub shard: Rc<Shard>,
     pub listener: Arc<str>,
+    pub address: IpAddr,
     /// Fetched batches that are not yet sent.
     pub unsent: Budget,
 }
@@ -34,11 +37,14 @@ pub async fn start(client: &Rc<Client>, frame: Frame, memory: Option<Permit>) ->
     let started = match request {
         Ok(Request::Produce(request)) => produce(shard, id, request, payload, memory).await,
         Ok(_) if !payload.is_empty() => Err(ErrorCode::INVALID_REQUEST.because("only a produce request has a payload")),
-        Ok(request) => {
-            let client = client.clone();
-            Ok(async move { answer(&client, id, request).await.unwrap_or_else(|refusal| plain(id, refusal)) }
-                .boxed_local())
-        }
+        Ok(request) => Ok(match groups::start(client, request).await {
+            Ok(answer) => async move { plain(id, answer.await.unwrap_or_else(Response::from)) }.boxed_local(),
+            Err(request) => {
+                let client = client.clone();
+                async move { answer(&client, id, request).await.unwrap_or_else(|refusal| plain(id, refusal)) }
+                    .boxed_local()
+            }
+        }),
         Err(error) => Err(ErrorCode::INVALID_REQUEST.because(error.to_string())),
     };
     started.unwrap_or_else(|refusal| async move { plain(id, refusal) }.boxed_local())
@@ -73,11 +79,10 @@ async fn produce(
 }
 
 async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Refusal> {
-    let Client { shard, listener, unsent } = client;
+    let Client { shard, listener, unsent, .. } = client;
     let ask = |request, timeout_ms| shard.ask_control(request, deadline_in(timeout_ms));
     let deleting = matches!(request, Request::DeleteTopic(_));
     let reply = match request {
-        Request::Produce(_) => unreachable!("`start` takes these"),
         Request::Fetch(request) => {
             let (fetched, permit) = shard.fetch(request.into(), unsent).await?;
             let response = FetchResponse { partitions: fetched.iter().map(|part| part.result).collect() };
@@ -111,7 +116,7 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
         Request::QuorumWatch(request @ QuorumWatchRequest { max_wait_ms, .. }) => {
             ask(ControlRequest::QuorumWatch(request), max_wait_ms)
         }
-        _ => return Err(ErrorCode::COORDINATOR_NOT_AVAILABLE.because("this broker coordinates no groups")),
+        _ => unreachable!("`start` takes produce requests and those about groups"),
     };
     let response: Response = match reply.await? {
         ControlReply::Topic(id, _) if deleting => DeleteTopicResponse { id }.into(),

@@ -25,17 +25,23 @@ impl Shard {
     /// `memory` is held until then even if that future is dropped, or clients that hang up could outrun the disk.
     pub async fn produce(
         self: &Rc<Self>,
-        batches: Batches,
+        mut batches: Batches,
         acks: Acks,
         deadline: Instant,
         memory: Option<Permit>,
     ) -> Result<impl Future<Output = Vec<ProduceResult>> + use<>, Refusal> {
         check_distinct(batches.iter().map(|(partition, _)| *partition))?;
+        let mut results = Vec::new();
+        batches.retain(|&(partition, _)| {
+            let Err(refusal) = self.check_is_open_to_clients(partition.topic) else { return true };
+            results.push(result(partition, Err(ProduceError { refusal, maybe_written: false })));
+            false
+        });
         let (groups, unknown) = self.route(batches, |(partition, _)| *partition);
         let refuse = |&(partition, _): &(PartitionId, _)| {
             result(partition, Err(ProduceError { refusal: self.unknown(partition), maybe_written: false }))
         };
-        let mut results: Vec<_> = unknown.iter().map(refuse).collect();
+        results.extend(unknown.iter().map(refuse));
         let header = |(partition, batch): (_, BytesMut)| Some((partition, BatchHeader::parse(&batch).ok()?));
         self.note_unrouted(unknown.into_iter().filter_map(header).collect()).await;
 

@@ -21,6 +21,7 @@ impl Shard {
         check_distinct(partitions.iter().copied())?;
         // All are begun before any is awaited, so that their writes overlap.
         let begin = |shard: Rc<Self>, DeleteRecordsPartition { partition, offset }| async move {
+            shard.check_is_open_to_clients(partition.topic).map_err(|refusal| refusal.code)?;
             shard.drive(|replicas| replicas.handle_delete_records(partition, offset, Instant::now()))
         };
         let begun = self.ask_owners(cuts, |cut| cut.partition, begin).await;

@@ -22,6 +22,7 @@ pub use self::router::{Job, Router};
 use self::streams::StreamTask;
 pub(super) use self::waiting::{Answers, Interest, Watchers};
 use super::control::driver::{ControlHandle, Progress};
+use super::groups::Groups;
 use super::link::{FromShard, ToShards};
 use super::metadata::Metadata;
 use super::peers::Connection;
@@ -65,6 +66,7 @@ pub struct Shard {
     pub(super) replicas: RefCell<Replicas<Log>>,
     pub(super) answers: Answers,
     pub(super) watchers: Watchers,
+    pub(super) groups: Groups,
     pub(super) store: Store,
     config: RefCell<Arc<Config>>,
     metadata: RefCell<Arc<Metadata>>,
@@ -93,6 +95,7 @@ impl Shard {
             counters: Cell::default(),
             answers: Answers::default(),
             watchers: Watchers::default(),
+            groups: Groups::default(),
             store,
             metadata: RefCell::default(),
             streams: RefCell::default(),
@@ -108,6 +111,7 @@ impl Shard {
             Task::spawn(self.clone().feed_followers(connections)),
             Task::spawn(self.clone().tick()),
             Task::spawn(self.clone().apply_retention()),
+            Task::spawn(self.clone().run_coordinators()),
             Task::spawn(self.clone().show_life(progress)),
         ];
         let serve = async {

@@ -3,6 +3,7 @@
 mod admin;
 mod bad_input;
 mod fetch;
+mod groups;
 mod operations;
 mod produce;
 mod quorum;

@@ -10,6 +10,9 @@ mod codec;
 mod admin;
 mod cluster;
 mod data;
+mod group;
+mod group_offsets;
+mod group_records;
 mod operations;
 mod quorum;
 #[cfg(test)]
@@ -24,6 +27,9 @@ pub use self::cluster::*;
 pub use self::codec::{Encoded, Field, Malformed, Reader, Records, Writer};
 pub use self::codec::{decode, decode_versioned, encode, encode_versioned};
 pub use self::data::*;
+pub use self::group::*;
+pub use self::group_offsets::*;
+pub use self::group_records::*;
 pub use self::operations::*;
 pub use self::quorum::*;
 
@@ -73,6 +79,15 @@ apis! {
     1 Fetch(FetchRequest) -> FetchResponse, 4..=17, flexible from 12;
     2 ListOffsets(ListOffsetsRequest) -> ListOffsetsResponse, 1..=7, flexible from 6;
     3 Metadata(MetadataRequest) -> MetadataResponse, 0..=12, flexible from 9;
+    8 OffsetCommit(OffsetCommitRequest) -> OffsetCommitResponse, 2..=8, flexible from 8;
+    9 OffsetFetch(OffsetFetchRequest) -> OffsetFetchResponse, 1..=8, flexible from 6;
+    10 FindCoordinator(FindCoordinatorRequest) -> FindCoordinatorResponse, 0..=4, flexible from 3;
+    11 JoinGroup(JoinGroupRequest) -> JoinGroupResponse, 0..=9, flexible from 6;
+    12 Heartbeat(HeartbeatRequest) -> HeartbeatResponse, 0..=4, flexible from 4;
+    13 LeaveGroup(LeaveGroupRequest) -> LeaveGroupResponse, 0..=5, flexible from 4;
+    14 SyncGroup(SyncGroupRequest) -> SyncGroupResponse, 0..=5, flexible from 4;
+    15 DescribeGroups(DescribeGroupsRequest) -> DescribeGroupsResponse, 0..=5, flexible from 5;
+    16 ListGroups(ListGroupsRequest) -> ListGroupsResponse, 0..=5, flexible from 3;
     18 ApiVersions(ApiVersionsRequest) -> ApiVersionsResponse, 0..=4, flexible from 3;
     19 CreateTopics(CreateTopicsRequest) -> CreateTopicsResponse, 0..=7, flexible from 5;
     20 DeleteTopics(DeleteTopicsRequest) -> DeleteTopicsResponse, 0..=6, flexible from 4;
@@ -83,10 +98,12 @@ apis! {
     33 AlterConfigs(AlterConfigsRequest) -> AlterConfigsResponse, 0..=2, flexible from 2;
     35 DescribeLogDirs(DescribeLogDirsRequest) -> DescribeLogDirsResponse, 0..=4, flexible from 2;
     37 CreatePartitions(CreatePartitionsRequest) -> CreatePartitionsResponse, 0..=3, flexible from 2;
+    42 DeleteGroups(DeleteGroupsRequest) -> DeleteGroupsResponse, 0..=2, flexible from 2;
     43 ElectLeaders(ElectLeadersRequest) -> ElectLeadersResponse, 0..=2, flexible from 2;
     44 IncrementalAlterConfigs(IncrementalAlterConfigsRequest) -> AlterConfigsResponse, 0..=1, flexible from 1;
     45 AlterPartitionReassignments(AlterPartitionReassignmentsRequest) -> AlterPartitionReassignmentsResponse, 0..=1, flexible from 0;
     46 ListPartitionReassignments(ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse, 0..=0, flexible from 0;
+    47 OffsetDelete(OffsetDeleteRequest) -> OffsetDeleteResponse, 0..=0, flexible from 1;
     55 DescribeQuorum(DescribeQuorumRequest) -> DescribeQuorumResponse, 0..=2, flexible from 0;
     60 DescribeCluster(DescribeClusterRequest) -> DescribeClusterResponse, 0..=1, flexible from 0;
     80 AddRaftVoter(AddRaftVoterRequest) -> RaftVoterResponse, 0..=0, flexible from 0;
@@ -121,6 +138,12 @@ impl Exchange {
         reader.flexible = self.is_flexible();
         reader.tags(|_, _| Ok(()))?;
         Request::read(self.api, &mut reader)
+    }
+
+    /// Of a request that `decode_request` would take, from the same bytes.
+    pub fn client_id(rest: &[u8]) -> String {
+        let length = rest.first_chunk().map_or(0, |&bytes| i16::from_be_bytes(bytes).max(0) as usize);
+        String::from_utf8_lossy(rest.get(2..2 + length).unwrap_or_default()).into_owned()
     }
 
     pub fn encode_response(self, response: &impl Field) -> Encoded {

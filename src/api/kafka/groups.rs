@@ -1,0 +1,171 @@
+//! FindCoordinator, and the requests about groups and their members.
+
+use std::rc::Rc;
+
+use millrace_wire::group::{self as native, Membership};
+use millrace_wire::kafka::*;
+use millrace_wire::{ErrorCode, Refusal};
+
+use super::Client;
+use crate::broker::shard::Shard;
+use crate::group::{self, Joiner};
+
+/// A bit for each of Kafka's ACL operations on a group: read, delete and describe.
+const GROUP_OPERATIONS: i32 = 0b1_0100_1000;
+/// The type of every group here.
+const CLASSIC: &str = "classic";
+
+fn code_of<T>(result: &Result<T, Refusal>) -> ErrorCode {
+    result.as_ref().map_or_else(|refusal| refusal.code, |_| ErrorCode::NONE)
+}
+
+/// Kafka never gives this code to a heartbeat or a sync, and Java's consumer takes it for fatal there.
+fn without_loading(code: ErrorCode) -> ErrorCode {
+    if code == ErrorCode::COORDINATOR_LOAD_IN_PROGRESS { ErrorCode::COORDINATOR_NOT_AVAILABLE } else { code }
+}
+
+pub async fn find(client: &Client, version: i16, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
+    let usable = match request.key_type {
+        GROUP_KEY => client.shard.create_offsets_topic().await,
+        _ => Err(ErrorCode::INVALID_REQUEST.because("only groups have coordinators: transactions are not supported")),
+    };
+    let find = |key: String| match usable.clone().and_then(|()| client.shard.find_coordinator(&key, &client.listener)) {
+        Ok(native::FindCoordinatorResponse { broker: id, endpoint, .. }) => {
+            FoundCoordinator { key, id, host: endpoint.host, port: endpoint.port.into(), ..Default::default() }
+        }
+        Err(Refusal { code, message }) => FoundCoordinator { key, code, message: Some(message), ..Default::default() },
+    };
+    if version >= 4 {
+        let coordinators = request.keys.into_iter().map(find).collect();
+        return FindCoordinatorResponse { coordinators, ..Default::default() };
+    }
+    let FoundCoordinator { id, host, port, code, message, .. } = find(request.key);
+    FindCoordinatorResponse { id, host, port, code, message, ..Default::default() }
+}
+
+pub async fn join(client: &Client, version: i16, client_id: String, request: JoinGroupRequest) -> JoinGroupResponse {
+    let JoinGroupRequest { group, member_id, instance_id, protocol_type, protocols, .. } = request;
+    let protocol = |JoinProtocol { name, subscription }| native::GroupProtocol { name, subscription };
+    let request = native::JoinGroupRequest {
+        member: Membership { group, member_id: member_id.clone(), instance_id, generation: native::NO_GENERATION },
+        client_id,
+        session_timeout_ms: request.session_timeout_ms,
+        rebalance_timeout_ms: request.rebalance_timeout_ms,
+        protocol_type,
+        protocols: protocols.into_iter().map(protocol).collect(),
+    };
+    let joiner = Joiner { address: client.address, takes_member_id: version >= 4, can_skip_assignment: version >= 9 };
+    let refused = |code, member_id| JoinGroupResponse {
+        code,
+        member_id,
+        protocol: (version < 7).then(String::new),
+        ..Default::default()
+    };
+    let member = |native::JoinedMember { member_id, instance_id, subscription }| JoinMember {
+        member_id,
+        instance_id,
+        subscription,
+    };
+    match client.shard.ask_coordinator::<native::JoinGroupResponse>(group::Request::Join(request, joiner)).await {
+        Err(refusal) => refused(refusal.code, member_id),
+        Ok(joined) if joined.member_id_required => refused(ErrorCode::MEMBER_ID_REQUIRED, joined.member_id),
+        Ok(joined) => JoinGroupResponse {
+            generation: joined.generation,
+            protocol_type: Some(joined.protocol_type),
+            protocol: Some(joined.protocol),
+            leader: joined.leader,
+            skip_assignment: joined.skip_assignment,
+            member_id: joined.member_id,
+            members: joined.members.into_iter().map(member).collect(),
+            ..Default::default()
+        },
+    }
+}
+
+pub async fn sync(shard: &Rc<Shard>, request: SyncGroupRequest) -> SyncGroupResponse {
+    let SyncGroupRequest { group, generation, member_id, instance_id, protocol_type, protocol, assignments } = request;
+    let member = Membership { group, member_id, instance_id, generation };
+    let assignment = |SyncAssignment { member_id, assignment }| native::MemberAssignment { member_id, assignment };
+    let assignments = assignments.into_iter().map(assignment).collect();
+    let request = native::SyncGroupRequest { member, protocol_type, protocol, assignments };
+    match shard.ask_coordinator(group::Request::Sync(request)).await {
+        Ok(native::SyncGroupResponse { protocol_type, protocol, assignment }) => {
+            let (protocol_type, protocol) = (Some(protocol_type), Some(protocol));
+            SyncGroupResponse { protocol_type, protocol, assignment, ..Default::default() }
+        }
+        Err(Refusal { code, .. }) => SyncGroupResponse { code: without_loading(code), ..Default::default() },
+    }
+}
+
+pub async fn heartbeat(shard: &Rc<Shard>, request: HeartbeatRequest) -> HeartbeatResponse {
+    let HeartbeatRequest { group, generation, member_id, instance_id } = request;
+    let request = native::HeartbeatRequest { member: Membership { group, member_id, instance_id, generation } };
+    let code = without_loading(code_of(&shard.coordinate(group::Request::Heartbeat(request)).await.await));
+    HeartbeatResponse { throttle_time_ms: 0, code }
+}
+
+pub async fn leave(shard: &Rc<Shard>, version: i16, request: LeaveGroupRequest) -> LeaveGroupResponse {
+    let LeaveGroupRequest { group, member_id, mut members } = request;
+    members.extend((version < 3).then(|| Leaver { member_id, ..Default::default() }));
+    let leaving =
+        |it: &Leaver| native::LeavingMember { member_id: it.member_id.clone(), instance_id: it.instance_id.clone() };
+    let request = native::LeaveGroupRequest { group, members: members.iter().map(leaving).collect() };
+    match shard.ask_coordinator(group::Request::Leave(request)).await {
+        Ok(native::LeaveGroupResponse { codes }) if version < 3 => {
+            LeaveGroupResponse { code: codes[0], ..Default::default() }
+        }
+        Ok(native::LeaveGroupResponse { codes }) => {
+            let left = |(Leaver { member_id, instance_id, .. }, code)| LeftMember { member_id, instance_id, code };
+            LeaveGroupResponse { members: members.into_iter().zip(codes).map(left).collect(), ..Default::default() }
+        }
+        Err(Refusal { code, .. }) => LeaveGroupResponse { code, ..Default::default() },
+    }
+}
+
+pub async fn describe(shard: &Rc<Shard>, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
+    let member = |member: native::MemberDescription| DescribedMember {
+        member_id: member.member_id,
+        instance_id: member.instance_id,
+        client_id: member.client_id,
+        client_host: member.client_host,
+        subscription: member.subscription,
+        assignment: member.assignment,
+    };
+    let group =
+        |native::GroupDescription { group, code, state, protocol_type, protocol, members, .. }| DescribedGroup {
+            code,
+            group,
+            state,
+            protocol_type,
+            protocol,
+            members: members.into_iter().map(member).collect(),
+            authorized_operations: if request.include_authorized_operations { GROUP_OPERATIONS } else { NOT_ASKED },
+        };
+    let groups = shard.describe_groups(&request.groups).await.into_iter().map(group).collect();
+    DescribeGroupsResponse { throttle_time_ms: 0, groups }
+}
+
+pub async fn list(shard: &Rc<Shard>, request: ListGroupsRequest) -> ListGroupsResponse {
+    let lower = |names: &[String]| names.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
+    let (states, types): (std::collections::BTreeSet<_>, _) = (lower(&request.states), lower(&request.types));
+    let is_wanted = |listing: &native::GroupListing| {
+        (states.is_empty() || states.contains(&listing.state.to_ascii_lowercase()))
+            && (types.is_empty() || types.contains(CLASSIC))
+    };
+    let listed = |native::GroupListing { group, state, protocol_type }| ListedGroup {
+        group,
+        protocol_type,
+        state,
+        group_type: CLASSIC.to_owned(),
+    };
+    let found = shard.list_groups().await;
+    let code = code_of(&found);
+    let groups = found.into_iter().flatten().filter(is_wanted).map(listed).collect();
+    ListGroupsResponse { throttle_time_ms: 0, code, groups }
+}
+
+pub async fn delete(shard: &Rc<Shard>, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
+    let codes = shard.delete_groups(&request.groups).await;
+    let groups = request.groups.into_iter().zip(codes).map(|(group, code)| DeletedGroup { group, code }).collect();
+    DeleteGroupsResponse { throttle_time_ms: 0, groups }
+}

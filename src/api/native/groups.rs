@@ -1,0 +1,52 @@
+//! The native requests about groups.
+
+use std::rc::Rc;
+
+use futures_lite::future::{BoxedLocal, FutureExt};
+use millrace_wire::client::{Request, Response};
+use millrace_wire::group::*;
+
+use super::requests::Client;
+use crate::group::{self, Answer, Joiner};
+
+/// Gives back any other request. A connection's requests reach a coordinator in the order in which they were sent.
+pub async fn start(client: &Rc<Client>, request: Request) -> Result<BoxedLocal<Answer>, Request> {
+    let (client, shard) = (client.clone(), client.shard.clone());
+    let request = match request {
+        Request::JoinGroup(request) => {
+            let joiner = Joiner { address: client.address, takes_member_id: true, can_skip_assignment: true };
+            group::Request::Join(request, joiner)
+        }
+        Request::SyncGroup(request) => group::Request::Sync(request),
+        Request::Heartbeat(request) => group::Request::Heartbeat(request),
+        Request::LeaveGroup(request) => group::Request::Leave(request),
+        Request::OffsetCommit(request) => group::Request::Commit(request),
+        Request::OffsetFetch(request) => group::Request::Fetch(request),
+        Request::OffsetDelete(request) => group::Request::DeleteOffsets(request),
+        Request::FindCoordinator(FindCoordinatorRequest { group }) => {
+            return Ok(later(async move {
+                shard.create_offsets_topic().await?;
+                shard.find_coordinator(&group, &client.listener)
+            }));
+        }
+        Request::DescribeGroups(DescribeGroupsRequest { groups }) => {
+            return Ok(later(
+                async move { Ok(DescribeGroupsResponse { groups: shard.describe_groups(&groups).await }) },
+            ));
+        }
+        Request::DeleteGroups(DeleteGroupsRequest { groups }) => {
+            return Ok(later(async move { Ok(DeleteGroupsResponse { codes: shard.delete_groups(&groups).await }) }));
+        }
+        Request::ListGroups(_) => {
+            return Ok(later(async move { Ok(ListGroupsResponse { groups: shard.list_groups().await? }) }));
+        }
+        other => return Err(other),
+    };
+    Ok(shard.coordinate(request).await.boxed_local())
+}
+
+fn later<T: Into<Response>>(
+    work: impl Future<Output = Result<T, millrace_wire::Refusal>> + 'static,
+) -> BoxedLocal<Answer> {
+    async { work.await.map(Into::into) }.boxed_local()
+}

@@ -1,0 +1,179 @@
+//! Groups and committed offsets: the operations that both protocols call, and the coordinators behind them.
+//!
+//! A group's coordinator runs on the shard that leads its partition of `__consumer_offsets`.
+
+mod tenure;
+mod topic;
+
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
+
+use millrace_wire::client::Response;
+use millrace_wire::group::*;
+use millrace_wire::{ErrorCode, LeaderEpoch, PartitionId, PartitionState, Refusal};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::tenure::Tenure;
+use super::shard::{Interest, Shard};
+use crate::group::{self, Answer, Request};
+use crate::runtime::{self, Task};
+
+/// For all the groups and offsets of one shard.
+const MAX_MEMORY_BYTES: usize = 256 << 20;
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Groups {
+    /// The coordinators that have loaded, by partition. Each belongs to its task.
+    tenures: RefCell<FxHashMap<i32, Weak<Tenure>>>,
+    warned_at: Cell<Option<Instant>>,
+}
+
+impl Groups {
+    /// Kafka's protocol carries no reasons for these errors, so the log must.
+    fn warn(&self, message: impl FnOnce() -> String) {
+        if self.warned_at.get().is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
+            self.warned_at.set(Some(Instant::now()));
+            tracing::warn!("{}", message());
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        let bytes: usize = self.tenures.borrow().values().filter_map(Weak::upgrade).map(|it| it.memory_bytes()).sum();
+        if bytes > MAX_MEMORY_BYTES {
+            self.warn(|| format!("a shard's groups take {bytes} bytes: refusing new members and offsets"));
+        }
+        bytes > MAX_MEMORY_BYTES
+    }
+}
+
+fn not_coordinator() -> Refusal {
+    ErrorCode::NOT_COORDINATOR.because("this broker is not the group's coordinator, or cannot be sure that it is")
+}
+
+impl Shard {
+    /// Returns once the request has its place behind earlier ones. The inner future gives its answer.
+    pub async fn coordinate(self: &Rc<Self>, request: Request) -> impl Future<Output = Answer> + use<> {
+        let home = self.home_of(request.group()).map(|(partition, state)| (partition, self.owner(state.placement)));
+        let submitted = match home {
+            Some((partition, owner)) => {
+                let start = move |shard: Rc<Shard>| {
+                    let answer = shard.tenure(partition).map(|tenure| tenure.ask(&shard, request));
+                    async move { answer?.recv().await.map_err(|_| not_coordinator())? }
+                };
+                Some(self.submit(owner, start).await)
+            }
+            None => None,
+        };
+        async move { submitted.ok_or_else(not_coordinator)?.result().await }
+    }
+
+    /// `T` is the request's own response.
+    pub async fn ask_coordinator<T: TryFrom<Response>>(self: &Rc<Self>, request: Request) -> Result<T, Refusal> {
+        let response = self.coordinate(request).await.await?;
+        Ok(response.try_into().unwrap_or_else(|_| unreachable!("a request gets the response of its name")))
+    }
+
+    /// In the order given, but once for a group that is named twice, or a small request could have a huge answer.
+    pub async fn describe_groups(self: &Rc<Self>, groups: &[String]) -> Vec<GroupDescription> {
+        let (mut seen, mut descriptions) = (FxHashSet::default(), Vec::new());
+        for group in groups.iter().filter(|&group| seen.insert(group)) {
+            match self.ask_coordinator(Request::Describe(group.clone())).await {
+                Ok(DescribeGroupsResponse { groups }) => descriptions.extend(groups),
+                Err(Refusal { code, .. }) => {
+                    descriptions.push(GroupDescription { group: group.clone(), code, ..Default::default() });
+                }
+            }
+            runtime::yield_if_needed().await;
+        }
+        descriptions
+    }
+
+    /// The outcomes, in the order given.
+    pub async fn delete_groups(self: &Rc<Self>, groups: &[String]) -> Vec<ErrorCode> {
+        let mut outcomes = Vec::with_capacity(groups.len());
+        for group in groups {
+            match self.ask_coordinator(Request::Delete(group.clone())).await {
+                Ok(DeleteGroupsResponse { codes }) => outcomes.extend(codes),
+                Err(Refusal { code, .. }) => outcomes.push(code),
+            }
+            runtime::yield_if_needed().await;
+        }
+        outcomes
+    }
+
+    /// The groups that this broker coordinates. It fails rather than leave any out.
+    pub async fn list_groups(self: &Rc<Self>) -> Result<Vec<GroupListing>, Refusal> {
+        let mut groups = Vec::new();
+        for index in 0..self.common.router.shards() {
+            let list = |shard: Rc<Shard>| async move { shard.list_groups_here() };
+            groups.extend(self.submit(index, list).await.result().await?);
+        }
+        groups.sort_by(|one, other| one.group.cmp(&other.group));
+        Ok(groups)
+    }
+
+    fn list_groups_here(&self) -> Result<Vec<GroupListing>, Refusal> {
+        if !self.replicas.borrow().has_lease(Instant::now()) {
+            let cause = "this broker is not in touch with the quorum, and cannot tell which groups are its own";
+            return Err(ErrorCode::COORDINATOR_NOT_AVAILABLE.because(cause));
+        }
+        let mut groups = Vec::new();
+        for (partition, _) in self.coordinated_partitions() {
+            let loading = |Refusal { message, .. }| ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.because(message);
+            groups.extend(self.tenure(partition).map_err(loading)?.list());
+        }
+        Ok(groups)
+    }
+
+    /// Keeps a coordinator for each partition that the metadata gives to this shard.
+    pub(super) async fn run_coordinators(self: Rc<Self>) {
+        let watch = self.watchers.watch(vec![Interest::Metadata]);
+        let mut tasks = FxHashMap::default();
+        loop {
+            let led = self.coordinated_partitions();
+            tasks.retain(|term, _| led.contains(term));
+            for (partition, epoch) in led {
+                let start = || Task::spawn(tenure::run(self.clone(), partition, epoch));
+                tasks.entry((partition, epoch)).or_insert_with(start);
+                // This has it drop the offsets of deleted topics.
+                _ = self.tenure(partition);
+            }
+            watch.changed().await;
+        }
+    }
+
+    fn coordinated_partitions(&self) -> Vec<(PartitionId, LeaderEpoch)> {
+        let metadata = self.metadata();
+        let Some(topic) = metadata.topic_named(OFFSETS_TOPIC) else { return Vec::new() };
+        let is_ours = |state: &&PartitionState| self.is_leader_in(state) && self.owner(state.placement) == self.index;
+        let term = |state: &PartitionState| (PartitionId { topic: topic.id, index: state.index }, state.leader_epoch);
+        topic.partitions.iter().filter(is_ours).map(term).collect()
+    }
+
+    fn is_leader_in(&self, state: &PartitionState) -> bool {
+        state.leader == self.common.config.broker_id
+    }
+
+    fn home_of(&self, group: &str) -> Option<(PartitionId, PartitionState)> {
+        let metadata = self.metadata();
+        let topic = metadata.topic_named(OFFSETS_TOPIC)?;
+        let state = &topic.partitions[group::partition_for(group, topic.partitions.len())];
+        Some((PartitionId { topic: topic.id, index: state.index }, state.clone()))
+    }
+
+    /// The partition's coordinator, if it may answer now.
+    fn tenure(&self, partition: PartitionId) -> Result<Rc<Tenure>, Refusal> {
+        let loaded = self.groups.tenures.borrow().get(&partition.index).and_then(Weak::upgrade);
+        if let Some(tenure) = loaded.filter(|tenure| tenure.confirm(self)) {
+            return Ok(tenure);
+        }
+        let leads = self.metadata().partition(partition).is_some_and(|state| self.is_leader_in(state));
+        if leads && self.replicas.borrow().has_lease(Instant::now()) {
+            let cause = format!("the coordinator is loading {OFFSETS_TOPIC}-{}", partition.index);
+            return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.because(cause));
+        }
+        Err(not_coordinator())
+    }
+}
