@@ -33,7 +33,7 @@ impl Shard {
         }
         // Not before the cluster's defaults are known, for the same reason as retention.
         if new.revision > Revision(0) {
-            self.store.configure_cleaner(log::CleanerSettings::new(&config, self.common.router.shards()));
+            self.store.configure_cleaner(log::CleanerSettings::new(&self.config(), self.common.router.shards()));
         }
         self.watchers.wake(Interest::Metadata);
     }
