@@ -181,7 +181,7 @@ ROWS = [
         "retention",
         "A long run with retention deleting",
         [Entry("millrace", solo.retention, None)],
-        note="One broker, the native client and fsync. Each of 8 partitions keeps 64 MiB, in segments of 16 MiB. "
+        note="One broker, the native client and fsync. Each of 8 partitions keeps 64 MiB, or less in a short run. "
         "A step is 100 ms. The live consumer's reading is audited.",
         is_default=False,
         is_timeline=True,

@@ -106,14 +106,18 @@ def retention(rig: Rig) -> list[Figures]:
             use = machine.cpu_seconds(pids(cluster)), machine.resident_mb(pids(cluster)[0])
             samples.append((time.monotonic(), *use, machine.disk_mb(cluster.data(0))))
 
-    # The run goes on a little longer, so that the last sample is taken under load.
-    load = f"--rate {rig.options.retention_rate} --partitions 8 --no-read-back -c segment.bytes={16 << 20}"
-    load += f" -c retention.bytes={64 << 20} --duration {millis(period * PERIODS + 1)}"
+    # A short run keeps less, so that it deletes too.
+    kept = min(64 << 20, max(2 << 20, int(rig.options.retention_rate * 1024 * period / 8)))
+    load = f"--rate {rig.options.retention_rate} --partitions 8 --no-read-back -c retention.bytes={kept}"
+    # It goes on a little longer, so that the last sample is taken under load.
+    load += f" -c segment.bytes={max(1 << 20, kept // 4)} --duration {millis(period * PERIODS + 1)}"
     with rig.millrace(1, {"log.retention.check.interval.ms": 1000}) as cluster:
         began = time.monotonic()
         report = rig.generate(cluster, NATIVE, load.split(), sample)
     if len(samples) <= PERIODS:
         raise Failure("the run was too short to be sampled: raise --retention-minutes")
+    if not report["brokers"]["counters"].get("retention_deleted_bytes"):
+        raise Failure("retention deleted nothing: the run is too short or too slow, or retention is broken")
     found, written = [], 0.0
     for at in range(PERIODS):
         points = [point for point in report["timeline"] if at * period < point["at_s"] <= (at + 1) * period]
