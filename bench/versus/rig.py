@@ -145,10 +145,11 @@ class Rig(ExitStack):
         command += [f"--broker-pid={pid}" for pid in pids(cluster)]
         if "--no-read-back" not in load:
             command.append(f"--max-disk={shutil.disk_usage(self.options.dir).free // 2}")
+        command += load
         if side.driver == "kafka":
             command += [f"--client-config={name}={value}" for name, value in self.options.client_settings]
         with log.open("w") as output:
-            generator = subprocess.Popen([*command, *load], stdout=output, stderr=output, env=os.environ | ALLOCATOR)
+            generator = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | ALLOCATOR)
             try:
                 while meanwhile and generator.poll() is None:
                     meanwhile()

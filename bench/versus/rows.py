@@ -68,6 +68,8 @@ ONE_BROKER = steady(1, "--rate max --partitions 8")
 LATENCY = [*against(P99, "≤", 1 / 3, ["written"]), *against(P99, "≤", 1 / 10, ["fsync"])]
 LATENCY.append(synced_against_unsynced(P99, "≤"))
 SMALL_RECORDS = [*against(RECORDS, "≥", 1), *against(CPU, "<", 1)]
+# Full queues would take a slow broker longer to empty than a run lasts, and their records would time out.
+SHORT_QUEUES = "-K queue.buffering.max.kbytes=128 --delivery-timeout 2m"
 CROWDED = "Three JVMs on a few cores go on getting faster for minutes, so Kafka's figures say much about the machine."
 limit = partial(entry, side=NATIVE)
 
@@ -121,8 +123,9 @@ ROWS = [
     Row(
         "many-partitions",
         "1,000 partitions, 50 producers, small batches",
-        both(steady(1, "--rate max --partitions 1000 --producers 50 --batch-size 16KiB")),
+        both(steady(1, f"--rate max --partitions 1000 --producers 50 --batch-size 16KiB {SHORT_QUEUES}")),
         [*against(MB, "≥", 2), synced_against_unsynced(MB, "≥")],
+        "Each producer writes to every partition in turn, so most batches hold one record.",
     ),
     Row(
         "three-brokers",

@@ -104,7 +104,8 @@ def failover(rig: Rig, side: Side) -> Figures:
         for broker, process in cluster.processes.items():
             (cluster.home(broker) / "pid").write_text(str(process.pid))
         kill = f'kill -KILL "$(cat {shlex.quote(str(cluster.directory))}/broker-"$MILLRACE_VICTIM_ID"/pid)"'
-        load = "--rate 2000 --partitions 12 --warmup 1s --duration 4s --fault kill-leader@500ms+500ms"
+        # A JVM takes a while to die, and the generator must see that it has within the fault's length.
+        load = "--rate 2000 --partitions 12 --warmup 1s --duration 4s --fault kill-leader@500ms+2s"
         report = rig.generate(cluster, side, [*load.split(), "--fault-cmd", kill], revive)
     lost = report["records"]["failed"] + report["records"]["unsent"]
     return {UNAVAILABLE: report["faults"][0]["unavailable_ms"], "failed or unsent": lost}
