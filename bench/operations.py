@@ -19,7 +19,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from figures import ROOT, Json, loadgen, row, spread, table
+from figures import ROOT, Json, loadgen, row, table
+from versus.results import spread
 
 BROKERS = 3
 PATIENCE_S = 40
@@ -135,7 +136,7 @@ def creation(args: argparse.Namespace) -> None:
         with started(args) as cluster:
             return create(args, cluster)
 
-    row([f"{args.partitions:,} partitions: creation, s", spread([once() for _ in range(args.runs)], 2), "10"])
+    row([f"{args.partitions:,} partitions: creation, s", spread([once() for _ in range(args.runs)]), "10"])
 
 
 def kill(args: argparse.Namespace, controller: bool) -> None:
