@@ -69,5 +69,5 @@ def svg(panels: Sequence[Panel], caption: str, style: str = "") -> str:
 
 def headlines(results: Results) -> str:
     panels = [found for headline in HEADLINES for found in panel(results, *headline)]
-    caption = "Medians, with the range as a line. The same client for both, and neither syncs. Less is better, except for MB/s."
+    caption = "Medians, with the range as a line. One client for both, no syncs. Less is better, except for MB/s."
     return svg(panels, caption, (STYLES / "chart.css").read_text())
