@@ -146,8 +146,9 @@ impl Queue {
             },
             query_log_ends,
         };
-        let resend_at = now + FIRST_RESEND;
-        self.in_flight = Some(InFlight { commands: commands.clone(), resend_at, pause: FIRST_RESEND });
+        // A large message takes a while to read, and copies of it would only slow its broker further.
+        let pause = (FIRST_RESEND * (1 + partitions.len() as u32 / 1000)).min(LAST_RESEND);
+        self.in_flight = Some(InFlight { commands: commands.clone(), resend_at: now + pause, pause });
         Some(commands)
     }
 

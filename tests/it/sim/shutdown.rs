@@ -85,16 +85,19 @@ fn a_broker_that_the_minimum_needs_stays_until_a_replica_has_caught_up_but_not_f
 }
 
 #[test]
-fn a_change_that_is_in_flight_is_answered_before_the_broker_stops() {
-    let (mut world, _) = cluster(&[]);
+fn a_broker_stays_for_a_change_that_is_in_flight_and_is_not_proposed_for_the_isr_meanwhile() {
+    let (mut world, id) = cluster(&[]);
     world.set_controller_apart();
-    world.network.filter =
-        Some(Box::new(|_, _, message| matches!(message, Message::ToController(ToController::Administer(_)))));
-    let token = world.submit(6, ControlRequest::Admin(grow("t", 2)), PATIENCE);
-    world.shut_down(6);
+    world.network.filter = Some(Box::new(|_, _, message| {
+        matches!(message, Message::ToController(ToController::Administer(_) | ToController::AlterIsr(_)))
+    }));
+    let token = world.submit(5, ControlRequest::Admin(grow("t", 2)), PATIENCE);
+    world.shut_down(5);
+    world.await_state(id, 3, &[3, 4], &[]);
     world.run_for(ms(500));
+    assert!(world.network.held.iter().all(|(from, ..)| *from == 5), "{:?}", world.network.held);
     world.release();
-    world.await_exit(6);
+    world.await_exit(5);
     assert!(world.replies[&token].is_ok());
 }
 
