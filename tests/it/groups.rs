@@ -40,7 +40,7 @@ fn ask<T: TryFrom<Response, Error = Response>>(cluster: &Cluster, request: impl 
     })
 }
 
-fn outsider() -> Membership {
+pub fn outsider() -> Membership {
     Membership { group: GROUP.into(), generation: NO_GENERATION, ..Default::default() }
 }
 
@@ -81,7 +81,7 @@ fn commit(member: &Membership, index: usize, offset: i64) -> OffsetCommitRequest
 }
 
 #[track_caller]
-fn store(cluster: &Cluster, member: &Membership, index: usize, offset: i64) {
+pub fn store(cluster: &Cluster, member: &Membership, index: usize, offset: i64) {
     let attempt = || Ok(ask::<OffsetCommitResponse>(cluster, commit(member, index, offset))?.topics[0].partitions[0]);
     assert_eq!(wait_for("a commit", attempt, |it| !it.code.is_retriable()).code, ErrorCode::NONE);
 }
@@ -93,7 +93,7 @@ fn fetch() -> OffsetFetchRequest {
 
 /// The first answer that any coordinator gives.
 #[track_caller]
-fn offsets(cluster: &Cluster) -> Vec<i64> {
+pub fn offsets(cluster: &Cluster) -> Vec<i64> {
     let response: OffsetFetchResponse = ask(cluster, fetch()).unwrap();
     response.topics[0].partitions.iter().map(|partition| partition.offset.0).collect()
 }

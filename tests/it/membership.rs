@@ -3,21 +3,19 @@
 mod recovery;
 
 use std::fs;
-use std::process::{Command, Stdio};
 use std::thread;
 
 use millrace_wire::client::{QuorumRole, QuorumStatusResponse};
 use millrace_wire::{BrokerId, ErrorCode, Refusal};
 
+use crate::groups::{offsets, outsider, store};
 use crate::harness::*;
 
 const FIRST: BrokerId = BrokerId(0);
 
-/// Standard output if the command succeeds, and standard error if not. Arguments are split at spaces.
+/// Standard output if the command succeeds, whatever it logs, and standard error if not.
 fn run(brokers: &str, arguments: &str) -> Result<String, String> {
-    let mut command = Command::new(BINARY);
-    command.args(arguments.split(' ')).env("MILLRACE_BROKERS", brokers).env_remove("MILLRACE_LOG");
-    let output = command.stdin(Stdio::null()).output().unwrap();
+    let output = Shell(brokers.to_owned()).command(arguments).output().unwrap();
     let [output_text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     match output.status.code() {
         Some(0) => Ok(output_text),
@@ -182,12 +180,15 @@ fn one_broker_grows_to_three_under_load_that_outlive_it() {
     cluster.wait_until_ready();
     let mut topic = cluster.create("events", 4, 1, &[]);
     topic.append(&cluster, 100, 1000);
+    store(&cluster, &outsider(), 0, 10);
     let traffic = Traffic::start(&cluster, &topic);
 
     cluster.start_all();
     operate(&cluster, "quorum add-voter 1");
     operate(&cluster, "quorum add-voter 2");
+    store(&cluster, &outsider(), 1, 20);
     operate(&cluster, "cluster rebalance -r 3");
+    store(&cluster, &outsider(), 2, 30);
     wait_for_voters(&cluster, &cluster.ids());
     traffic.wait_for_progress();
 
@@ -195,6 +196,8 @@ fn one_broker_grows_to_three_under_load_that_outlive_it() {
     traffic.wait_for_progress();
     traffic.finish(&mut topic);
     topic.verify(&cluster);
+    store(&cluster, &outsider(), 3, 40);
+    assert_eq!(offsets(&cluster), [10, 20, 30, 40]);
 
     // The only address in their settings is dead.
     cluster.kill_all();

@@ -33,6 +33,7 @@ fn one_of_three_brokers_is_enough_to_read_every_record_and_to_grow_again() {
     topic.wait_until_in_sync(&cluster);
     // These are only in the journal, and above the last high watermark that a follower has stored.
     topic.append(&cluster, 5, 100);
+    (0..4).for_each(|index| store(&cluster, &outsider(), index, 7));
     cluster.kill_all();
     let lost = cluster.all_but(SURVIVOR);
     destroy(&mut cluster, &lost);
@@ -41,6 +42,7 @@ fn one_of_three_brokers_is_enough_to_read_every_record_and_to_grow_again() {
     assert!(["awaited", "doubtful", "gone", "adopted"].iter().all(|list| report[list] == json!([])), "{report}");
     start_alone(&mut cluster, SURVIVOR);
     topic.verify(&cluster);
+    assert_eq!(offsets(&cluster), [7; 4]);
     topic.append(&cluster, 5, 100);
 
     cluster.start_all();
