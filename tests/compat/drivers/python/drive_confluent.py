@@ -62,7 +62,8 @@ def consume(job: Job) -> None:
 
 def join(job: Job) -> None:
     settings = {"bootstrap.servers": job["brokers"], "group.id": job["group"], "auto.offset.reset": "earliest"}
-    settings |= {"auto.commit.interval.ms": 200, "heartbeat.interval.ms": 300}
+    # It does not wait for one commit before it sends the next, and its heartbeats queue behind them.
+    settings |= {"auto.commit.interval.ms": 1000, "heartbeat.interval.ms": 300}
     with closing(Consumer(settings)) as consumer:
         consumer.subscribe([job["topic"]])
         poll(job, consumer)

@@ -27,7 +27,8 @@ def produce(job: Job) -> None:
 
 def poll(job: Job, consumer: Any) -> None:
     while not job.stopped.is_set():
-        for records in consumer.poll(100).values():
+        # A rebalance that ends between two polls can leave it without heartbeats for good, so polls are long.
+        for records in consumer.poll(3000).values():
             for record in records:
                 position = {"partition": record.partition, "offset": record.offset, "timestamp": record.timestamp}
                 job.report_record(record.key, record.value, record.headers, **position)
@@ -48,6 +49,8 @@ def join(job: Job) -> None:
     settings = {"bootstrap_servers": job["brokers"].split(","), "group_id": job["group"]}
     settings |= {"auto_offset_reset": "earliest", "auto_commit_interval_ms": 200, "heartbeat_interval_ms": 300}
     with closing(KafkaConsumer(job["topic"], **settings)) as consumer:
+        # Or it assigns nothing at first, and joins again.
+        consumer.partitions_for_topic(job["topic"])
         poll(job, consumer)
 
 

@@ -47,7 +47,7 @@ def consume(job: Job) -> None:
 
 
 def join(job: Job) -> None:
-    command = kcat(job, "auto.offset.reset=earliest", "auto.commit.interval.ms=200", "heartbeat.interval.ms=300")
+    command = kcat(job, "auto.offset.reset=earliest", "auto.commit.interval.ms=1000", "heartbeat.interval.ms=300")
     read(job, command, "-G", job["group"], job["topic"])
 
 
