@@ -16,8 +16,6 @@ use super::records::{BadRecord, Record};
 use super::{Answer, Now, Request, Token, Topics, Turn};
 use crate::config::GroupSettings;
 
-/// The longest string that a record can hold.
-const MAX_GROUP_ID_BYTES: usize = i16::MAX as usize;
 /// The fixed part of a group in memory.
 const GROUP_BYTES: usize = 2048;
 
@@ -205,14 +203,7 @@ impl Coordinator {
     }
 
     fn admit(&mut self, request: &Request, topics: Topics) -> Result<(), Refusal> {
-        // Kafka's older clients keep offsets under the empty id.
-        let least = match request {
-            Request::Commit(_) | Request::Fetch(_) | Request::Describe(_) | Request::Delete(_) => 0,
-            _ => 1,
-        };
-        if !(least..=MAX_GROUP_ID_BYTES).contains(&request.group().len()) {
-            return Err(ErrorCode::INVALID_GROUP_ID.because(format!("a group id has 1 to {MAX_GROUP_ID_BYTES} bytes")));
-        }
+        request.check_group_id()?;
         if let Request::Commit(commit) = request {
             for TopicOffsets { topic, .. } in &commit.topics {
                 topics(topic).into_iter().for_each(|(id, _)| self.note_topic(id, topic));

@@ -23,7 +23,7 @@ use std::time::Instant;
 
 use millrace_wire::client::Response;
 use millrace_wire::group::*;
-use millrace_wire::{Refusal, TopicId};
+use millrace_wire::{ErrorCode, Refusal, TopicId};
 
 pub use self::coordinator::Coordinator;
 use self::outbox::Outbox;
@@ -69,6 +69,20 @@ pub struct Joiner {
 }
 
 impl Request {
+    pub fn check_group_id(&self) -> Result<(), Refusal> {
+        /// The longest string that a record can hold.
+        const MOST: usize = i16::MAX as usize;
+        // Kafka's older clients keep offsets under the empty id.
+        let least = match self {
+            Self::Commit(_) | Self::Fetch(_) | Self::Describe(_) | Self::Delete(_) => 0,
+            _ => 1,
+        };
+        if !(least..=MOST).contains(&self.group().len()) {
+            return Err(ErrorCode::INVALID_GROUP_ID.because(format!("a group id has 1 to {MOST} bytes")));
+        }
+        Ok(())
+    }
+
     pub fn group(&self) -> &str {
         match self {
             Self::Join(JoinGroupRequest { member, .. }, _)

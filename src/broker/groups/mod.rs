@@ -55,18 +55,19 @@ fn not_coordinator() -> Refusal {
 impl Shard {
     /// Returns once the request has its place behind earlier ones. The inner future gives its answer.
     pub async fn coordinate(self: &Rc<Self>, request: Request) -> impl Future<Output = Answer> + use<> {
-        let home = self.home_of(request.group()).map(|(partition, state)| (partition, self.owner(state.placement)));
-        let submitted = match home {
-            Some((partition, owner)) => {
+        // A bad id is refused by any broker, so that its client does not search for a coordinator.
+        let home = request.check_group_id().and_then(|()| self.home_of(request.group()).ok_or_else(not_coordinator));
+        let submitted = match home.map(|(partition, state)| (partition, self.owner(state.placement))) {
+            Ok((partition, owner)) => {
                 let start = move |shard: Rc<Shard>| {
                     let answer = shard.tenure(partition).map(|tenure| tenure.ask(&shard, request));
                     async move { answer?.recv().await.map_err(|_| not_coordinator())? }
                 };
-                Some(self.submit(owner, start).await)
+                Ok(self.submit(owner, start).await)
             }
-            None => None,
+            Err(refusal) => Err(refusal),
         };
-        async move { submitted.ok_or_else(not_coordinator)?.result().await }
+        async move { submitted?.result().await }
     }
 
     /// `T` is the request's own response.
