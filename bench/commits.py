@@ -53,7 +53,9 @@ class Committer:
                 raise Failure("the coordinator closed a connection")
             response += piece
         if response != self.success:
-            raise Failure(f"a commit failed: {wire.decode(wire.parse(wire.OFFSET_COMMIT.response), BytesIO(response[8:]))}")
+            raise Failure(
+                f"a commit failed: {wire.decode(wire.parse(wire.OFFSET_COMMIT.response), BytesIO(response[8:]))}"
+            )
 
 
 def commit(port: int, topic: str, keys: int, each: int) -> None:

@@ -249,3 +249,22 @@ fn a_join_waits_for_the_group_and_a_silent_member_times_out() {
     let heartbeat = HeartbeatRequest { member: leader };
     assert_eq!(code(connection.call::<HeartbeatResponse>(heartbeat)), ErrorCode::REBALANCE_IN_PROGRESS);
 }
+
+#[test]
+fn a_compacted_partition_replays_to_the_same_groups_and_offsets() {
+    let mut cluster = start(1, &["log.cleaner.backoff.ms=50", "log.cleaner.delete.retention.ms=0"]);
+    (1..3).for_each(|index| store(&cluster, &outsider(), index, 7));
+    let topics = vec![TopicPartitions { topic: TOPIC.into(), partitions: vec![2] }];
+    ask::<OffsetDeleteResponse>(&cluster, OffsetDeleteRequest { group: GROUP.into(), topics }).unwrap();
+    let member = lone_member(&cluster);
+    let mut many = commit(&member, 0, 0);
+    many.topics[0].partitions =
+        (1..=2000).map(|offset| PartitionOffset { offset: Offset(offset), ..Default::default() }).collect();
+    ask::<OffsetCommitResponse>(&cluster, many).unwrap();
+    wait_for("compaction", || Ok(cluster.counter(BrokerId(0), "compaction_removed_bytes")), |&bytes| bytes > 100_000);
+
+    cluster.kill_all();
+    cluster.start_all();
+    assert_eq!(offsets(&cluster), [2000, 7, -1, -1]);
+    assert_eq!(ask::<SyncGroupResponse>(&cluster, sync(&member)).unwrap().assignment, "gets");
+}
