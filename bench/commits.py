@@ -114,12 +114,12 @@ def measure(cluster: Cluster, keys: int, each: int, wait_s: float) -> None:
     commit(coordinator(cluster), topic, keys, each)
     ended = time.monotonic()
     print(f"{keys * each:,} commits to {keys} keys in {ended - began:.1f} s ({keys * each / (ended - began):,.0f}/s)")
-    print(f"__consumer_offsets at the last commit: {size_mb(cluster):.1f} MB a broker", flush=True)
+    print(f"__consumer_offsets at the last commit: {size_mb(cluster):.2f} MB a broker", flush=True)
     time.sleep(wait_s)
     size = size_mb(cluster)
-    print(f"__consumer_offsets {wait_s:g} s later: {size:.1f} MB a broker (the limit is {LIMIT_MB})")
+    print(f"__consumer_offsets {wait_s:g} s later: {size:.2f} MB a broker (the limit is {LIMIT_MB})")
     if not 0 < size < LIMIT_MB:
-        raise Failure(f"__consumer_offsets takes {size:.1f} MB")
+        raise Failure(f"__consumer_offsets takes {size:.2f} MB")
 
     for broker in cluster.ids:
         cluster.kill(broker)
