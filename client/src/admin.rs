@@ -87,6 +87,11 @@ impl Admin {
         self.cluster.offsets(&topic, &indexes, position).await
     }
 
+    /// As `list_offsets`, in these partitions only.
+    pub async fn offsets_in(&self, topic: &str, partitions: &[i32], position: Position) -> Result<Vec<Offset>, Error> {
+        self.cluster.offsets(&*self.cluster.follow(topic, false).await?, partitions, position).await
+    }
+
     /// A linearizable read of one node. A missing one is `RESOURCE_NOT_FOUND`.
     pub async fn quorum_read(&self, path: &str) -> Result<QuorumReadResponse, Error> {
         self.cluster.ask(QuorumReadRequest { path: path.into(), timeout_ms: BROKER_TIMEOUT_MS }).await

@@ -21,6 +21,11 @@ pub enum Error {
     Closed,
     #[error("offset {offset} is outside {topic}-{partition}, which starts at {start} and ends at {end}")]
     OutOfRange { topic: String, partition: i32, offset: Offset, start: Offset, end: Offset },
+    /// An unclean election has dropped records that were read. Those from `offset` on are others now.
+    #[error("{topic}-{partition} was cut back to offset {offset}, after it had been read up to {read_to}")]
+    Truncated { topic: String, partition: i32, offset: Offset, read_to: Offset },
+    #[error("the group has no offset for {topic}-{partition}, and no rule for where to begin")]
+    NoOffset { topic: String, partition: i32 },
     #[error("cannot read {topic}-{partition} at offset {offset}: {fault}")]
     Corrupt { topic: String, partition: i32, offset: Offset, fault: BatchError },
 }

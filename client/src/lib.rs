@@ -9,14 +9,18 @@ mod config;
 mod connection;
 mod consumer;
 mod error;
+mod group;
 mod producer;
 mod trim;
 
 pub use admin::{Admin, Logs, Owner, plan};
 pub use cluster::Position;
 pub use config::ClientConfig;
-pub use consumer::{Consumer, ConsumerConfig, ConsumerRecord};
+pub use consumer::{Consumer, ConsumerConfig, ConsumerRecord, Event, Rebalance};
 pub use error::{Error, SendError};
+pub use group::{
+    Assignor, Commit, Committed, Group, GroupConfig, GroupMember, OffsetReset, Offsets, Partitions, TopicPartition,
+};
 pub use millrace_wire as wire;
 pub use millrace_wire::batch::{Compression, Headers};
 pub use millrace_wire::client::Acks;

@@ -5,10 +5,12 @@ mod client;
 mod cluster;
 mod consume;
 mod doctor;
+mod group;
 mod loadgen;
 mod log;
 mod moves;
 mod partition;
+mod position;
 mod produce;
 mod quorum;
 mod rebalance;
@@ -52,6 +54,8 @@ enum Command {
     Produce(produce::Args),
     /// Print each record's value as a line
     Consume(consume::Args),
+    /// List, describe, move and delete consumer groups
+    Group(group::Args),
     /// Show the cluster's replicated state
     Quorum(quorum::Args),
     /// Print or check segment files, without a broker
@@ -72,6 +76,7 @@ impl Command {
             Self::Partition(args) => partition::run(args),
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
+            Self::Group(args) => group::run(args),
             Self::Quorum(args) => quorum::run(args),
             Self::Log(args) => log::run(args),
             Self::Doctor(args) => doctor::run(args),

@@ -108,7 +108,12 @@ fn consume_begins_and_ends_where_it_is_told() {
     shell.assert_fails("consume t -p 1 --from 4 --exit-at-end", b"", "offset 4 is outside t-1");
     shell.assert_fails("consume t -p 2", b"", "no partition 2");
     shell.assert_fails("consume t --from yesterday", b"", "start, end");
-    shell.assert_fails("consume t --group g", b"", "groups are not supported yet");
+    assert_eq!(shell.text("consume t -p 1 -n 1 -H -k :"), "via=test\tann:a::1\n");
+    let all = shell.text("consume t -p 1 --exit-at-end");
+    for (from, skipped) in [("-2", 1), ("-0", 3), ("-9", 0), ("-1h", 0), ("-0s", 3), ("START", 0)] {
+        let text = shell.text(&format!("consume t -p 1 --exit-at-end --from {from}"));
+        assert!(text.lines().eq(all.lines().skip(skipped)), "{from}: {text}");
+    }
 }
 
 #[test]

@@ -105,6 +105,7 @@ tables! {
         leader_epoch: LeaderEpoch,
         offset: Offset,
         max_bytes: u32,
+        last_epoch: LeaderEpoch,
     }
 
     pub struct FetchRequest: FetchRequestArgs {
@@ -121,6 +122,8 @@ tables! {
         start_offset: Offset,
         high_watermark: Offset,
         length: u32,
+        diverged_epoch: LeaderEpoch,
+        diverged_end: Offset,
     }
 
     pub struct FetchResponse: FetchResponseArgs {
@@ -375,6 +378,26 @@ messages! {
 impl From<Refusal> for Response {
     fn from(Refusal { code, message }: Refusal) -> Self {
         Self::Error(ErrorResponse { code, message })
+    }
+}
+
+impl FetchResult {
+    /// One with no records, and no word on the log.
+    pub fn bare(partition: PartitionId, code: ErrorCode) -> Self {
+        let (start_offset, high_watermark, diverged_end) = (Offset::NONE, Offset::NONE, Offset::NONE);
+        Self {
+            partition,
+            code,
+            start_offset,
+            high_watermark,
+            length: 0,
+            diverged_epoch: LeaderEpoch::NONE,
+            diverged_end,
+        }
+    }
+
+    pub fn has_diverged(&self) -> bool {
+        self.diverged_end != Offset::NONE
     }
 }
 

@@ -164,6 +164,7 @@ mod tests {
             leader_epoch: LeaderEpoch(3),
             offset: Offset(99),
             max_bytes: 5,
+            last_epoch: LeaderEpoch(2),
         };
         FetchRequest { max_wait_ms: 1, min_bytes: 2, max_bytes: 3, partitions: (0..20).map(partition).collect() }.into()
     }

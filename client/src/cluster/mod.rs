@@ -42,20 +42,30 @@ impl Cluster {
         if config.brokers.is_empty() {
             return Err(Error::Invalid("no broker was given".into()));
         }
-        let cluster = Arc::new(Self {
-            config: ClientConfig { call_timeout: bounded(config.call_timeout), ..config.clone() },
-            view: watch::Sender::default(),
-            connections: Mutex::default(),
-            favourite: Mutex::default(),
-            followed: watch::Sender::default(),
-            watched: Mutex::default(),
-        });
+        let cluster =
+            Self::new(ClientConfig { call_timeout: bounded(config.call_timeout), ..config.clone() }, Arc::default());
         match cluster.retry_within(config.connect_timeout, |_| async { Ok(()) }).await {
             Err(Error::TimedOut(cause)) => return Err(Error::Connection(format!("cannot reach a broker: {cause}"))),
             reached => reached?,
         }
         let watchers = (0..watcher::WATCHERS).map(|slot| watcher::run(cluster.clone(), slot)).collect();
         Ok((cluster, watchers))
+    }
+
+    /// A hold on the same cluster that shares no connection, for use on another runtime. It has no watchers.
+    pub fn fork(&self) -> Arc<Self> {
+        Self::new(self.config.clone(), self.view())
+    }
+
+    fn new(config: ClientConfig, view: Arc<View>) -> Arc<Self> {
+        Arc::new(Self {
+            config,
+            view: watch::Sender::new(view),
+            connections: Mutex::default(),
+            favourite: Mutex::default(),
+            followed: watch::Sender::default(),
+            watched: Mutex::default(),
+        })
     }
 
     pub fn call_timeout(&self) -> std::time::Duration {

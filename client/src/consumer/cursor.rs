@@ -10,13 +10,30 @@ use millrace_wire::client::FetchResult;
 use millrace_wire::{ErrorCode, LeaderEpoch, Offset};
 
 use super::ConsumerRecord;
-use crate::{Error, backoff};
+use crate::{Committed, Error, backoff};
+
+/// How many changes of leader a cursor remembers.
+const EPOCHS_KEPT: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Reading,
+    /// It has no position, and the group's rule is to give it one.
+    NeedsReset,
+    Resetting,
+    /// Its fault has been reported, and it waits for a seek.
+    Stopped,
+}
 
 pub(super) struct Cursor {
     pub topic: Arc<str>,
     index: i32,
     pub leader_epoch: LeaderEpoch,
-    /// Of the next record to hand out.
+    pub state: State,
+    pub is_paused: bool,
+    /// Each epoch that was fetched, and the first offset seen of it.
+    epochs: VecDeque<(LeaderEpoch, Offset)>,
+    /// Of the next record to hand out. `NONE` until there is one.
     pub position: Offset,
     /// Where the fetched batches end.
     pub fetch_offset: Offset,
@@ -36,6 +53,9 @@ impl Cursor {
             topic,
             index,
             leader_epoch: LeaderEpoch::NONE,
+            state: State::Reading,
+            is_paused: false,
+            epochs: VecDeque::new(),
             position,
             fetch_offset: position,
             high_watermark: None,
@@ -46,6 +66,69 @@ impl Cursor {
             retry_at: None,
             fault: None,
         }
+    }
+
+    /// Goes on from a commit, and checks that the log still holds what was read before it.
+    pub fn after(topic: Arc<str>, index: i32, committed: &Committed) -> Self {
+        let epochs = (committed.offset.0 > 0).then_some((committed.leader_epoch, committed.offset + -1));
+        Self { epochs: epochs.into_iter().collect(), ..Self::new(topic, index, committed.offset) }
+    }
+
+    /// What to commit for the records handed out so far.
+    pub fn progress(&self) -> Option<Committed> {
+        let leader_epoch = self.epoch_before(self.position);
+        (self.position != Offset::NONE).then(|| Committed { leader_epoch, ..self.position.into() })
+    }
+
+    /// Drops what was fetched, and goes on from an offset that is not past the position.
+    pub fn rewind(&mut self, to: Offset) {
+        self.batches.clear();
+        self.epochs.retain(|&(_, first)| first < to);
+        (self.reading, self.buffered_bytes, self.position, self.fetch_offset) = (None, 0, to, to);
+    }
+
+    /// Begins afresh at any offset.
+    pub fn jump(&mut self, to: Offset) {
+        *self = Self { is_paused: self.is_paused, ..Self::new(self.topic.clone(), self.index, to) };
+    }
+
+    /// What was fetched would take up room that the other partitions need. A fault in it will be met again.
+    pub fn pause(&mut self) {
+        self.is_paused = true;
+        self.fault.take_if(|_| self.position != Offset::NONE);
+        self.rewind(self.position);
+    }
+
+    /// Makes the next routing begin a new fetch, since the one in flight leaves this partition out.
+    pub fn wake(&mut self) {
+        self.leader_epoch = LeaderEpoch::NONE;
+    }
+
+    pub fn wants_records(&self) -> bool {
+        self.state == State::Reading && !self.is_paused && self.fault.is_none()
+    }
+
+    /// None while our metadata is older than a commit, since the leader that we know could not judge its epoch.
+    pub fn epoch_to_check(&self) -> LeaderEpoch {
+        Some(self.epoch_before(self.fetch_offset)).filter(|it| *it <= self.leader_epoch).unwrap_or(LeaderEpoch::NONE)
+    }
+
+    fn epoch_before(&self, offset: Offset) -> LeaderEpoch {
+        self.epochs.iter().rfind(|&&(_, first)| first < offset).map_or(LeaderEpoch::NONE, |&(epoch, _)| epoch)
+    }
+
+    fn note_epoch(&mut self, epoch: LeaderEpoch, first: Offset) {
+        if self.epochs.back().is_none_or(|&(last, _)| last < epoch) {
+            self.epochs.drain(..self.epochs.len().saturating_sub(EPOCHS_KEPT - 1));
+            self.epochs.push_back((epoch, first));
+        }
+    }
+
+    /// The log has nothing of the epochs after `epoch` that we read, and nothing of that one from `end` on.
+    fn truncation(&self, epoch: LeaderEpoch, end: Offset) -> Error {
+        let later = self.epochs.iter().find(|&&(read, _)| read > epoch).map_or(end, |&(_, first)| first);
+        let (topic, partition, read_to) = (self.topic.to_string(), self.index, self.fetch_offset);
+        Error::Truncated { topic, partition, offset: end.min(later).min(read_to), read_to }
     }
 
     /// Tells whether the epoch is new, which makes any fetch in flight worthless.
@@ -64,6 +147,8 @@ impl Cursor {
             self.fault = Some(Error::OutOfRange { topic, partition, offset, start, end });
         } else if !result.code.is_ok() {
             self.handle_error(result.code.because(format!("cannot fetch {}-{}", self.topic, self.index)).into(), now);
+        } else if result.has_diverged() {
+            self.fault = Some(self.truncation(result.diverged_epoch, result.diverged_end));
         } else {
             self.failures = 0;
             // A new leader's may lag behind its predecessor's for a moment.
@@ -76,6 +161,7 @@ impl Cursor {
                         return self.fault = Some(self.corrupt(self.fetch_offset, fault));
                     }
                     Ok((header, bytes)) => {
+                        self.note_epoch(header.leader_epoch, header.base_offset);
                         self.fetch_offset = header.next_offset();
                         self.buffered_bytes += bytes.len();
                         self.batches.push_back(bytes);
@@ -97,7 +183,7 @@ impl Cursor {
 
     /// Whether `open_batch` or `fault` has something for the caller.
     pub fn has_news(&self) -> bool {
-        self.reading.is_some() || !self.batches.is_empty() || self.fault.is_some()
+        !self.is_paused && (self.reading.is_some() || !self.batches.is_empty() || self.fault.is_some())
     }
 
     /// Makes a batch ready for `next_record`, if there is one.
@@ -122,14 +208,20 @@ impl Cursor {
                     return Some(ConsumerRecord { topic, partition, offset, timestamp, key, value, headers });
                 }
                 Some(Err(fault)) => self.stop(fault),
-                None => self.reading = None,
+                None => {
+                    self.reading = None;
+                    // Compaction may have taken a batch's last records.
+                    if self.batches.is_empty() {
+                        self.position = self.fetch_offset;
+                    }
+                }
             }
         }
     }
 
     fn stop(&mut self, fault: BatchError) {
-        self.batches.clear();
-        (self.reading, self.buffered_bytes, self.fault) = (None, 0, Some(self.corrupt(self.position, fault)));
+        self.rewind(self.position);
+        self.fault = Some(self.corrupt(self.position, fault));
     }
 
     fn corrupt(&self, offset: Offset, fault: BatchError) -> Error {
@@ -143,13 +235,13 @@ mod tests {
 
     use super::*;
 
-    /// Batches of three records, from offset 0.
+    /// Batches of three records, from offset 0, in the epochs 0, 2, 4 and so on.
     fn run(batches: i64) -> Vec<u8> {
         let batch = |number| {
             let mut builder = BatchBuilder::new();
             (0..3).for_each(|_| builder.push(0, None, Some(b"value"), &[]));
             let mut bytes = builder.finish(Compression::None, Origin::NONE);
-            batch::stamp(&mut bytes, Offset(number * 3), LeaderEpoch(0));
+            batch::stamp(&mut bytes, Offset(number * 3), LeaderEpoch(number as i32 * 2));
             bytes
         };
         (0..batches).flat_map(batch).collect()
@@ -157,7 +249,7 @@ mod tests {
 
     fn read(from: i64, run: Vec<u8>) -> (Vec<i64>, Cursor) {
         let mut cursor = Cursor::new("t".into(), 0, Offset(from));
-        cursor.handle_result(FetchResult::default(), run.into(), Instant::now());
+        cursor.handle_result(FetchResult::bare(Default::default(), ErrorCode::NONE), run.into(), Instant::now());
         let mut offsets = Vec::new();
         while cursor.open_batch() {
             offsets.extend(std::iter::from_fn(|| cursor.next_record()).map(|record| record.offset.0));
@@ -169,6 +261,21 @@ mod tests {
     fn records_before_the_position_are_skipped() {
         let (offsets, cursor) = read(2, run(2));
         assert_eq!((offsets, cursor.fetch_offset, cursor.buffered_bytes), (vec![2, 3, 4, 5], Offset(6), 0));
+    }
+
+    #[test]
+    fn a_truncation_is_placed_where_the_histories_part() {
+        // The leader's epoch and its end, then where we must go back to and the epoch before that.
+        for (epoch, end, offset, before) in [(4, 7, 7, 4), (2, 5, 5, 2), (3, 20, 6, 2), (1, 8, 3, 0), (0, 0, 0, -1)] {
+            let (_, mut cursor) = read(0, run(3));
+            let bare = FetchResult::bare(Default::default(), ErrorCode::NONE);
+            let result = FetchResult { diverged_epoch: LeaderEpoch(epoch), diverged_end: Offset(end), ..bare };
+            cursor.handle_result(result, Bytes::new(), Instant::now());
+            let (topic, offset) = ("t".into(), Offset(offset));
+            assert_eq!(cursor.fault, Some(Error::Truncated { topic, partition: 0, offset, read_to: Offset(9) }));
+            cursor.rewind(offset);
+            assert_eq!(cursor.progress(), Some(Committed { leader_epoch: LeaderEpoch(before), ..offset.into() }));
+        }
     }
 
     #[test]

@@ -83,6 +83,7 @@ impl Source {
             let run = payload.split_to(result.length as usize);
             if let Ok(position) = fetch.asked.binary_search_by_key(&result.partition, |asked| asked.partition)
                 && let Some(cursor) = cursors.get_mut(&result.partition)
+                && cursor.wants_records()
                 && cursor.fetch_offset == fetch.asked[position].offset
             {
                 served.extend((!run.is_empty()).then_some(result.partition));
@@ -115,10 +116,16 @@ impl Source {
             if let Some(retry_at) = cursor.retry_at {
                 // It can rejoin only when this fetch ends.
                 max_wait = max_wait.min(retry_at - now + Duration::from_millis(1));
-            } else if cursor.fault.is_none() {
+            } else if cursor.wants_records() {
                 let (leader_epoch, offset) = (cursor.leader_epoch, cursor.fetch_offset);
                 let max_bytes = config.partition_bytes.min(MAX_FETCH_BYTES) as u32;
-                asked.push(FetchPartition { partition, leader_epoch, offset, max_bytes });
+                asked.push(FetchPartition {
+                    partition,
+                    leader_epoch,
+                    offset,
+                    max_bytes,
+                    last_epoch: cursor.epoch_to_check(),
+                });
             }
         }
         if asked.is_empty() || buffered_bytes > budget_bytes / 2 {

@@ -182,7 +182,10 @@ impl Intake {
 
     /// A log that is damaged, or has shrunk under its reader, is a finding. Any other error breaks the run.
     fn abandon(&mut self, error: Error) -> Result<()> {
-        let (Error::OutOfRange { topic, partition, .. } | Error::Corrupt { topic, partition, .. }) = &error else {
+        let (Error::OutOfRange { topic, partition, .. }
+        | Error::Truncated { topic, partition, .. }
+        | Error::Corrupt { topic, partition, .. }) = &error
+        else {
             return Err(error.into());
         };
         let partition = self.topic_numbers[topic] * self.source.partitions + *partition as usize;

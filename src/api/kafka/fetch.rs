@@ -79,7 +79,7 @@ fn resolve(metadata: &Metadata, entries: &[(&Topic, &mut Entry)], by_id: bool) -
 }
 
 fn answer(index: i32, fetched: &Fetched, version: i16, hints: &mut Hints) -> FetchedPartition {
-    let Fetched { result, diverged, .. } = fetched;
+    let Fetched { result, .. } = fetched;
     let code = match version {
         ..6 => partitions::by_name(partitions::without_storage_error(result.code)),
         6..13 => partitions::by_name(result.code),
@@ -96,7 +96,7 @@ fn answer(index: i32, fetched: &Fetched, version: i16, hints: &mut Hints) -> Fet
         last_stable_offset: result.high_watermark,
         log_start_offset: result.start_offset,
         records: Records::Gap(result.length as usize),
-        diverging_epoch: diverged.map(|(epoch, end_offset)| EpochEnd { epoch, end_offset }).unwrap_or_default(),
+        diverging_epoch: EpochEnd { epoch: result.diverged_epoch, end_offset: result.diverged_end },
         ..Default::default()
     }
 }

@@ -9,7 +9,7 @@ use millrace_wire::client::{FetchPartition, FetchRequest, FetchResult};
 use millrace_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId, Refusal};
 use rustc_hash::FxHashMap;
 
-use super::{EpochEnd, EpochQuery, check_distinct, deadline_in};
+use super::{EpochQuery, check_distinct, deadline_in};
 use crate::broker::shard::{Interest, Shard};
 use crate::log::Log;
 use crate::runtime::{self, Budget, Chunk, Permit};
@@ -36,8 +36,7 @@ pub struct Wanted {
 
 impl From<FetchRequest> for Fetch {
     fn from(FetchRequest { max_wait_ms, min_bytes, max_bytes, partitions }: FetchRequest) -> Self {
-        let last_epoch = LeaderEpoch::NONE;
-        let wanted = |FetchPartition { partition, leader_epoch, offset, max_bytes }| Wanted {
+        let wanted = |FetchPartition { partition, leader_epoch, offset, max_bytes, last_epoch }| Wanted {
             partition,
             leader_epoch,
             offset,
@@ -51,17 +50,13 @@ impl From<FetchRequest> for Fetch {
 pub struct Fetched {
     pub result: FetchResult,
     pub chunks: Vec<Chunk>,
-    /// What the client has read is not this log's history, and must be dropped from here on.
-    pub diverged: Option<EpochEnd>,
     /// A limit cut it short, so waiting would not add to it.
     limited: bool,
 }
 
 impl Fetched {
     pub fn failed(partition: PartitionId, code: ErrorCode) -> Self {
-        let result =
-            FetchResult { partition, code, start_offset: Offset::NONE, high_watermark: Offset::NONE, length: 0 };
-        Self { result, chunks: Vec::new(), diverged: None, limited: false }
+        Self { result: FetchResult::bare(partition, code), chunks: Vec::new(), limited: false }
     }
 }
 
@@ -76,7 +71,7 @@ impl Shard {
             let permit = unsent.acquire(max_bytes).await;
             let fetched = self.read_everywhere(&request.partitions, max_bytes).await;
             let bytes: usize = fetched.iter().map(|part| part.result.length as usize).sum();
-            let is_final = |part: &Fetched| part.limited || part.diverged.is_some() || !part.result.code.is_ok();
+            let is_final = |part: &Fetched| part.limited || part.result.has_diverged() || !part.result.code.is_ok();
             if expired || bytes >= request.min_bytes as usize || fetched.iter().any(is_final) {
                 return Ok((fetched, permit));
             }
@@ -138,8 +133,8 @@ impl Shard {
         let Wanted { partition, leader_epoch, offset, last_epoch, .. } = wanted;
         let log = self.log_for(&wanted)?;
         let (start_offset, high_watermark) = (log.start_offset(), log.high_watermark());
-        let result = FetchResult { partition, code: ErrorCode::NONE, start_offset, high_watermark, length: 0 };
-        let mut fetched = Fetched { result, chunks: Vec::new(), diverged: None, limited: false };
+        let result = FetchResult { start_offset, high_watermark, ..FetchResult::bare(partition, ErrorCode::NONE) };
+        let mut fetched = Fetched { result, chunks: Vec::new(), limited: false };
         // The reader may have this offset from our successor, and would give up on being told that there is none.
         if offset > log.end_offset() && !self.replicas.borrow().has_lease(Instant::now()) {
             return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER);
@@ -149,7 +144,8 @@ impl Shard {
             if end == Offset::NONE {
                 return Err(ErrorCode::OFFSET_OUT_OF_RANGE);
             } else if epoch < last_epoch || end < offset {
-                return Ok(Fetched { diverged: Some((epoch, end)), ..fetched });
+                (fetched.result.diverged_epoch, fetched.result.diverged_end) = (epoch, end);
+                return Ok(fetched);
             }
         }
         // An offset past a new leader's watermark may have been read from the old one, so only the end is the limit.

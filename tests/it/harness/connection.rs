@@ -112,7 +112,13 @@ pub fn produce_request(acks: Acks, batches: &[(PartitionId, &[u8])]) -> ProduceR
 
 pub fn fetch_request(partitions: &[PartitionId], from: i64) -> FetchRequest {
     let (leader_epoch, offset, max_bytes) = (LeaderEpoch::NONE, Offset(from), 4 << 20);
-    let partitions = partitions.iter().map(|&partition| FetchPartition { partition, leader_epoch, offset, max_bytes });
+    let partitions = partitions.iter().map(|&partition| FetchPartition {
+        partition,
+        leader_epoch,
+        offset,
+        max_bytes,
+        last_epoch: LeaderEpoch::NONE,
+    });
     FetchRequest { max_wait_ms: 0, min_bytes: 1, max_bytes, partitions: partitions.collect() }
 }
 

@@ -1663,6 +1663,7 @@ impl<'a> FetchPartition<'a> {
   pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 6;
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 8;
   pub const VT_MAX_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LAST_EPOCH: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1675,6 +1676,7 @@ impl<'a> FetchPartition<'a> {
   ) -> ::flatbuffers::WIPOffset<FetchPartition<'bldr>> {
     let mut builder = FetchPartitionBuilder::new(_fbb);
     builder.add_offset(args.offset);
+    builder.add_last_epoch(args.last_epoch);
     builder.add_max_bytes(args.max_bytes);
     builder.add_leader_epoch(args.leader_epoch);
     if let Some(x) = args.partition { builder.add_partition(x); }
@@ -1711,6 +1713,14 @@ impl<'a> FetchPartition<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(FetchPartition::VT_MAX_BYTES, Some(0)).unwrap()}
   }
+  /// The leader epoch of the record before `offset` as the client read it, or -1 for no check.
+  #[inline]
+  pub fn last_epoch(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(FetchPartition::VT_LAST_EPOCH, Some(-1)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FetchPartition<'_> {
@@ -1723,6 +1733,7 @@ impl ::flatbuffers::Verifiable for FetchPartition<'_> {
      .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
      .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<u32>("max_bytes", Self::VT_MAX_BYTES, false)?
+     .visit_field::<i32>("last_epoch", Self::VT_LAST_EPOCH, false)?
      .finish();
     Ok(())
   }
@@ -1732,6 +1743,7 @@ pub struct FetchPartitionArgs<'a> {
     pub leader_epoch: i32,
     pub offset: i64,
     pub max_bytes: u32,
+    pub last_epoch: i32,
 }
 impl<'a> Default for FetchPartitionArgs<'a> {
   #[inline]
@@ -1741,6 +1753,7 @@ impl<'a> Default for FetchPartitionArgs<'a> {
       leader_epoch: -1,
       offset: 0,
       max_bytes: 0,
+      last_epoch: -1,
     }
   }
 }
@@ -1767,6 +1780,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FetchPartitionBuilder<'a, 'b,
     self.fbb_.push_slot::<u32>(FetchPartition::VT_MAX_BYTES, max_bytes, 0);
   }
   #[inline]
+  pub fn add_last_epoch(&mut self, last_epoch: i32) {
+    self.fbb_.push_slot::<i32>(FetchPartition::VT_LAST_EPOCH, last_epoch, -1);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FetchPartitionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FetchPartitionBuilder {
@@ -1788,6 +1805,7 @@ impl ::core::fmt::Debug for FetchPartition<'_> {
       ds.field("leader_epoch", &self.leader_epoch());
       ds.field("offset", &self.offset());
       ds.field("max_bytes", &self.max_bytes());
+      ds.field("last_epoch", &self.last_epoch());
       ds.finish()
   }
 }
@@ -1961,6 +1979,8 @@ impl<'a> FetchResult<'a> {
   pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 8;
   pub const VT_HIGH_WATERMARK: ::flatbuffers::VOffsetT = 10;
   pub const VT_LENGTH: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DIVERGED_EPOCH: ::flatbuffers::VOffsetT = 14;
+  pub const VT_DIVERGED_END: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1972,8 +1992,10 @@ impl<'a> FetchResult<'a> {
     args: &'args FetchResultArgs<'args>
   ) -> ::flatbuffers::WIPOffset<FetchResult<'bldr>> {
     let mut builder = FetchResultBuilder::new(_fbb);
+    builder.add_diverged_end(args.diverged_end);
     builder.add_high_watermark(args.high_watermark);
     builder.add_start_offset(args.start_offset);
+    builder.add_diverged_epoch(args.diverged_epoch);
     builder.add_length(args.length);
     if let Some(x) = args.partition { builder.add_partition(x); }
     builder.add_code(args.code);
@@ -2016,6 +2038,22 @@ impl<'a> FetchResult<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(FetchResult::VT_LENGTH, Some(0)).unwrap()}
   }
+  /// If `last_epoch` shows that the client has read what the log no longer holds: the log's latest epoch up to that
+  /// one, and where it ends.
+  #[inline]
+  pub fn diverged_epoch(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(FetchResult::VT_DIVERGED_EPOCH, Some(-1)).unwrap()}
+  }
+  #[inline]
+  pub fn diverged_end(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(FetchResult::VT_DIVERGED_END, Some(-1)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FetchResult<'_> {
@@ -2029,6 +2067,8 @@ impl ::flatbuffers::Verifiable for FetchResult<'_> {
      .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
      .visit_field::<i64>("high_watermark", Self::VT_HIGH_WATERMARK, false)?
      .visit_field::<u32>("length", Self::VT_LENGTH, false)?
+     .visit_field::<i32>("diverged_epoch", Self::VT_DIVERGED_EPOCH, false)?
+     .visit_field::<i64>("diverged_end", Self::VT_DIVERGED_END, false)?
      .finish();
     Ok(())
   }
@@ -2039,6 +2079,8 @@ pub struct FetchResultArgs<'a> {
     pub start_offset: i64,
     pub high_watermark: i64,
     pub length: u32,
+    pub diverged_epoch: i32,
+    pub diverged_end: i64,
 }
 impl<'a> Default for FetchResultArgs<'a> {
   #[inline]
@@ -2049,6 +2091,8 @@ impl<'a> Default for FetchResultArgs<'a> {
       start_offset: 0,
       high_watermark: 0,
       length: 0,
+      diverged_epoch: -1,
+      diverged_end: -1,
     }
   }
 }
@@ -2079,6 +2123,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FetchResultBuilder<'a, 'b, A>
     self.fbb_.push_slot::<u32>(FetchResult::VT_LENGTH, length, 0);
   }
   #[inline]
+  pub fn add_diverged_epoch(&mut self, diverged_epoch: i32) {
+    self.fbb_.push_slot::<i32>(FetchResult::VT_DIVERGED_EPOCH, diverged_epoch, -1);
+  }
+  #[inline]
+  pub fn add_diverged_end(&mut self, diverged_end: i64) {
+    self.fbb_.push_slot::<i64>(FetchResult::VT_DIVERGED_END, diverged_end, -1);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FetchResultBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FetchResultBuilder {
@@ -2101,6 +2153,8 @@ impl ::core::fmt::Debug for FetchResult<'_> {
       ds.field("start_offset", &self.start_offset());
       ds.field("high_watermark", &self.high_watermark());
       ds.field("length", &self.length());
+      ds.field("diverged_epoch", &self.diverged_epoch());
+      ds.field("diverged_end", &self.diverged_end());
       ds.finish()
   }
 }
