@@ -1,5 +1,7 @@
 //! The native client against real brokers.
 
+mod groups;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 

@@ -1,6 +1,7 @@
 //! The commands, run as a user runs them.
 
 mod files;
+mod groups;
 
 use std::io::Write;
 use std::net::TcpListener;

@@ -82,6 +82,11 @@ impl Admin {
         Ok(Group { id, state, generation, protocol_type, assignor, members: members.into_iter().map(member).collect() })
     }
 
+    /// The broker that coordinates the group, or would if it existed.
+    pub async fn find_coordinator(&self, group: &str) -> Result<BrokerId, Error> {
+        Ok(self.cluster.ask::<FindCoordinatorResponse>(FindCoordinatorRequest { group: group.into() }).await?.broker)
+    }
+
     /// Every offset that the group has.
     pub async fn committed_offsets(&self, group: &str) -> Result<Offsets, Error> {
         self.coordinator(group).committed(None).await

@@ -25,6 +25,10 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// expires none, and so that they fail if a killed broker is not noticed without it.
 pub const SHORT_SESSIONS: &str = "broker.session.timeout.ms=3000";
 
+/// Groups that form at once, and may have short sessions.
+pub const QUICK_GROUPS: &[&str] =
+    &["group.initial.rebalance.delay.ms=0", "group.min.session.timeout.ms=1", "offsets.topic.num.partitions=3"];
+
 /// Under the target directory, because /tmp is often tmpfs, which has no direct I/O.
 pub fn scratch_dir() -> tempfile::TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
