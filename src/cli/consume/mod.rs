@@ -4,10 +4,12 @@ mod member;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures_lite::future::poll_once;
 use millrace_client::{Admin, Consumer, ConsumerConfig, ConsumerRecord, Offset, Position};
+use tokio::time::timeout;
 
 use super::client::{self, Brokers, Format, Output, explain, while_output_is_read, write_json};
 use super::position::{self, Place};
@@ -52,6 +54,9 @@ pub struct Args {
     #[command(flatten)]
     member: member::Args,
 }
+
+/// How often to look for partitions that have reached their ends without a record, because compaction took the last.
+const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// An offset for each partition.
 type Places = BTreeMap<i32, Offset>;
@@ -105,16 +110,26 @@ async fn consume(args: &Args, starts: &Places, ends: &Places, output: &mut Outpu
             _ => consumer.unassign(topic, at.partition),
         }
     }
-    for _ in 0..args.count.unwrap_or(u64::MAX) {
+    let mut left = args.count.unwrap_or(u64::MAX);
+    while left > 0 {
         let next = match poll_once(consumer.recv()).await {
             Some(next) => next,
             None => {
                 output.flush()?;
-                consumer.recv().await
+                let Ok(next) = timeout(LOOK_INTERVAL, consumer.recv()).await else {
+                    for (&partition, &end) in ends {
+                        if consumer.position(topic, partition) >= Some(end) {
+                            consumer.unassign(topic, partition);
+                        }
+                    }
+                    continue;
+                };
+                next
             }
         };
         let Some(record) = next.transpose()? else { break };
         write_record(output, &record, args)?;
+        left -= 1;
         if ends.get(&record.partition).is_some_and(|end| record.offset.next() >= *end) {
             consumer.unassign(topic, record.partition);
         }
