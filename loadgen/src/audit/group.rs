@@ -24,7 +24,8 @@ struct Shared {
 
 impl GroupReading {
     pub fn new(partitions: usize, producers: usize) -> Self {
-        let shared = |number| Shared { reading: Reading::new(number, producers), next: Offset(0), committed: Offset(0) };
+        let shared =
+            |number| Shared { reading: Reading::new(number, producers), next: Offset(0), committed: Offset(0) };
         Self { partitions: (0..partitions).map(shared).collect(), findings: GroupFindings::default() }
     }
 

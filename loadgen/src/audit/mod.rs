@@ -3,6 +3,7 @@
 //! Both sides keep ranges of sequence numbers for each pair of a producer and a partition, so memory grows with the
 //! number of things that went wrong and never with the length of the run.
 
+mod group;
 mod ranges;
 mod reader;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use millrace_wire::Offset;
 use crate::payload::{Stamp, mix};
 use crate::report::Findings;
 use crate::workload::Acks;
+pub(crate) use group::GroupReading;
 use ranges::Ranges;
 pub use reader::{Handful, Reader, Source};
 

@@ -9,7 +9,8 @@ pub fn card(number: usize, run: &str, fault: &FaultReport) -> String {
     let FaultReport { kind, at_s, anatomy, latency_ms, .. } = fault;
     let heading = format!(r#"<h3><span class="number">{number}</span>{kind} at {at_s:.1} s {run}</h3>"#);
     let Some(victim) = &fault.victim else {
-        return format!(r#"<section class="card">{heading}<p class="note">It hit nothing.</p></section>"#);
+        let story = fault.consumer_story().unwrap_or_else(|| "It hit nothing.".to_owned());
+        return format!(r#"<section class="card">{heading}<p class="note">{}</p></section>"#, Text(&story));
     };
     let about = format!(
         "Broker {} at {} ({}) led {} and followed {} of the partitions.",

@@ -189,6 +189,24 @@ sections! {
         pub live: Option<Findings>,
         /// The log, read from its start after the run. None if that failed, or was not asked for.
         pub log: Option<Findings>,
+        /// None without `--groups`.
+        pub groups: Option<GroupFindings>,
+    }
+
+    pub struct GroupFindings {
+        /// Those that were acknowledged.
+        pub commits: u64,
+        /// Records that a member read again after a rebalance, which is no damage. Nothing else counts them.
+        pub redelivered: u64,
+        /// How often a coordinator gave a partition's offset as less than it had acknowledged.
+        pub rewound: u64,
+        /// The first few of those, described.
+        pub examples: Vec<String>,
+    }
+
+    pub struct KilledConsumer {
+        pub group: String,
+        pub partitions: usize,
     }
 
     pub struct Findings {
@@ -282,9 +300,12 @@ pub struct FaultReport {
     pub kind: FaultKind,
     /// When it was injected.
     pub at_s: f64,
-    /// None if it hit nothing.
+    /// None if it hit no broker.
     pub victim: Option<Victim>,
-    /// The longest that any partition had a record waiting and acknowledged none, around the fault.
+    #[serde(default)]
+    pub consumer: Option<KilledConsumer>,
+    /// The longest that any partition had a record waiting and acknowledged none, around the fault. For a consumer,
+    /// how long it took until all its partitions had new owners.
     pub unavailable_ms: f64,
     /// When that stall began, after the injection.
     #[serde(default)]
@@ -339,8 +360,9 @@ impl Report {
         serde_json::from_value(json).with_context(not_ours)
     }
 
+    /// For writes.
     pub fn longest_unavailable_ms(&self) -> Option<f64> {
-        self.faults.iter().map(|fault| fault.unavailable_ms).reduce(f64::max)
+        self.faults.iter().filter(|fault| fault.consumer.is_none()).map(|fault| fault.unavailable_ms).reduce(f64::max)
     }
 
     /// Whether the load ran to its end and every record was acknowledged. If not, latencies are only lower bounds.
@@ -351,6 +373,14 @@ impl Report {
     pub(crate) fn fail(&mut self, outcome: Outcome, problem: String) {
         self.outcome = self.outcome.max(outcome);
         self.problems.push(problem);
+    }
+}
+
+impl FaultReport {
+    /// What became of a killed consumer's partitions.
+    pub(crate) fn consumer_story(&self) -> Option<String> {
+        let (KilledConsumer { group, partitions }, ms) = (self.consumer.as_ref()?, figure(self.unavailable_ms));
+        Some(format!("A member of {group} had {partitions} of the partitions, which were unread for {ms} ms."))
     }
 }
 

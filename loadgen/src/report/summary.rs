@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Document, FaultReport, Findings, Percentiles, Report};
+use super::{Document, FaultReport, Findings, GroupFindings, Percentiles, Report};
 use crate::units::show_bytes;
 use crate::workload::{Driver, Keys, name_of};
 
@@ -137,14 +137,23 @@ impl Report {
         for (name, findings) in views {
             findings.examples.iter().for_each(|example| page.fact("Found", format!("{name}, {example}")));
         }
+        if let Some(GroupFindings { commits, redelivered, rewound, examples }) = &self.audit.groups {
+            page.fact(
+                "Groups",
+                format!("{commits} commits, {rewound} offsets gone back, {redelivered} records read again"),
+            );
+            examples.iter().for_each(|example| page.fact("Found", example));
+        }
         page.fact("Meaning", &self.audit.meaning);
     }
 }
 
-fn describe_fault(
-    page: &mut Document,
-    FaultReport { kind, at_s, victim, unavailable_ms, anatomy, latency_ms, .. }: &FaultReport,
-) {
+fn describe_fault(page: &mut Document, fault: &FaultReport) {
+    let FaultReport { kind, at_s, victim, unavailable_ms, anatomy, latency_ms, .. } = fault;
+    if let Some(story) = fault.consumer_story() {
+        page.heading(format!("{kind} at {at_s:.1} s"));
+        return page.fact("Victim", story);
+    }
     let Some(victim) = victim else { return page.heading(format!("{kind} at {at_s:.1} s hit nothing")) };
     page.heading(format!("{kind} at {at_s:.1} s: writes unavailable for {} ms", figure(*unavailable_ms)));
     let (roles, led) = (victim.roles.join(", "), counted(victim.partitions_led, "partition"));

@@ -14,7 +14,12 @@ impl Report {
         let (lost, duplicated, reordered) = (worst(|it| it.lost), worst(|it| it.duplicated), worst(|it| it.reordered));
         let is_clean = views().all(Findings::is_clean);
         self.records = Records { lost, duplicated, reordered, ..self.records };
+        let has_rewound = self.audit.groups.as_ref().is_some_and(|groups| groups.rewound > 0);
+        if has_rewound {
+            self.fail(Outcome::AuditFailed, "a group's offset went back before an acknowledged commit".to_owned());
+        }
         self.audit.passed = is_clean
+            && !has_rewound
             && self.records.acked > 0
             && self.audit.log.is_some() == self.workload.read_back
             && self.audit.live.is_some() == (self.workload.subscriptions > 0);
@@ -72,6 +77,15 @@ mod tests {
         assert_eq!((live.audit.passed, live.outcome, live.records.duplicated), (false, Outcome::AuditFailed, 2));
         let log = judged(|run| run.audit.log = Some(Findings { lost: 3, ..Findings::default() }));
         assert_eq!((log.outcome, log.records.lost), (Outcome::AuditFailed, 3));
+    }
+
+    #[test]
+    fn a_commit_that_goes_back_fails_the_audit_and_reading_again_does_not() {
+        for (rewound, outcome) in [(0, Outcome::Passed), (1, Outcome::AuditFailed)] {
+            let groups = crate::report::GroupFindings { redelivered: 5, rewound, ..Default::default() };
+            let run = judged(|run| run.audit.groups = Some(groups));
+            assert_eq!((run.audit.passed, run.outcome), (rewound == 0, outcome));
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::consume::{Ends, consume};
+use super::groups::Groups;
 use super::load::Load;
 use super::produce::Connected;
 use super::workers::Workers;
@@ -18,6 +19,8 @@ use crate::workload::{Rate, Workload};
 /// Dropping it stops them all.
 pub(super) struct Clients {
     pub load: Arc<Load>,
+    /// In place of `consumers`.
+    pub groups: Option<Arc<Groups>>,
     source: Source,
     sending: Workers,
     reading: Workers,
@@ -39,8 +42,9 @@ impl Clients {
             let connecting = Connected::new(source.brokers.clone(), workload.clone(), source.topics.clone());
             producers.push(sending.of(id).spawn(connecting).await??);
         }
+        let groups = if workload.groups { Some(Groups::form(source.clone(), workload, &reading).await?) } else { None };
         let mut readers = Vec::new();
-        for id in 0..consumer_count {
+        for id in (0..consumer_count).filter(|_| !workload.groups) {
             let connecting = Reader::connect(source.clone(), id % workload.consumers, workload.consumers);
             readers.push(reading.of(id).spawn(connecting).await??);
         }
@@ -49,12 +53,13 @@ impl Clients {
         if let Rate::PerSecond(rate) = workload.rate {
             load.keep_time(rate.get());
         }
+        groups.as_ref().inspect(|groups| _ = groups.load.set(load.clone()));
         let ends = watch::Sender::default();
         let start_producer = |(id, producer): (_, Connected)| sending.of(id).spawn(producer.produce(id, load.clone()));
         let producers = producers.into_iter().enumerate().map(start_producer).collect();
         let start_consumer = |(id, reader)| reading.of(id).spawn(consume(reader, load.clone(), ends.subscribe()));
         let consumers = readers.into_iter().enumerate().map(start_consumer).collect();
-        Ok(Self { load, source, sending, reading, producers, consumers, ends, live: Vec::new() })
+        Ok(Self { load, groups, source, sending, reading, producers, consumers, ends, live: Vec::new() })
     }
 
     pub async fn finish_producing(&mut self) -> Result<Arc<[Ledger]>> {
@@ -68,7 +73,10 @@ impl Clients {
     /// Lets the live consumers read up to `ends`. None if there are none.
     pub async fn finish_consuming(&mut self, ends: &Ends, ledgers: &[Ledger]) -> Result<Option<Findings>> {
         self.ends.send_replace(ends.clone());
-        self.live = gather(std::mem::take(&mut self.consumers)).await?;
+        self.live = match &self.groups {
+            Some(groups) => groups.finish(ends).await?,
+            None => gather(std::mem::take(&mut self.consumers)).await?,
+        };
         Ok((!self.live.is_empty()).then(|| audit::conclude(self.live.clone(), ledgers, false)))
     }
 

@@ -18,7 +18,7 @@ use super::recorder::{Recorder, percentile_curve};
 use super::stage::Stage;
 use super::testbed::Testbed;
 use super::topics::Topics;
-use super::{Plan, Progress, backlog, faults, intervals};
+use super::{Plan, backlog, faults, intervals};
 use crate::audit::{self, Ledger, Source};
 use crate::host;
 use crate::payload::Payloads;
@@ -41,12 +41,7 @@ pub(super) async fn conduct(
     let view = topics.view().await?;
     let replicas = plan.workload.replicas.or(Some(view.brokers.len().clamp(1, 3) as u16));
     let workload = Workload { replicas, ..plan.workload.clone() };
-    if !topics.create(&workload).await? && !testbed.is_local() {
-        Progress::new(false).event(format_args!(
-            "warning: the brokers do not accept retention.ms, so {} will not expire if this run fails to delete it",
-            topics.names.join(", ")
-        ));
-    }
+    topics.create(&workload).await?;
     let mut report = describe(plan, &workload, &view, &testbed, &topics)?;
     let accounts = Accounts::new(view.brokers.into_iter().map(|broker| (broker.id, broker.endpoint)).collect());
     let origin = Mark { at: 0, counts: Counts::default(), brokers: accounts.refresh(&topics.admin, &testbed).await };
@@ -57,6 +52,7 @@ pub(super) async fn conduct(
     report.started_unix_ms = clients.load.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
     let stage = Rc::new(Stage {
         load: clients.load.clone(),
+        groups: clients.groups.clone(),
         testbed,
         topics,
         accounts,
@@ -98,6 +94,7 @@ pub(super) async fn conduct(
     let latencies = stage.close_window(measured);
     let mut report = stage.report.take();
     (report.latency_ms, report.percentile_curve) = (latencies.summary(), percentile_curve(&latencies));
+    report.audit.groups = stage.groups.as_ref().map(|groups| groups.findings());
     report.generator.busiest_thread = busiest.as_secs_f64() * 1e6 / end.at.max(1) as f64;
     add_figures(&mut report, &stage, &start, &end);
     report.judge(stage.load.meter.tally().first_failure.take());

@@ -18,12 +18,7 @@ pub(super) async fn consume(
     load: Arc<Load>,
     mut ends: watch::Receiver<Ends>,
 ) -> Result<Vec<Reading>> {
-    let measure = |handful: &Handful| {
-        let (now, mut tally) = (load.meter.now(), load.meter.tally());
-        handful.due_us.iter().for_each(|&due| tally.read(due, now));
-        tally.counts.consumed += handful.due_us.len() as u64;
-        tally.counts.passed += handful.passed;
-    };
+    let measure = |handful: &Handful| load.note_read(handful);
     let follow = async {
         while load.are_consumers_held() {
             tokio::time::sleep(Duration::from_millis(10)).await;

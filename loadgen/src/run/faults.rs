@@ -10,6 +10,7 @@ use millrace_wire::client::MetadataResponse;
 use tokio::time::{sleep, timeout};
 
 use super::anatomy::Witness;
+use super::groups::kill;
 use super::meter::{Micros, Outage, micros};
 use super::stage::Stage;
 use super::testbed::Wound;
@@ -32,13 +33,20 @@ pub(super) async fn play(stage: &Stage, fault: Fault) -> (FaultReport, Option<us
             kind: fault.kind,
             at_s: fault.at.as_secs_f64(),
             victim: None,
+            consumer: None,
             unavailable_ms: 0.0,
             unavailable_from_ms: 0.0,
             anatomy: Anatomy::default(),
             latency_ms: Phases::default(),
         },
     };
-    if let Err(error) = episode.play().await {
+    let played = match &stage.groups {
+        Some(groups) if fault.kind == FaultKind::KillConsumer => {
+            kill::play(stage, groups, fault, &mut episode.report).await
+        }
+        _ => episode.play().await,
+    };
+    if let Err(error) = played {
         stage.fail(Outcome::Broken, format!("{fault}: {error:#}"));
     }
     (episode.report, episode.outage)
@@ -125,7 +133,12 @@ impl Episode<'_> {
             None => BrokerId::NONE,
         };
         let (kind, wounded) = (self.fault.kind, testbed.wounded());
-        let victim = victim::choose(kind.target(), &view, raft_leader, &[&wounded, spared].concat());
+        let mut spared = [&wounded, spared].concat();
+        if let Some(groups) = self.stage.groups.as_ref().filter(|_| kind == FaultKind::KillCoordinator) {
+            let coordinator = groups.coordinator().await?;
+            spared.extend(view.brokers.iter().map(|broker| broker.id).filter(|&id| id != coordinator));
+        }
+        let victim = kind.target().and_then(|target| victim::choose(target, &view, raft_leader, &spared));
         let victim = victim.context("it hit nothing, because no unharmed broker had that role")?;
         let wound = Wound { kind, broker: BrokerId(victim.broker), endpoint: victim.address.parse()? };
         let witness = match topics.admin.native() {

@@ -8,6 +8,7 @@ use tokio::sync::Notify;
 
 use super::meter::{Counts, Meter, Micros, micros};
 use super::schedule::Schedule;
+use crate::audit::Handful;
 use crate::payload::Payloads;
 use crate::workload::Workload;
 
@@ -64,6 +65,13 @@ impl Load {
 
     pub fn counts(&self) -> Counts {
         self.meter.tally().counts
+    }
+
+    pub fn note_read(&self, handful: &Handful) {
+        let (now, mut tally) = (self.meter.now(), self.meter.tally());
+        handful.due_us.iter().for_each(|&due| tally.read(due, now));
+        tally.counts.consumed += handful.due_us.len() as u64;
+        tally.counts.passed += handful.passed;
     }
 
     pub fn are_consumers_held(&self) -> bool {

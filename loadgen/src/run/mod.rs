@@ -11,6 +11,7 @@ mod conduct;
 mod consume;
 mod disk;
 mod faults;
+mod groups;
 mod intervals;
 mod load;
 mod meter;
@@ -139,8 +140,9 @@ pub(crate) async fn run(plan: Plan<'_>, interrupt: &mut Interrupt) -> Result<Rep
 }
 
 fn check_means(options: &Options, workload: &Workload) -> Result<()> {
+    let broker_faults: Vec<_> = workload.faults.iter().filter(|fault| fault.kind.target().is_some()).collect();
     if options.local.is_none() {
-        match (workload.faults.is_empty(), options.fault_cmd.is_some()) {
+        match (broker_faults.is_empty(), options.fault_cmd.is_some()) {
             (false, false) => bail!("with -b, a fault needs --fault-cmd: the generator signals only its own brokers"),
             (true, true) => bail!("--fault-cmd needs a time to run at, such as --fault kill-leader@8s"),
             _ => {}
@@ -150,7 +152,7 @@ fn check_means(options: &Options, workload: &Workload) -> Result<()> {
     for pid in &options.broker_pids {
         ensure!(host::cpu_time(&pid.to_string()).is_some(), "--broker-pid: there is no process {pid} on this machine");
     }
-    for fault in &workload.faults {
+    for fault in broker_faults {
         ensure!(!fault.kind.is_cut() || options.local.is_none(), "{} needs -b and a --fault-cmd", fault.kind);
         let can_heal = fault.kind.ends_broker() || options.local.is_some() || options.heal_cmd.is_some();
         ensure!(can_heal, "{} needs a --heal-cmd, or the broker would stay harmed", fault.kind);

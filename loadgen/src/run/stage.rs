@@ -10,6 +10,7 @@ use millrace_client::BrokerId;
 
 use super::accounts::{Accounts, Totals};
 use super::disk::Guard;
+use super::groups::Groups;
 use super::load::Load;
 use super::meter::{Counts, Histograms, Micros};
 use super::progress::Progress;
@@ -28,6 +29,7 @@ const RECORD_OVERHEAD_BYTES: u64 = 16;
 
 pub(super) struct Stage {
     pub load: Arc<Load>,
+    pub groups: Option<Arc<Groups>>,
     pub testbed: Rc<Testbed>,
     pub topics: Rc<Topics>,
     pub accounts: Accounts,

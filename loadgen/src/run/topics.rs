@@ -20,8 +20,8 @@ const RETENTION_MARGIN: Duration = Duration::from_secs(3600);
 pub(super) struct Topics {
     pub names: Vec<String>,
     pub admin: Admin,
-    /// Those that may exist, and whether each expires its records.
-    made: RefCell<Vec<(String, bool)>>,
+    /// Those that may exist, and the retention of each.
+    made: RefCell<Vec<(String, String)>>,
 }
 
 impl Topics {
@@ -29,36 +29,29 @@ impl Topics {
         Ok(Self { names, admin: Admin::connect(brokers, workload).await?, made: RefCell::default() })
     }
 
-    /// Asks for a short retention unless the workload sets one, and does without it on brokers that have none.
-    /// Tells whether the topics got one.
-    pub async fn create(&self, workload: &Workload) -> Result<bool> {
-        let mut expires = !workload.topic_settings.contains_key(RETENTION);
-        let retention = (workload.warmup + workload.duration + RETENTION_MARGIN).as_millis().to_string();
+    /// They get a short retention unless the workload sets one, so that a run that is killed leaves no records for long.
+    pub async fn create(&self, workload: &Workload) -> Result<()> {
+        let mut settings = workload.topic_settings.clone();
+        let retention = workload.warmup + workload.duration + RETENTION_MARGIN;
+        let retention = settings.entry(RETENTION.into()).or_insert(retention.as_millis().to_string()).clone();
         for name in &self.names {
-            loop {
-                let given = workload.topic_settings.clone().into_iter();
-                let settings = given.chain(expires.then(|| (RETENTION.to_owned(), retention.clone())));
-                let topic = NewTopic {
-                    name: name.clone(),
-                    partitions: workload.partitions as i32,
-                    replication_factor: workload.replicas.map_or(-1, |count| count.try_into().unwrap_or(i16::MAX)),
-                    settings: settings.map(|(name, value)| Setting { name, value }).collect(),
-                    ..Default::default()
-                };
-                self.made.borrow_mut().push((name.clone(), expires));
-                let Err(error) = self.admin.create_topic(topic).await else { break };
-                if error.code().is_some() {
-                    self.made.borrow_mut().pop();
-                }
-                if !(std::mem::take(&mut expires) && error.code() == Some(ErrorCode::INVALID_CONFIG)) {
-                    return Err(error).with_context(|| format!("cannot create the topic {name}"));
-                }
+            let topic = NewTopic {
+                name: name.clone(),
+                partitions: workload.partitions as i32,
+                replication_factor: workload.replicas.map_or(-1, |count| count.try_into().unwrap_or(i16::MAX)),
+                settings: settings.clone().into_iter().map(|(name, value)| Setting { name, value }).collect(),
+                ..Default::default()
+            };
+            self.made.borrow_mut().push((name.clone(), retention.clone()));
+            if let Err(error) = self.admin.create_topic(topic).await {
+                self.made.borrow_mut().pop_if(|_| error.code().is_some());
+                return Err(error).with_context(|| format!("cannot create the topic {name}"));
             }
         }
         self.wait_until_whole(async |_| true).await?;
         // Metadata can name a leader that is still opening its logs.
         self.ends_now().await?;
-        Ok(expires || workload.topic_settings.contains_key(RETENTION))
+        Ok(())
     }
 
     /// The cluster's metadata, without other people's topics.
@@ -139,15 +132,14 @@ impl Topics {
     pub async fn remove(&self, keep: bool) -> Vec<String> {
         let mut reason = keep.then(|| "--keep was given".to_owned());
         let mut left = Vec::new();
-        for (name, expires) in self.made.take() {
+        for (name, retention) in self.made.take() {
             if reason.is_none() {
                 let error = self.admin.delete_topic(&name).await.err();
                 let error = error.filter(|error| error.code() != Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
                 reason = error.map(|error| error.to_string());
             }
             if let Some(reason) = &reason {
-                let records = if expires { "which expire in about an hour" } else { "which were given no expiry" };
-                left.push(format!("the topic {name} and its records, {records}: {reason}"));
+                left.push(format!("the topic {name} and its records, with {RETENTION}={retention}: {reason}"));
             }
         }
         left

@@ -19,6 +19,10 @@ pub enum FaultKind {
     KillLeader,
     KillFollower,
     KillController,
+    /// Of the first group.
+    KillCoordinator,
+    /// A member of the first group.
+    KillConsumer,
     FreezeLeader,
     FreezeFollower,
     /// Cuts the broker's links, which takes a `--fault-cmd`.
@@ -38,17 +42,22 @@ pub enum Target {
 }
 
 impl FaultKind {
-    pub fn target(self) -> Target {
-        match self {
+    /// None if it hits no broker.
+    pub fn target(self) -> Option<Target> {
+        Some(match self {
             Self::KillLeader | Self::FreezeLeader | Self::CutLeader => Target::Leader,
             Self::KillFollower | Self::FreezeFollower | Self::CutFollower => Target::Follower,
             Self::KillController => Target::Controller,
-            Self::Restart => Target::Any,
-        }
+            Self::Restart | Self::KillCoordinator => Target::Any,
+            Self::KillConsumer => return None,
+        })
     }
 
     pub fn ends_broker(self) -> bool {
-        matches!(self, Self::KillLeader | Self::KillFollower | Self::KillController | Self::Restart)
+        matches!(
+            self,
+            Self::KillLeader | Self::KillFollower | Self::KillController | Self::KillCoordinator | Self::Restart
+        )
     }
 
     pub fn is_cut(self) -> bool {
@@ -69,7 +78,7 @@ pub struct Fault {
     /// From the end of the warm-up.
     #[serde(rename = "at_s", with = "seconds")]
     pub at: Duration,
-    /// Until the broker is restarted or thawed.
+    /// Until the broker is restarted or thawed, or the consumer replaced.
     #[serde(rename = "length_s", with = "seconds")]
     pub length: Duration,
 }

@@ -39,6 +39,8 @@ const FIELDS: &[(&str, Setter)] = &[
     ("duration", |w, text| set(&mut w.duration, duration(text))),
     ("warmup", |w, text| set(&mut w.warmup, duration(text))),
     ("replicationFactor", |w, text| set(&mut w.replicas, count(text).map(Some))),
+    ("consumerGroups", |w, text| set(&mut w.groups, text.to_lowercase().parse().context("use true or false"))),
+    ("sessionTimeout", |w, text| set(&mut w.session_timeout, duration(text))),
     ("acks", |w, text| set(&mut w.acks, choice(text))),
     ("compression", |w, text| set(&mut w.compression, choice(text))),
     ("batchSize", |w, text| set(&mut w.batch_bytes, bytes(text).map(|size| size as usize))),

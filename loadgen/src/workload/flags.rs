@@ -31,9 +31,9 @@ pub struct Flags {
     #[arg(long, value_parser = duration, value_name = "TIME")]
     warmup: Option<Duration>,
 
-    /// kill-leader, kill-follower, kill-controller, freeze-leader, freeze-follower, cut-leader, cut-follower or restart,
-    /// when to inject it, and when to heal it (3s later; a restart at once): kill-leader@8s,
-    /// freeze-follower@5s+10s. May be repeated
+    /// kill-leader, kill-follower, kill-controller, freeze-leader, freeze-follower, cut-leader, cut-follower, restart,
+    /// kill-consumer or kill-coordinator, when to inject it, and when to heal it (3s later; a restart at once):
+    /// kill-leader@8s, freeze-follower@5s+10s. May be repeated
     #[arg(long = "fault", value_name = "KIND@WHEN[+LENGTH]")]
     faults: Vec<Fault>,
 
@@ -68,6 +68,14 @@ pub struct Flags {
     /// How many consumers share each subscription [default: 1]
     #[arg(long, value_name = "N")]
     consumers: Option<usize>,
+
+    /// Make each subscription a consumer group that commits its offsets
+    #[arg(long)]
+    groups: bool,
+
+    /// How long a group waits for a silent member [default: 6s]
+    #[arg(long, value_parser = duration, value_name = "TIME")]
+    session_timeout: Option<Duration>,
 
     /// [default: none]
     #[arg(long)]
@@ -144,6 +152,8 @@ impl Flags {
         take!(name, rate, duration, warmup, topics, partitions, replicas, producers, subscriptions, consumers, keys);
         take!(random_ratio, payload_pool, backlog_drain_ratio, acks, compression, linger, delivery_timeout, driver);
         (workload.prefill, workload.read_back) = (self.prefill, !self.no_read_back);
+        take!(session_timeout);
+        workload.groups |= self.groups;
         if self.random_ratio.is_some() || self.payload_file.is_some() {
             workload.payload_file.clone_from(&self.payload_file);
         }

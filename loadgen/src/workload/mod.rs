@@ -43,6 +43,11 @@ pub struct Workload {
     pub subscriptions: usize,
     /// How many consumers share the partitions of one subscription.
     pub consumers: usize,
+    /// Each subscription is a consumer group. If not, its consumers are assigned their partitions.
+    pub groups: bool,
+    /// Of a group's members.
+    #[serde(rename = "session_timeout_s", with = "seconds")]
+    pub session_timeout: Duration,
     /// The bytes in a record's value.
     pub size: usize,
     pub keys: Keys,
@@ -89,6 +94,8 @@ impl Default for Workload {
             producers: 1,
             subscriptions: 1,
             consumers: 1,
+            groups: false,
+            session_timeout: Duration::from_secs(6),
             size: 1024,
             keys: Keys::None,
             random_ratio: 1.0,
@@ -161,7 +168,11 @@ impl Workload {
         ensure!(self.backlog_bytes > 0 || !self.prefill, "--prefill needs a --backlog");
         ensure!(self.read_back || self.subscriptions > 0, "--no-read-back needs a subscription, or nothing is audited");
         ensure!(self.client_settings.is_empty() || self.driver == Driver::Kafka, "-K needs --driver kafka");
+        ensure!(!self.groups || self.subscriptions > 0, "--groups needs a subscription");
+        ensure!(!self.groups || self.driver == Driver::Native, "--groups needs the native driver");
         for fault in &self.faults {
+            let is_of_groups = matches!(fault.kind, FaultKind::KillConsumer | FaultKind::KillCoordinator);
+            ensure!(self.groups || !is_of_groups, "the fault {fault} needs --groups");
             ensure!(
                 self.driver == Driver::Native || fault.kind != FaultKind::KillController,
                 "{fault} needs the native driver: Kafka's protocol does not tell clients which broker is the controller"

@@ -9,7 +9,8 @@ use crate::harness::{QUICK_GROUPS, wait_for};
 
 fn group(change: impl FnOnce(&mut GroupConfig)) -> ConsumerConfig {
     let (heartbeat_interval, offset_reset) = (Duration::from_millis(50), OffsetReset::Earliest);
-    let mut group = GroupConfig { heartbeat_interval, offset_reset, session_timeout: 2 * PATIENCE, ..GroupConfig::new("g") };
+    let mut group =
+        GroupConfig { heartbeat_interval, offset_reset, session_timeout: 2 * PATIENCE, ..GroupConfig::new("g") };
     change(&mut group);
     ConsumerConfig { group: Some(group), ..Default::default() }
 }
@@ -109,7 +110,8 @@ impl Members {
             let read = shared.next.values().sum::<i64>();
             Ok((Vec::from_iter((0..shares.len()).map(share)), read, shared.revoked, shared.faults.clone()))
         };
-        let (.., revoked, faults) = wait_for("the group to settle", look, |it| (&it.0[..], it.1) == (shares, records) || !it.3.is_empty());
+        let (.., revoked, faults) =
+            wait_for("the group to settle", look, |it| (&it.0[..], it.1) == (shares, records) || !it.3.is_empty());
         assert_eq!(faults, [""; 0]);
         revoked
     }
@@ -129,7 +131,8 @@ fn under_each_assignor_members_come_and_go_and_each_record_is_read_once() {
             let (members, topic) = (Members::default(), assignor.name());
             cluster.create(topic, 6, 1, &[]);
             let join = async |id| {
-                let mut consumer = subscriber(&cluster, |it| (it.id, it.assignors) = (topic.into(), vec![assignor])).await;
+                let mut consumer =
+                    subscriber(&cluster, |it| (it.id, it.assignors) = (topic.into(), vec![assignor])).await;
                 consumer.subscribe([topic]).unwrap();
                 members.start(id, consumer)
             };
@@ -255,7 +258,8 @@ fn heartbeats_go_on_while_the_application_is_busy_until_the_max_poll_interval() 
         let admin = Admin::connect(&brokers(&cluster)).await.unwrap();
         fill(&cluster, "t", &[0], 3).await;
         let times = (session_timeout, max_poll_interval, None);
-        let mut consumer = subscriber(&cluster, |it| (it.session_timeout, it.max_poll_interval, it.auto_commit) = times).await;
+        let mut consumer =
+            subscriber(&cluster, |it| (it.session_timeout, it.max_poll_interval, it.auto_commit) = times).await;
         assert_eq!(offsets(&mut consumer, 1).await, [0]);
         std::thread::sleep(session_timeout + Duration::from_millis(500));
         assert_eq!(offsets(&mut consumer, 1).await, [1]);

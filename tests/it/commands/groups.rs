@@ -15,7 +15,10 @@ fn a_group_goes_on_where_it_stopped_and_can_be_moved_and_deleted() {
     shell.pipe("produce t -p 1", b"a\nb\nc\nd\n").unwrap();
     assert_eq!(shell.text("consume t --group g -n 1"), "a\n");
     let group = shell.json("group describe g --format json");
-    assert_eq!((&group["state"], &group["lag"], &group["partitions"][0]["end"].is_i64()), (&json!("Empty"), &json!(3), &true));
+    assert_eq!(
+        (&group["state"], &group["lag"], &group["partitions"][0]["end"].is_i64()),
+        (&json!("Empty"), &json!(3), &true)
+    );
     assert_eq!(shell.text("consume t --group g --exit-at-end --from end"), "b\nc\nd\n");
     assert_eq!(shell.text("consume t --group g --exit-at-end"), "");
     assert_eq!(shell.text("consume t --group h --exit-at-end --from -1"), "d\n");
@@ -48,7 +51,8 @@ fn members_share_a_topic_and_commit_when_they_are_stopped() {
     let (_cluster, shell) = start(1, QUICK_GROUPS);
     shell.text("topic create t -p 2");
     let mut members = [(); 2].map(|()| shell.start("consume t --group g --heartbeat-ms 50 --show-rebalances"));
-    let describe = || Ok(serde_json::from_slice(&shell.pipe("group describe g --format json", b"").map_err(anyhow::Error::msg)?)?);
+    let describe =
+        || Ok(serde_json::from_slice(&shell.pipe("group describe g --format json", b"").map_err(anyhow::Error::msg)?)?);
     let is_shared = |group: &Value| group["members"][0]["partitions"] == 1 && group["members"][1]["partitions"] == 1;
     let group = wait_for("the members to share the topic", describe, is_shared);
     assert!(shell.text("group describe g").contains(group["members"][1]["member_id"].as_str().unwrap()));

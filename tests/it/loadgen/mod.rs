@@ -3,6 +3,7 @@
 mod audit;
 mod cluster;
 mod faults;
+mod groups;
 mod kafka_driver;
 mod remote;
 mod reports;

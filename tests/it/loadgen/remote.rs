@@ -94,14 +94,18 @@ fn a_strangers_record_fails_the_audit_with_its_own_exit_status() {
 }
 
 #[test]
-fn a_topic_that_stays_is_named_with_the_reason() {
+fn a_topic_that_stays_has_a_short_retention_and_is_named_with_the_reason() {
     let (bench, cluster) = (Bench::new(), Cluster::start(1, &["delete.topic.enable=false"]));
-    for (option, reason) in [("", "TOPIC_DELETION_DISABLED"), ("--keep", "--keep was given")] {
+    for (option, reason, retention) in
+        [("", "TOPIC_DELETION_DISABLED", "3600200"), ("--keep -c retention.ms=900000", "--keep was given", "900000")]
+    {
         let stdout = spawn(&bench, &cluster, &format!("--duration 200ms {option}"), &[]).finish().expect(0).stdout;
         let topic = &bench.report().cluster.topics[0];
         let line = stdout.lines().find(|line| line.contains("Left behind")).unwrap();
         assert!(line.contains(topic) && line.contains(reason) && topics(&cluster).contains(topic), "{line}");
-        assert!(bench.read("stderr").contains(&format!("{topic} will not expire")));
+        let settings = &cluster.views_of(topic).unwrap()[0].settings;
+        assert!(settings.iter().any(|it| it.name == "retention.ms" && it.value == retention), "{settings:?}");
+        assert!(line.contains(&format!("retention.ms={retention}")), "{line}");
     }
 }
 

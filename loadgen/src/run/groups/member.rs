@@ -50,7 +50,7 @@ impl Member {
             tokio::select! {
                 biased;
                 _ = closed.wait_for(|is_closed| *is_closed) => break,
-                _ = commits.tick() => _ = tokio::spawn(member.commit()),
+                _ = commits.tick() => drop(tokio::spawn(member.commit())),
                 read = member.read() => read?,
             }
         }
@@ -91,7 +91,8 @@ impl Member {
                 let mut state = self.group.state();
                 let floors = state.reading.floors();
                 for at in &added {
-                    let (number, offset) = (self.number(&at.topic, at.partition), self.consumer.position(&at.topic, at.partition));
+                    let (number, offset) =
+                        (self.number(&at.topic, at.partition), self.consumer.position(&at.topic, at.partition));
                     state.reading.fetched(number, offset, floors[number]);
                     state.owners[number] = Some(self.id);
                 }
@@ -115,7 +116,9 @@ impl Member {
 
     /// Commits at once, and the future notes the acknowledgement. A commit may fail in a rebalance.
     fn commit(&self) -> impl Future<Output = ()> + use<> {
-        let position = |at: TopicPartition| Some((self.number(&at.topic, at.partition), self.consumer.position(&at.topic, at.partition)?));
+        let position = |at: TopicPartition| {
+            Some((self.number(&at.topic, at.partition), self.consumer.position(&at.topic, at.partition)?))
+        };
         let offsets: Vec<_> = self.consumer.assignment().into_iter().filter_map(position).collect();
         let (commit, group) = (self.consumer.commit(), self.group.clone());
         async move {
