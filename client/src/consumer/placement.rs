@@ -165,11 +165,14 @@ impl Placement {
 
 /// The topics come first. Had one been replaced after its commits were read, they would be applied to its namesake.
 async fn look_up(coordinator: &Coordinator, wanted: &Partitions) -> Result<Found, Error> {
-    let mut names: Vec<_> = wanted.iter().map(|it| it.topic.clone()).collect();
-    names.dedup();
-    let mut topics = BTreeMap::new();
-    for name in names {
-        match coordinator.cluster.follow(&name, false).await {
+    let highest: BTreeMap<_, _> = wanted.iter().map(|it| (it.topic.clone(), it.partition as usize)).collect();
+    let (view, mut topics) = (coordinator.cluster.view(), BTreeMap::new());
+    for (name, highest) in highest {
+        let topic = match view.topic(&name).filter(|topic| highest < topic.partitions.len()) {
+            Some(known) => Ok(known.clone()),
+            None => coordinator.cluster.follow(&name, false).await,
+        };
+        match topic {
             Ok(topic) => _ = topics.insert(name, (topic.id, topic.partitions.len())),
             Err(Error::Refused(_)) => {}
             Err(error) => return Err(error),
