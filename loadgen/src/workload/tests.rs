@@ -27,7 +27,8 @@ fn complaint(outcome: Result<(Workload, Vec<String>)>) -> String {
 const EVERY_OPTION: &str = "--name all --topics 2 --partitions 5 --replicas 2 -c durability=written --producers 3 \
     --subscriptions 4 --consumers 6 --size 100 --keys round-robin --random-ratio 50% --payload-pool 7 --rate 900 \
     --warmup 30s --duration 2m --backlog 1GiB --backlog-drain-ratio 0.9 --acks 1 --compression zstd --batch-size 16KiB \
-    --linger 5ms --delivery-timeout 9s --fault freeze-follower@20s+1s --fault kill-leader@8s";
+    --linger 5ms --delivery-timeout 9s --fault freeze-follower@20s+1s --fault kill-leader@8s --groups \
+    --session-timeout 7s";
 
 #[test]
 fn every_option_reaches_the_workload_and_survives_json() {
@@ -37,7 +38,8 @@ fn every_option_reaches_the_workload_and_survives_json() {
         "producers": 3, "subscriptions": 4, "consumers": 6, "size": 100, "keys": "round-robin", "random_ratio": 0.5,
         "payload_pool": 7, "payload_file": null, "rate": 900, "warmup_s": 30.0, "duration_s": 120.0,
         "backlog_bytes": 1 << 30, "backlog_drain_ratio": 0.9, "acks": "1", "compression": "zstd", "batch_bytes": 16384,
-        "linger_s": 0.005, "delivery_timeout_s": 9.0,
+        "linger_s": 0.005, "delivery_timeout_s": 9.0, "groups": true, "session_timeout_s": 7.0,
+        "prefill": false, "read_back": true, "driver": "native", "client_settings": {},
         "faults": [
             {"kind": "kill-leader", "at_s": 8.0, "length_s": 3.0},
             {"kind": "freeze-follower", "at_s": 20.0, "length_s": 1.0},
@@ -56,7 +58,8 @@ fn a_file_with_a_bom_and_crlf_says_the_same_as_the_options() {
         messageSize: 100\nkeyDistributor: \"KEY_ROUND_ROBIN\"\nuseRandomizedPayloads: true\nrandomBytesRatio: 0.5\n\
         randomizedPayloadPoolSize: 7\npayloadFile: unused\nproducerRate: 900\nwarmupDurationMinutes: 0.5\n\
         testDurationMinutes: 2\nconsumerBacklogSizeGB: 1\nbacklogDrainRatio: 0.9\nacks: 1\ncompression: zstd\n\
-        batchSize: 16KiB\nlinger: 5ms\ndeliveryTimeout: 9s\nfaults:\n  - kill-leader@8s\n  - freeze-follower@20s+1s";
+        batchSize: 16KiB\nlinger: 5ms\ndeliveryTimeout: 9s\nconsumerGroups: True\nsessionTimeout: 7s\n\
+        faults:\n  - kill-leader@8s\n  - freeze-follower@20s+1s";
     for ending in ["\r\n", "\r"] {
         assert_eq!(resolve_with_file(&text.replace('\n', ending), "").unwrap(), resolve(EVERY_OPTION).unwrap());
     }
