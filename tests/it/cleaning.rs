@@ -1,6 +1,7 @@
 //! Retention and compaction in running brokers.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -238,4 +239,20 @@ fn a_replica_that_was_away_never_brings_a_deleted_key_back_and_an_empty_one_copi
     cluster.kill(leader);
     table.topic.wait_for_state(&cluster, 0, |state| state.leader == away);
     assert_eq!(eventually("the log", || table.read(&cluster)), table.compacted(false));
+}
+
+#[test]
+fn a_command_reaches_the_end_of_a_log_whose_last_records_are_gone() {
+    let mut cluster = Cluster::start(1, &EAGER);
+    let mut table = Table::create(&cluster, "table", &COMPACTED);
+    table.write(&cluster, 0..3, true);
+    table.write(&cluster, 1..3, false);
+    table.wait_until_stored(&mut cluster, BrokerId(0), &table.compacted(false));
+    let output = Command::new("timeout")
+        .args([&PATIENCE.as_secs().to_string(), BINARY, "consume", "table", "--exit-at-end", "-b"])
+        .arg(cluster.bootstrap())
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(output.stdout.trim_ascii_end(), table.compacted(false)[0].2.as_deref().unwrap());
 }
