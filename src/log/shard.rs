@@ -14,7 +14,7 @@ use super::compaction::Cleaner;
 use super::descriptors::Descriptors;
 use super::journal::Journal;
 use super::partition::Partition;
-use super::wait::Signal;
+use super::wait::{Gate, Signal};
 use super::{Cleaning, LogEvent, Mark, StoreSettings};
 use crate::runtime::Notify;
 use crate::runtime::disk::Disk;
@@ -22,6 +22,8 @@ use crate::runtime::disk::Disk;
 /// For the indexes of sealed segments.
 const INDEX_CACHE_BYTES: usize = 64 << 20;
 const INDEXES_CACHED: usize = 1024;
+/// Each holds a descriptor while it syncs, and its calls on names stand in line with those of the writers.
+pub const REMOVALS_AT_ONCE: usize = 16;
 
 pub struct Shard {
     pub disk: Rc<dyn Disk>,
@@ -31,6 +33,7 @@ pub struct Shard {
     pub logs: RefCell<BTreeMap<PartitionId, Rc<Partition>>>,
     /// Replicas whose files are being removed.
     pub deleting: RefCell<BTreeSet<PartitionId>>,
+    pub removals: Gate,
     pub descriptors: Descriptors,
     pub journal: Journal,
     pub checkpoints: Schedule,
@@ -59,6 +62,7 @@ impl Shard {
             settings,
             logs: RefCell::default(),
             deleting: RefCell::default(),
+            removals: Gate::new(REMOVALS_AT_ONCE),
             descriptors: Descriptors::new(settings.open_files),
             journal: Journal::default(),
             checkpoints: Schedule::default(),

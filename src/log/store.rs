@@ -181,8 +181,13 @@ async fn remove_files(log: &Rc<Partition>) -> io::Result<()> {
     shard.limit_eviction(log, None);
     let Some(dir) = log.state.borrow_mut().dir.take() else { return Ok(()) };
     shard.checkpoint().await?;
+    shard.removals.run(remove_dir(shard, partition, &dir)).await
+}
+
+async fn remove_dir(shard: &Shard, partition: PartitionId, dir: &Path) -> io::Result<()> {
+    shard.check()?;
     let deleted = deleted_dir(&shard.root, partition);
-    shard.disk.rename(&dir, &deleted).await?;
+    shard.disk.rename(dir, &deleted).await?;
     shard.disk.sync_dir(&shard.root).await?;
     shard.descriptors.forget(partition, ..);
     // A file at a time, so that other work on names gets its turn.

@@ -32,6 +32,24 @@ impl Signal {
     }
 }
 
+/// Lets only so many jobs run at once. The others wait in line.
+pub struct Gate(async_channel::Sender<()>, async_channel::Receiver<()>);
+
+impl Gate {
+    pub fn new(at_once: usize) -> Self {
+        let (enter, leave) = async_channel::bounded(at_once);
+        Self(enter, leave)
+    }
+
+    /// A job that is dropped halfway keeps its place for good.
+    pub async fn run<T>(&self, job: impl Future<Output = T>) -> T {
+        _ = self.0.send(()).await;
+        let outcome = job.await;
+        _ = self.1.try_recv();
+        outcome
+    }
+}
+
 /// Runs `jobs`, `at_once` at a time, and gives their results in order. The first error cancels the rest.
 pub async fn concurrently<T: 'static>(
     at_once: usize,

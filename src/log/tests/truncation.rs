@@ -86,6 +86,33 @@ fn a_deleted_replica_leaves_nothing_and_can_come_back_empty() {
 }
 
 #[test]
+fn only_a_few_of_many_deleted_replicas_are_removed_at_once() {
+    use crate::log::shard::REMOVALS_AT_ONCE;
+
+    on_real_files(async |broker| {
+        let indexes = 0..REMOVALS_AT_ONCE as i32 + 4;
+        for index in indexes.clone() {
+            broker.fill(index, 1, SMALL).await;
+        }
+        broker.restart().await;
+        let renames = || broker.process.did("rename", "orders-").len();
+        let before = renames();
+        broker.process.stall(Some("orders-"));
+        let deletions: Vec<_> = indexes.map(|index| broker.stores[0].delete(identity(index).partition)).collect();
+        while renames() < before + REMOVALS_AT_ONCE {
+            broker.stores[0].shard.checkpoint().await.unwrap();
+        }
+        broker.stores[0].shard.checkpoint().await.unwrap();
+        assert_eq!(renames(), before + REMOVALS_AT_ONCE);
+        broker.process.stall(None);
+        for deletion in deletions {
+            deletion.await.unwrap();
+        }
+        assert!(names(&broker.root).iter().all(|name| !name.contains("orders") && !name.contains("deleted")));
+    });
+}
+
+#[test]
 fn a_topic_is_never_mixed_with_its_deleted_namesake() {
     on_real_files(async |broker| {
         let old = broker.fill(0, 3, SMALL).await;
