@@ -67,9 +67,8 @@ pub enum Unrecoverable {
 impl Disaster {
     /// The write that turns `tree` into the new quorum's.
     pub fn recover(&self, tree: &Tree) -> Result<(Vec<Op>, Outlook), Unrecoverable> {
-        // A move or removal on record may have been undone since, and would then delete a good copy.
-        let unfinished =
-            [nodes::REASSIGNMENTS, nodes::DELETE_REPLICAS, nodes::PREFERRED_ELECTION, nodes::UNCLEAN_ELECTION];
+        // A move on record may have been undone since, and would then delete a good copy.
+        let unfinished = [nodes::REASSIGNMENTS, nodes::PREFERRED_ELECTION, nodes::UNCLEAN_ELECTION];
         let mut ops = Vec::from(unfinished.map(|path| nodes::delete(path.to_owned())));
         let mut outlook = Outlook::default();
         let mut topics = BTreeMap::new();
@@ -77,11 +76,14 @@ impl Disaster {
             let node: Option<TopicNode> = nodes::read(tree, &nodes::child(nodes::TOPICS, name))?;
             topics.extend(node.map(|node| (name.to_owned(), node)));
         }
+        // So may a removal, unless its topic has been deleted too.
+        let existing = topics.values().map(|topic| nodes::child(nodes::DELETE_REPLICAS, topic.topic_id));
+        ops.extend(existing.map(nodes::delete));
         for (name, topic_id) in self.unknown_topics(tree, &topics)? {
-            // Its settings are unknown, and the default retention might delete what was meant to be kept.
-            let keep = if is_internal(&name) { ("cleanup.policy", "compact") } else { ("retention.ms", "-1") };
-            let config =
-                [keep, ("retention.bytes", "-1")].map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+            // Its settings are unknown, and the defaults might expire or compact what was meant to be kept.
+            let policy = if is_internal(&name) { "compact" } else { "delete" };
+            let keep = [("cleanup.policy", policy), ("retention.ms", "-1"), ("retention.bytes", "-1")];
+            let config = keep.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
             ops.push(nodes::set(nodes::child(nodes::TOPIC_CONFIGS, &name), &ConfigNode { config }));
             ops.push(nodes::delete(nodes::child(nodes::TOPICS, &name)));
             topics.insert(name.clone(), TopicNode { topic_id, request: 0, partitions: Vec::new() });
@@ -143,7 +145,7 @@ impl Disaster {
         topics: &BTreeMap<String, TopicNode>,
     ) -> Result<BTreeMap<String, TopicId>, Unrecoverable> {
         let mut known: BTreeSet<_> = topics.values().map(|topic| topic.topic_id).collect();
-        for (path, _) in tree.subtree(nodes::DELETE_TOPICS) {
+        for (path, _) in tree.subtree(nodes::DELETE_TOPICS).chain(tree.subtree(nodes::DELETE_REPLICAS)) {
             known.extend(nodes::read::<RemovalNode>(tree, path)?.map(|removal| removal.topic_id));
         }
         let mut unknown = BTreeMap::new();
@@ -246,15 +248,26 @@ mod tests {
         let removal = |id| RemovalNode { broker: BrokerId(2), topic_id: TopicId(id), partitions: Vec::new() };
         let pending = vec![
             nodes::set(nodes::child(nodes::DELETE_TOPICS, "old/7/2"), &removal(7)),
-            nodes::set(nodes::child(nodes::DELETE_REPLICAS, "1/0/2"), &removal(1)),
+            nodes::set(nodes::removal_path(PartitionId { topic: TopicId(1), index: 0 }, BrokerId(2)), &removal(1)),
         ];
         let held = [("a", 1, 2), ("new", 5, 1), ("__consumer_offsets", 6, 1), ("old", 7, 0)];
         let (tree, outlook) = recover(saved(&[(&[2], &[2])], pending), &held);
         assert_eq!(outlook.adopted, ["__consumer_offsets", "new"]);
         let counts = tree.children(nodes::TOPICS).into_iter().map(|name| topic(&tree, name).partitions.len());
         assert_eq!(Vec::from_iter(counts), [5, 3, 2]);
-        assert!(tree.get("/config/topics/new").unwrap().value.contains(r#""retention.ms":"-1""#));
+        let settings = &tree.get("/config/topics/new").unwrap().value;
+        assert!(settings.contains(r#"{"cleanup.policy":"delete","retention.bytes":"-1","retention.ms":"-1"}"#));
         assert_eq!(tree.children("/admin"), ["delete_topics"]);
+    }
+
+    #[test]
+    fn a_replica_that_was_moved_away_from_a_topic_since_deleted_does_not_displace_its_namesake() {
+        let path = nodes::removal_path(PartitionId { topic: TopicId(7), index: 0 }, BrokerId(2));
+        let removal = RemovalNode { broker: BrokerId(2), topic_id: TopicId(7), partitions: Vec::new() };
+        let pending = vec![nodes::set(path.clone(), &removal)];
+        let (tree, outlook) = recover(saved(&[(&[3], &[3])], pending), &[("a", 7, 0)]);
+        assert_eq!((topic(&tree, "a").topic_id, outlook.adopted.len()), (TopicId(1), 0));
+        assert!(tree.get(&path).is_some());
     }
 
     #[test]
