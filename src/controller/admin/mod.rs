@@ -17,11 +17,12 @@ use super::cluster::Cluster;
 use super::creation::Placer;
 use super::nodes::{self, AnswerNode, BadNode};
 use super::plan::Write;
-use crate::quorum::Tree;
+use crate::quorum::{Op, Tree};
 
-/// With these, a request fits one write.
 const MAX_ITEMS: usize = 10_000;
 const MAX_REQUEST_BYTES: usize = 3 << 20;
+/// The quorum takes 16 MiB at once, and changes to ISRs share the write.
+const MAX_WRITE_BYTES: usize = 12 << 20;
 /// A repeat follows its request closely, so only the latest answers are kept.
 const MAX_ANSWERS: usize = 64;
 const MAX_ANSWER_BYTES: usize = 1 << 20;
@@ -95,8 +96,27 @@ pub fn administer(cluster: &Cluster, tree: &Tree, asked: &Administer) -> Result<
         return Ok(Progress::Done(results));
     }
     forget_old_answers(tree, &mut write);
-    write.ops.push(nodes::create(path, &AnswerNode::from(results)));
+    write.ops.push(nodes::create(path, &AnswerNode::from(results.clone())));
+    if write.ops.iter().map(stored_bytes).sum::<usize>() > MAX_WRITE_BYTES {
+        return Ok(Progress::Done(results.into_iter().map(refuse_as_too_large).collect()));
+    }
     Ok(Progress::Write(write))
+}
+
+fn stored_bytes(op: &Op) -> usize {
+    match op {
+        Op::Create { path, value, .. } | Op::Set { path, value, .. } => path.len() + value.len(),
+        Op::Delete { path, .. } | Op::Check { path, .. } => path.len(),
+    }
+}
+
+/// Or the write would fail again at each repeat of the request, and hold up the controller each time.
+fn refuse_as_too_large(result: AdminResult) -> AdminResult {
+    if !result.code.is_ok() {
+        return result;
+    }
+    let message = "the request's changes and answers are too large to record at once: send it in parts";
+    AdminResult::new(&result.topic, result.index, Err(ErrorCode::INVALID_REQUEST.because(message)))
 }
 
 /// Items about the same subject are all refused, as there is no telling which is meant.

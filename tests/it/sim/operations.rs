@@ -175,6 +175,18 @@ fn an_impossible_request_is_refused_with_its_reason_and_changes_nothing() {
 }
 
 #[test]
+fn a_request_whose_answer_is_too_large_to_record_is_refused_and_changes_nothing() {
+    let (mut world, id) = cluster(&[]);
+    // Each of these characters takes six bytes in the record, and as many again in the reason.
+    let misnamed = (0..6000).map(|index| reassign(&"\u{1}".repeat(240), index, &[3]).reassign.remove(0));
+    let mut request = reassign("t", 0, &[6]);
+    request.reassign.extend(misnamed);
+    let refusal = world.administer(request).unwrap_err();
+    assert!(refusal.code == ErrorCode::INVALID_REQUEST && refusal.message.contains("in parts"), "{refusal}");
+    assert_eq!(world.state(id).replicas, ids(&[3, 4, 5]));
+}
+
+#[test]
 fn each_replica_of_a_partition_is_on_another_rack() {
     let mut world =
         World::start_with(1, 6, 3, |broker, config| Config { rack: Some(format!("rack-{}", broker / 2)), ..config });
