@@ -151,10 +151,12 @@ impl<'a> Problem<'a> {
     /// Of the sets that are spread best over racks, one that keeps the most replicas.
     fn nearest(&self, placed: &Placed) -> Item {
         let home: Vec<_> = placed.replicas.iter().filter_map(|id| self.numbers.get(id).copied()).collect();
-        let mut at: Vec<_> = self.pinned(&home).iter().copied().take(placed.copies).collect();
+        let mut at = Vec::new();
         while at.len() < placed.copies {
-            let others = (0..self.racks.len()).filter(|broker| !at.contains(broker));
-            let best = others.min_by_key(|broker| (self.in_rack(&at, *broker), !home.contains(broker)));
+            let is_free = |broker: &usize| !at.contains(broker);
+            let merit = |broker: &usize| (self.in_rack(&at, *broker), !home.contains(broker));
+            let pinned = self.pinned(&home).iter().copied().filter(is_free).min_by_key(merit);
+            let best = pinned.or_else(|| (0..self.racks.len()).filter(is_free).min_by_key(merit));
             at.push(best.expect("there are at least as many hosts as copies"));
         }
         Item { at, home }

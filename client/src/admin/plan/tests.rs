@@ -177,6 +177,13 @@ fn a_drain_changes_only_the_partitions_of_the_leaving_broker() {
 }
 
 #[test]
+fn a_partition_that_loses_a_replica_stays_in_both_racks() {
+    let before = [Placed { copies: 2, ..placed("t", 0, [0, 1, 2]) }];
+    let (after, _) = apply(&hosts(&[Some(0), Some(0), Some(1)]), &before, Goal::Drain);
+    assert_eq!(after[0].replicas, [BrokerId(0), BrokerId(2)]);
+}
+
+#[test]
 fn more_replicas_than_brokers_are_refused() {
     let error = plan(&hosts(&[None; 2]), &by_formula("t", 3, 1, 3), Goal::Drain).unwrap_err();
     assert!(error.to_string().starts_with("t-0 needs 3 replicas, but only 2 brokers"), "{error}");
