@@ -26,6 +26,8 @@ struct Health {
     /// Those that vote or hold a replica.
     brokers_down: Vec<BrokerId>,
     voters: Vec<BrokerId>,
+    /// New voters, and those with a new disk, that cannot vote yet.
+    learners: Vec<BrokerId>,
     partitions: usize,
     offline: Vec<String>,
     below_min_isr: Vec<String>,
@@ -92,6 +94,7 @@ impl Health {
             moving: named(PartitionState::is_moving),
             unclean_elections: view.unclean_elections,
             voters,
+            learners: quorum.members.iter().filter(|it| it.learner).map(|it| it.broker).collect(),
         }
     }
 
@@ -101,6 +104,7 @@ impl Health {
             (!self.has_majority).then(|| "the quorum has no majority, so the rest may be out of date".to_owned()),
             self.controller.is_none().then(|| "there is no controller".to_owned()),
             (!self.brokers_down.is_empty()).then(|| format!("brokers down: {}", ids(&self.brokers_down))),
+            (!self.learners.is_empty()).then(|| format!("voters catching up: {}", ids(&self.learners))),
             count("offline", &self.offline),
             count("below min.insync.replicas", &self.below_min_isr),
             count("under-replicated", &self.under_replicated),
@@ -116,7 +120,7 @@ impl Health {
                 "healthy": problems.is_empty(),
                 "problems": problems,
                 "controller": controller,
-                "quorum": { "has_majority": has_majority, "voters": voters },
+                "quorum": { "has_majority": has_majority, "voters": voters, "learners": self.learners },
                 "brokers": { "up": brokers, "down": brokers_down },
                 "partitions": {
                     "total": partitions,
@@ -135,10 +139,12 @@ impl Health {
         };
         let down = if brokers_down.is_empty() { String::new() } else { format!(", down: {}", ids(brokers_down)) };
         let majority = if *has_majority { "has a majority" } else { "NO MAJORITY" };
+        let learners =
+            if self.learners.is_empty() { String::new() } else { format!("; catching up: {}", ids(&self.learners)) };
         let lines = [
             ("status", if problems.is_empty() { "healthy" } else { "NOT HEALTHY" }.to_owned()),
             ("controller", id_or_none(controller.unwrap_or(BrokerId::NONE))),
-            ("quorum", format!("{majority} (voters {})", ids(voters))),
+            ("quorum", format!("{majority} (voters {}{learners})", ids(voters))),
             ("brokers", format!("{brokers} up{down}")),
             ("partitions", partitions.to_string()),
             ("offline", count(&self.offline)),
@@ -148,5 +154,24 @@ impl Health {
             ("unclean elections", unclean_elections.to_string()),
         ];
         lines.iter().try_for_each(|(name, value)| writeln!(output, "{name:<18} {value}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_wire::client::QuorumMemberInfo;
+
+    use super::*;
+
+    #[test]
+    fn a_voter_whose_new_disk_is_catching_up_is_a_problem() {
+        let member = |raft_id, learner| QuorumMemberInfo { broker: BrokerId(2), raft_id, learner };
+        let is_named = |members| {
+            let health =
+                Health::of(&MetadataResponse::default(), &QuorumStatusResponse { members, ..Default::default() });
+            health.problems().contains(&"voters catching up: 2".to_owned())
+        };
+        assert!(is_named(vec![member(1, false), member(2, true)]));
+        assert!(!is_named(vec![member(2, false)]));
     }
 }
