@@ -76,7 +76,9 @@ impl Group {
     fn handle(&mut self, token: Token, request: Request, topics: Topics, turn: &mut Turn) -> Result<(), Refusal> {
         let now = turn.now.instant;
         match request {
-            Request::Join(request, joiner) => self.change_roster(|roster| roster.join(token, request, joiner, turn))?,
+            Request::Join(request, joiner) => {
+                self.change_roster(|roster| roster.join(token, request, joiner, topics, turn))?
+            }
             Request::Sync(request) => self.change_roster(|roster| roster.sync(token, request, turn))?,
             Request::Heartbeat(request) => {
                 self.roster.heartbeat(&request.member, now)?;

@@ -7,7 +7,7 @@ use millrace_wire::{ErrorCode, Refusal};
 
 use super::member::{Member, millis};
 use super::membership::{INVITED_BYTES, Phase, Roster, fenced, rebalancing};
-use super::{Joiner, Token, Turn};
+use super::{Joiner, Token, Topics, Turn};
 
 /// Of an instance id, a protocol or its type. A longer client id is cut.
 const MAX_NAME_BYTES: usize = 255;
@@ -21,6 +21,7 @@ impl Roster {
         token: Token,
         request: JoinGroupRequest,
         joiner: Joiner,
+        topics: Topics,
         turn: &mut Turn,
     ) -> Result<(), Refusal> {
         check_request(&request, turn)?;
@@ -52,7 +53,10 @@ impl Roster {
         self.protocol_type = protocol_type;
         let answer = match place {
             None => self.admit(&id, member, turn),
-            Some(old_id) if is_nameless => self.replace(old_id, &id, member, &joiner, is_same_type, turn),
+            Some(old_id) if is_nameless => {
+                let is_sound = is_same_type && !self.has_unassigned_partitions(topics);
+                self.replace(old_id, &id, member, &joiner, is_sound, turn)
+            }
             Some(_) => self.rejoin(&id, member, is_same_type, turn),
         };
         match answer {
@@ -127,14 +131,14 @@ impl Roster {
         (is_unchanged && may_stay).then(|| self.joined(id))
     }
 
-    /// A static member has restarted.
+    /// A static member has restarted. Unless the group's assignment `is_sound`, it cannot go on with its share.
     fn replace(
         &mut self,
         old_id: String,
         id: &str,
         member: Member,
         joiner: &Joiner,
-        is_same_type: bool,
+        is_sound: bool,
         turn: &mut Turn,
     ) -> Option<JoinGroupResponse> {
         let old = self.remove(&old_id, &fenced(), turn)?;
@@ -144,7 +148,7 @@ impl Roster {
         if self.leader == old_id {
             self.leader = id.to_owned();
         }
-        if !(self.phase == Phase::Stable && is_same_type && has_same_topics && self.elect_protocol() == self.protocol) {
+        if !(self.phase == Phase::Stable && is_sound && has_same_topics && self.elect_protocol() == self.protocol) {
             self.rename_stored(id, turn);
             return None;
         }

@@ -3,17 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use millrace_wire::consumer_protocol::Assignment;
 use millrace_wire::group::*;
 use millrace_wire::kafka::{GroupKey, GroupValue};
 use millrace_wire::{ErrorCode, Refusal};
 
-use super::Turn;
 use super::member::Member;
 use super::records::Record;
+use super::{Topics, Turn};
 
 /// Room in a batch for its header and for all of a group's record but its id and its members.
 const RECORD_BYTES: usize = 1024;
 pub(super) const INVITED_BYTES: usize = 384;
+/// The assignors that are known to hand out every partition. Others may leave some out on purpose.
+const THOROUGH_ASSIGNORS: [&str; 4] = ["range", "roundrobin", "sticky", "cooperative-sticky"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -214,6 +217,25 @@ impl Roster {
             all.extend(member.topics(&self.protocol).filter(|_| self.protocol_type == CONSUMER)?);
         }
         Some(all)
+    }
+
+    /// Some member then owes the group a join: the leader if a topic has grown, or one that is giving partitions up
+    /// between two cooperative rounds. A static member that restarts has forgotten that.
+    pub fn has_unassigned_partitions(&self, topics: Topics) -> bool {
+        if self.phase != Phase::Stable || !THOROUGH_ASSIGNORS.contains(&self.protocol.as_str()) {
+            return false;
+        }
+        let mut assigned = BTreeMap::<String, BTreeSet<i32>>::new();
+        for member in self.members.values() {
+            let Ok(share) = Assignment::decode(&member.assignment) else { return false };
+            for part in share.partitions {
+                assigned.entry(part.topic).or_default().extend(part.partitions);
+            }
+        }
+        self.subscribed_topics().into_iter().flatten().any(|topic| {
+            let (count, given) = (topics(&topic).map_or(0, |(_, count)| count), assigned.get(&topic));
+            (0..count as i32).any(|index| given.is_none_or(|given| !given.contains(&index)))
+        })
     }
 
     pub fn memory_bytes(&self) -> usize {

@@ -1,3 +1,5 @@
+use millrace_wire::consumer_protocol::{self, Assignment};
+
 use super::*;
 
 const REBALANCING: Result<(), ErrorCode> = Err(ErrorCode::REBALANCE_IN_PROGRESS);
@@ -140,4 +142,24 @@ fn a_static_member_that_comes_back_for_other_topics_starts_a_rebalance() {
     let [leader, _] = desk.form([instance("one"), instance("two")]);
     desk.send(join(&instance("two"), |request| request.protocols = vec![protocol("range", "b")]));
     assert_eq!(desk.heartbeat(&leader), REBALANCING);
+}
+
+#[test]
+fn a_static_member_that_comes_back_to_partitions_without_an_owner_starts_a_rebalance() {
+    for (assignor, partitions, generation) in
+        [("cooperative-sticky", vec![0, 1, 2, 3], 1), ("cooperative-sticky", vec![0, 1, 3], 2), ("own", vec![0], 1)]
+    {
+        let (mut desk, mut member) = (Desk::new(), instance("one"));
+        let start = || join(&instance("one"), |request| request.protocols = vec![protocol(assignor, "a")]);
+        let token = desk.send(start());
+        desk.joined(token, &mut member);
+        let partitions = vec![consumer_protocol::TopicPartitions { topic: "a".into(), partitions }];
+        let assignment = Assignment { partitions, user_data: None }.encode();
+        let assignments = vec![MemberAssignment { member_id: member.member_id.clone(), assignment }];
+        let request = SyncGroupRequest { member, assignments, ..Default::default() };
+        desk.call::<SyncGroupResponse>(Request::Sync(request)).unwrap();
+
+        let joined: JoinGroupResponse = desk.call(start()).unwrap();
+        assert_eq!((joined.generation, joined.skip_assignment), (generation, generation == 1), "{assignor}");
+    }
 }
