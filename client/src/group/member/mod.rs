@@ -362,8 +362,13 @@ impl Member {
         match result {
             Ok(()) => {}
             Err(error) if is_passing(&error) => self.heartbeat_at = self.heartbeat_at.min(now + backoff(u32::MAX)),
-            // The round will tell.
-            Err(_) if self.phase == Phase::Joining => {}
+            // The round will tell, but it may be held up while others are given what we still read.
+            Err(error) if self.phase == Phase::Joining => {
+                let is_out = matches!(error.code(), Some(ErrorCode::UNKNOWN_MEMBER_ID | ErrorCode::FENCED_INSTANCE_ID));
+                if is_out && !self.owned.is_empty() {
+                    self.lose("the group has gone on without it", now);
+                }
+            }
             Err(error) if self.handle_refusal(&error, now) => {}
             Err(error) => self.fail(error, now),
         }

@@ -137,3 +137,16 @@ fn a_member_that_cannot_reach_its_coordinator_stops_reading_when_its_session_may
     rig.pass(3);
     assert_eq!(rig.news, [News::Lost]);
 }
+
+#[test]
+fn a_cooperative_member_that_is_removed_during_its_round_stops_reading_at_once() {
+    for code in [ErrorCode::UNKNOWN_MEMBER_ID, ErrorCode::FENCED_INSTANCE_ID] {
+        let mut rig = Rig::new(Assignor::CooperativeSticky);
+        rig.heartbeat(refusal(ErrorCode::REBALANCE_IN_PROGRESS));
+        rig.heartbeat(refusal(ErrorCode::ILLEGAL_GENERATION));
+        assert!(rig.is_joining() && rig.news.is_empty());
+        rig.heartbeat(refusal(code));
+        rig.heartbeat(refusal(code));
+        assert_eq!(rig.news, [News::Lost]);
+    }
+}
