@@ -124,6 +124,8 @@ impl Consumer {
                 membership.placement.add(added);
             }
             News::Revoked(revoked) => {
+                // Another rebalance has begun, and a look-up for the last must not seem to end it.
+                membership.is_assigned = false;
                 membership.placement.remove(&revoked);
                 let revoked = &revoked & &held;
                 membership.changes.extend((!revoked.is_empty()).then(|| Ok(Rebalance::Revoked(revoked.clone()))));

@@ -278,6 +278,29 @@ fn heartbeats_go_on_while_the_application_is_busy_until_the_max_poll_interval() 
 }
 
 #[test]
+fn a_share_that_is_revoked_before_it_was_announced_is_not_announced_as_empty() {
+    let cluster = Cluster::start(1, QUICK_GROUPS);
+    cluster.create("t", 2, 1, &[]);
+    run(async {
+        let admin = Admin::connect(&brokers(&cluster)).await.unwrap();
+        let reach = async |state: &str| {
+            let deadline = std::time::Instant::now() + PATIENCE;
+            while !admin.describe_group("g").await.is_ok_and(|group| group.state == state) {
+                assert!(std::time::Instant::now() < deadline, "the group is not {state}");
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        let mut first = subscriber(&cluster, |_| ()).await;
+        reach("Stable").await;
+        let _second = subscriber(&cluster, |_| ()).await;
+        reach("PreparingRebalance").await;
+        // Time for heartbeats to tell of it. If they have not, the first share is announced whole.
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        assert!(matches!(change(&mut first).await, Rebalance::Assigned(share) if !share.is_empty()));
+    });
+}
+
+#[test]
 fn a_static_member_returns_without_a_rebalance_and_fences_its_double() {
     let cluster = Cluster::start(1, QUICK_GROUPS);
     cluster.create("t", 2, 1, &[]);
