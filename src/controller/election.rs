@@ -149,7 +149,9 @@ impl Rules<'_> {
                     Cause::FollowerLost
                 },
             ),
-            Some(first) if standing(old.leader) == Standing::Stopping => (first, Cause::HandedOver),
+            Some(first) if old.leader != BrokerId::NONE && standing(old.leader) == Standing::Stopping => {
+                (first, Cause::HandedOver)
+            }
             Some(first) => (first, Cause::FromIsr),
             None => {
                 let eligible = old.elr.iter().find(|id| live(id)).map(|&first| (first, Cause::FromElr));
