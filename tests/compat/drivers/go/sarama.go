@@ -146,7 +146,10 @@ func saramaJoin(j *job) (any, error) {
 }
 
 func saramaAdmin(j *job) (any, error) {
-	admin, err := sarama.NewClusterAdmin(j.seeds(), sarama.NewConfig())
+	config := sarama.NewConfig()
+	// As the other clients have it. Its own 3 s is too short for a busy machine.
+	config.Admin.Timeout = 30 * time.Second
+	admin, err := sarama.NewClusterAdmin(j.seeds(), config)
 	if err != nil {
 		return nil, err
 	}
