@@ -24,6 +24,8 @@ const INDEX_CACHE_BYTES: usize = 64 << 20;
 const INDEXES_CACHED: usize = 1024;
 /// Each holds a descriptor while it syncs, and its calls on names stand in line with those of the writers.
 pub const REMOVALS_AT_ONCE: usize = 16;
+/// Of directories and segments. Enough to share the filesystem's commits. Thousands would look like a stuck disk.
+pub const CREATIONS_AT_ONCE: usize = 64;
 
 pub struct Shard {
     pub disk: Rc<dyn Disk>,
@@ -34,6 +36,7 @@ pub struct Shard {
     /// Replicas whose files are being removed.
     pub deleting: RefCell<BTreeSet<PartitionId>>,
     pub removals: Gate,
+    pub creations: Gate,
     pub descriptors: Descriptors,
     pub journal: Journal,
     pub checkpoints: Schedule,
@@ -63,6 +66,7 @@ impl Shard {
             logs: RefCell::default(),
             deleting: RefCell::default(),
             removals: Gate::new(REMOVALS_AT_ONCE),
+            creations: Gate::new(CREATIONS_AT_ONCE),
             descriptors: Descriptors::new(settings.open_files),
             journal: Journal::default(),
             checkpoints: Schedule::default(),

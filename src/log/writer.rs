@@ -54,7 +54,8 @@ impl Partition {
                     let _turn = self.turn().await;
                     self.change_bounds(|bounds| bounds.gaps_to = bounds.gaps_to.max(round.gaps_to)).await?;
                 }
-                shard.watched(self.write(&round)).await?;
+                let write = shard.watched(self.write(&round));
+                if round.position == 0 { shard.creations.run(write).await } else { write.await }?;
                 self.advance_durable(round.end);
                 let mut state = self.state.borrow_mut();
                 state.written = round.end;
@@ -88,7 +89,7 @@ impl Partition {
             if self.deleted.get() {
                 return Ok(());
             }
-            shard.watched(self.create_dir()).await?;
+            shard.creations.run(shard.watched(self.create_dir())).await?;
         }
         self.state.borrow_mut().listing = listing;
         shard.checkpoint().await?;

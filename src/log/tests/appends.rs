@@ -217,3 +217,24 @@ fn a_flood_of_producers_pushes_out_the_oldest() {
     assert!((9_000..=10_000).contains(&known.len()) && known[0] == 20_000 - known.len() as i64);
     assert!(!producers.truncate(Offset(100)), "undo records are bounded too");
 }
+
+#[test]
+fn only_a_few_of_many_new_replicas_are_created_at_once() {
+    use crate::log::shard::CREATIONS_AT_ONCE;
+
+    on_real_files(async |broker| {
+        let created = || broker.process.did("", ".staged").len();
+        broker.process.stall(Some(".staged"));
+        let logs: Vec<_> = (0..CREATIONS_AT_ONCE as i32 + 4).map(|index| broker.log(index)).collect();
+        logs.iter().for_each(|log| drop(append(log, 1)));
+        while created() < CREATIONS_AT_ONCE {
+            broker.checkpoint().await;
+        }
+        broker.checkpoint().await;
+        assert_eq!(created(), CREATIONS_AT_ONCE);
+        broker.process.stall(None);
+        for log in &logs {
+            broker.settle(log).await.unwrap();
+        }
+    });
+}
