@@ -33,6 +33,15 @@ fn a_deletion_outlives_the_controller_and_a_returning_replica_keeps_nothing_for_
     new.wait_for_state(&cluster, 0, |state| !state.is_moving());
     cluster.command("partition elect events");
     new.wait_for_state(&cluster, 0, |state| state.leader == OUTSIDER);
+    new.verify(&cluster);
+
+    // If the old files still held the name when the first record came, the replica has it only from the next start.
+    cluster.stop(OUTSIDER);
+    let staged = cluster.broker(OUTSIDER).data_dir().join(format!("{}.staged", new.partition(0)));
+    let dir = if staged.exists() { staged } else { new.dir(&mut cluster, OUTSIDER, 0) };
+    let stored = std::fs::read(dir.join("00000000000000000000.log")).unwrap();
+    assert!(new.acknowledged[0].iter().all(|value| stored.windows(value.len()).any(|bytes| bytes == &value[..])));
+    cluster.recover();
     traffic.finish(&mut busy);
     busy.verify(&cluster);
     new.audit(&mut cluster);
