@@ -6,7 +6,7 @@ use std::{fs, slice};
 
 use millrace_wire::BrokerId;
 use millrace_wire::Revision;
-use millrace_wire::quorum::{LogEntry, QuorumSnapshot, RaftMember, StoredRecord};
+use millrace_wire::quorum::{LogEntry, PeerAddress, QuorumSnapshot, RaftMember, StoredRecord};
 
 use crate::quorum::{Storage, Stored};
 use crate::runtime::block_on;
@@ -21,7 +21,9 @@ fn entries(first_index: u64, term: u64, count: usize) -> StoredRecord {
 
 fn snapshot(revision: u64) -> StoredRecord {
     let members = vec![RaftMember { broker: BrokerId(0), raft_id: RAFT_ID, learner: false }];
-    let snapshot = QuorumSnapshot { revision: Revision(revision), term: 1, members, ..QuorumSnapshot::default() };
+    let voters = vec![PeerAddress { broker: BrokerId(0), endpoint: Default::default() }];
+    let snapshot =
+        QuorumSnapshot { revision: Revision(revision), term: 1, members, voters, ..QuorumSnapshot::default() };
     StoredRecord { snapshot: Some(snapshot), ..entries(revision + 1, 1, 1) }
 }
 
