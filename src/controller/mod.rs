@@ -54,6 +54,7 @@ pub struct Reign {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly every output is the large one")]
 pub enum Output {
     /// To be answered with `handle_written`.
     Write(Vec<Op>),
