@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use millrace_wire::BrokerId;
 use millrace_wire::quorum::{Command, LogEntry, QuorumSnapshot, RaftMember, RaftMessage, StoredRecord, pack};
-use raft::eraftpb::{ConfChange, ConfChangeType, Entry, HardState, Message, MessageType};
+use raft::eraftpb::{ConfChange, ConfChangeType, Entry, EntryType, HardState, Message, MessageType};
 use raft::{RaftState, RawNode, SnapshotStatus, StateRole};
 
 use super::election::{ELECTION_TICKS, HEARTBEAT_TICKS, NEVER_TICKS};
@@ -36,6 +36,8 @@ pub(super) struct Member {
     last_store: StoreId,
     /// The latest store of a term, a vote or a snapshot.
     last_vote_store: StoreId,
+    /// The latest store of a commit index that covers a change of members.
+    last_members_store: StoreId,
     stored_vote: (u64, u64),
     unstored: VecDeque<Unstored>,
     held: VecDeque<(StoreId, Message)>,
@@ -72,6 +74,7 @@ impl Member {
             senders: BTreeMap::new(),
             last_store: StoreId(0),
             last_vote_store: StoreId(0),
+            last_members_store: StoreId(0),
             unstored: VecDeque::new(),
             held: VecDeque::new(),
             held_call: None,
@@ -205,18 +208,23 @@ impl Member {
             self.node.mut_store().append(first_index, &entries);
         }
         // A new commit index alone is not stored: it goes with the next record, and a leader can tell it again.
-        if ready.must_sync() {
+        // But one that changes the members is, before anyone hears of it: the old members may never elect a leader.
+        let changes_members = ready.committed_entries().iter().any(|it| it.entry_type == EntryType::EntryConfChange);
+        if ready.must_sync() || changes_members {
             let binding = snapshot.is_some() || self.stored_vote != (self.node.raft.term, self.node.raft.vote);
             self.store(ready.number(), snapshot, first_index, entries, context);
             if binding {
                 self.last_vote_store = self.last_store;
+            }
+            if changes_members {
+                self.last_members_store = self.last_store;
             }
         } else if let Some(last) = self.unstored.back_mut() {
             last.ready = ready.number();
         }
 
         for message in ready.take_messages() {
-            self.send_after(StoreId(0), message, context);
+            self.send_after(self.last_members_store, message, context);
         }
         for message in ready.take_persisted_messages() {
             // These promise nothing about the log, so a slow disk must not make this member look dead.

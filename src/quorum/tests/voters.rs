@@ -44,10 +44,27 @@ fn one_voter_grows_to_three_that_outlive_it_and_restart_with_their_old_settings(
         settle_on(&mut cluster, &[0, 1, 2]);
         assert!(cluster.brokers.iter().all(|broker| broker.expiries == 0));
 
+        // Long enough for one sync. Until then the followers need the first voter to tell them of the change again.
+        cluster.run_for(ms(20));
         (0..4).for_each(|index| cluster.kill(index));
         (1..4).for_each(|index| cluster.start(index));
         cluster.wait_for_sessions();
         assert_eq!(cluster.read(3, "/a").unwrap().value, "49");
+    }
+}
+
+#[test]
+fn the_last_voter_restarts_after_the_other_has_heard_of_its_removal() {
+    for seed in seeds() {
+        let mut cluster = around_one_voter(2, seed);
+        cluster.change_voter(0, 1, true);
+        settle_on(&mut cluster, &[0, 1]);
+        cluster.brokers[0].sync_time = ms(50);
+        cluster.call(0, |quorum| quorum.change_voters(id(1), false)).unwrap();
+        cluster.wait_until(|cluster| !cluster.quorum(1).context.is_voter);
+        cluster.kill(0);
+        cluster.start_all();
+        settle_on(&mut cluster, &[0]);
     }
 }
 
