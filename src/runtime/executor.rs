@@ -1,22 +1,21 @@
 //! Single-threaded executors and their tasks.
 
-use std::cell::RefCell;
-use std::future::poll_fn;
 use std::pin::Pin;
-use std::rc::{Rc, Weak};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::rc::Rc;
+use std::sync::mpsc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{io, panic, thread};
 
 use glommio::{LocalExecutor, LocalExecutorBuilder, Placement, PoolPlacement};
 
-use super::rescue::{Rescue, Watch};
+use super::reactor::Reactor;
+use super::wake::{self, Inbox};
 
-/// How long tasks may run before timers and sockets get a turn. glommio's default of 100 ms delays both by as much.
-const PREEMPT_AFTER: Duration = Duration::from_micros(250);
+/// Time slices are the reactor's business, and glommio's must never end.
+const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
-/// Memory that each executor locks for direct I/O. Buffers beyond it come from the heap.
+/// The least that glommio locks for its own files, which we do not use.
 const LOCKED_BYTES: usize = 64 << 10;
 
 /// A thread that runs one executor. Dropping this leaves it running.
@@ -40,7 +39,7 @@ where
     F: Future<Output: Send + 'static>,
 {
     let (started, outcome) = mpsc::sync_channel(1);
-    let thread = thread::Builder::new().name(name.to_owned()).spawn(move || match Local::new(cpu, PREEMPT_AFTER) {
+    let thread = thread::Builder::new().name(name.to_owned()).spawn(move || match Local::new(cpu) {
         Ok(executor) => {
             started.send(Ok(())).ok()?;
             Some(executor.run(async move { main().await }))
@@ -54,77 +53,75 @@ where
 
 /// Runs `future` on an unpinned executor on this thread, which must not already have one.
 pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
-    Ok(Local::new(None, PREEMPT_AFTER)?.run(future))
+    Ok(Local::new(None)?.run(future))
 }
-
-thread_local!(static RESCUE: RefCell<Option<Arc<Rescue>>> = const { RefCell::new(None) });
 
 /// This thread's executor.
 struct Local {
-    /// Gives the rescue something to wake, even before the first task has run.
-    _idler: glommio::Task<()>,
     executor: LocalExecutor,
-    rescue: Arc<Rescue>,
+    reactor: Rc<Reactor>,
 }
 
 impl Local {
-    fn new(cpu: Option<usize>, preempt_after: Duration) -> io::Result<Self> {
-        let waker = Arc::new(OnceLock::new());
+    fn new(cpu: Option<usize>) -> io::Result<Self> {
         let builder = LocalExecutorBuilder::new(cpu.map_or(Placement::Unbound, Placement::Fixed))
-            .preempt_timer(preempt_after)
+            .preempt_timer(NEVER)
             .io_memory(LOCKED_BYTES)
             .blocking_thread_pool_placement(PoolPlacement::Unbound(1));
         let executor = builder.make().map_err(|error| io::Error::other(error.to_string()))?;
-        let rescue = Rescue::start(waker.clone())?;
-        let _idler = executor.spawn(poll_fn(move |context| {
-            waker.get_or_init(|| context.waker().clone());
-            Poll::Pending
-        }));
-        Ok(Self { _idler, executor, rescue })
+        Ok(Self { executor, reactor: Reactor::start()? })
     }
 
     fn run<T>(self, future: impl Future<Output = T>) -> T {
-        RESCUE.set(Some(self.rescue.clone()));
-        self.executor.run(Watch::over(self.rescue.clone(), future).1)
+        self.executor.run(self.reactor.inbox.relay_for(async {
+            drop(enqueue(self.reactor.clone().run()).detach());
+            let output = future.await;
+            // glommio returns once its queue is empty.
+            Inbox::close();
+            output
+        }))
     }
 }
 
 impl Drop for Local {
     fn drop(&mut self) {
-        self.rescue.stop();
+        Reactor::stop();
     }
 }
 
 /// Starts a task on this executor and lets it run to its end.
 pub fn spawn(future: impl Future<Output = ()> + 'static) {
-    drop(schedule(future).0.detach());
+    drop(schedule(future).detach());
 }
 
 /// A task on this executor. Awaiting it gives its result, and dropping it cancels it.
 #[must_use = "dropping a task cancels it"]
-pub struct Task<T>(glommio::Task<T>, Arc<Watch>);
+pub struct Task<T>(glommio::Task<T>);
 
 impl<T: 'static> Task<T> {
     /// The future is first polled once the caller has given way, so the caller may hold a `RefCell` borrow.
     pub fn spawn(future: impl Future<Output = T> + 'static) -> Self {
-        let (task, watch) = schedule(future);
-        Self(task, watch)
+        Self(schedule(future))
     }
 }
 
 impl<T> Drop for Task<T> {
     fn drop(&mut self) {
-        self.1.mark_ready();
+        // The executor drops its future.
+        wake::note_queued();
     }
 }
 
-/// Every task must be made here, or it could be forgotten: see `rescue`.
-fn schedule<T: 'static>(future: impl Future<Output = T> + 'static) -> (glommio::Task<T>, Arc<Watch>) {
-    let rescue = RESCUE.with_borrow(Option::clone).expect("tasks are spawned on an executor");
-    let (watch, future) = Watch::over(rescue, future);
+/// Every task but the reactor must be made here, or the reactor could sleep while it is ready.
+fn schedule<T: 'static>(future: impl Future<Output = T> + 'static) -> glommio::Task<T> {
+    enqueue(Reactor::current().inbox.relay_for(future))
+}
+
+fn enqueue<T: 'static>(future: impl Future<Output = T> + 'static) -> glommio::Task<T> {
+    wake::note_queued();
     // `spawn_local` would poll it before returning.
     let task = glommio::spawn_local_into(future, glommio::TaskQueueHandle::default());
-    (task.expect("the default task queue always exists"), watch)
+    task.expect("the default task queue always exists")
 }
 
 impl<T> Future for Task<T> {
@@ -133,33 +130,6 @@ impl<T> Future for Task<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
         Pin::new(&mut self.0).poll(context)
     }
-}
-
-/// Finds the current executor's one `T`, which a task of that executor keeps alive. Meant for `thread_local!`.
-pub(super) struct PerExecutor<T>(RefCell<(usize, Weak<T>)>);
-
-impl<T> PerExecutor<T> {
-    pub(super) const fn new() -> Self {
-        Self(RefCell::new((0, Weak::new())))
-    }
-
-    pub(super) fn get(&self) -> Option<Rc<T>> {
-        // A thread may run one executor after another.
-        let (executor, value) = &*self.0.borrow();
-        value.upgrade().filter(|_| *executor == glommio::executor().id())
-    }
-
-    pub(super) fn start<F: Future<Output = ()> + 'static>(&self, value: T, task: impl FnOnce(Rc<T>) -> F) -> Rc<T> {
-        let value = Rc::new(value);
-        self.0.replace((glommio::executor().id(), Rc::downgrade(&value)));
-        spawn(task(value.clone()));
-        value
-    }
-}
-
-/// Gives way if this executor has gone too long without looking at its timers and sockets. Nearly free otherwise.
-pub async fn yield_if_needed() {
-    glommio::yield_if_needed().await;
 }
 
 /// Lets every other task that is ready run first.
@@ -205,18 +175,44 @@ mod tests {
     }
 
     #[test]
-    fn a_time_slice_that_ends_before_any_task_has_run_loses_no_wake_up() {
+    fn no_wake_up_is_lost_between_executors_that_sleep() {
+        let ((there, arrived), (back, returned)) = (async_channel::bounded(1), async_channel::bounded(1));
+        let echo = spawn_executor("echo", None, || async move {
+            while let Ok(number) = arrived.recv().await {
+                back.send(number).await.unwrap();
+            }
+        });
         let (done, finished) = mpsc::channel();
-        thread::spawn(move || {
-            Local::new(None, Duration::from_micros(40)).unwrap().run(async {
-                for _ in 0..500 {
+        let caller = spawn_executor("caller", None, || async move {
+            for number in 0..20_000 {
+                there.send(number).await.unwrap();
+                assert_eq!(returned.recv().await, Ok(number));
+                if number % 100 == 0 {
                     Task::spawn(unblock(|| ())).await.unwrap();
                     crate::runtime::sleep(Duration::from_micros(100)).await;
                 }
-            });
+            }
             done.send(()).unwrap();
         });
         finished.recv_timeout(Duration::from_secs(60)).unwrap();
+        [caller, echo].into_iter().for_each(|executor| executor.unwrap().join());
+    }
+
+    #[test]
+    fn a_task_that_is_always_ready_holds_up_neither_a_timer_nor_the_end() {
+        let turns = Rc::new(std::cell::Cell::new(0u64));
+        let counted = turns.clone();
+        block_on(async {
+            spawn(async move {
+                loop {
+                    counted.update(|turns| turns + 1);
+                    crate::runtime::yield_if_needed().await;
+                }
+            });
+            crate::runtime::sleep(Duration::from_millis(5)).await;
+        })
+        .unwrap();
+        assert!(turns.get() > 0);
     }
 
     #[test]

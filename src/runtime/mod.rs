@@ -8,18 +8,20 @@ pub mod net;
 mod notify;
 pub mod probe;
 pub mod process;
-mod readiness;
-mod rescue;
+mod reactor;
+mod ring;
 mod splice;
 pub mod survey;
 mod time;
+mod wake;
 
 pub use budget::{Budget, Permit};
 pub use chunk::{Chunk, FileRange};
 pub use executor::{
-    Executor, Task, block_on, spawn, spawn_executor, unblock, unblock_gently, yield_if_needed, yield_now,
+    Executor, Task, block_on, spawn, spawn_executor, unblock, unblock_gently, yield_now,
 };
 pub use notify::Notify;
+pub use reactor::yield_if_needed;
 pub use time::{Elapsed, sleep, sleep_until, timeout, timeout_at};
 
 pub mod disk;

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -12,13 +12,22 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::process::retry_while_held;
-use super::readiness::{readable, writable};
+use super::reactor::Reactor;
 use super::{sleep, unblock, yield_if_needed};
 
 const BACKLOG: i32 = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 /// A look-up keeps its thread even when its dial is abandoned, so a dead name server must not be asked without end.
 const MOST_LOOKUPS: usize = 64;
+
+/// A registration lasts for one wait, so between waits a descriptor belongs to no executor and can move to another.
+async fn readable(fd: &impl AsRawFd) -> io::Result<()> {
+    Reactor::current().ring.readable(fd).end().await
+}
+
+async fn writable(fd: &impl AsRawFd) -> io::Result<()> {
+    Reactor::current().ring.writable(fd).end().await
+}
 
 pub struct Listener(TcpListener);
 
@@ -193,6 +202,10 @@ impl Stream {
         Ok(())
     }
 
+    pub(super) async fn readable(&self) -> io::Result<()> {
+        readable(&*self.socket).await
+    }
+
     /// Appends up to `most` bytes, for which `buffer` must have room. Gives 0 at the end of the stream. Cancel-safe.
     #[expect(unsafe_code)]
     pub(super) async fn receive(&self, buffer: &mut Vec<u8>, most: usize) -> io::Result<usize> {
@@ -205,7 +218,7 @@ impl Stream {
                     unsafe { buffer.set_len(buffer.len() + received) };
                     return Ok(received);
                 }
-                Err(Errno::AGAIN) => readable(&*self.socket).await?,
+                Err(Errno::AGAIN) => self.readable().await?,
                 Err(error) => return Err(error.into()),
             }
         }

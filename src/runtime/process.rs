@@ -24,10 +24,15 @@ pub fn prepare() {
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
-/// Lowers the priority of this thread alone, and frees it from the core of the shard that started it.
+/// Lowers the priority of this thread alone, and unpins it.
 pub(super) fn make_thread_gentle() {
-    // A busy core still leaves it a tenth. If either call fails, it only competes harder.
+    // A busy core still leaves it a tenth. If this fails, it only competes harder.
     let _ = rustix::process::nice(10);
+    unpin_thread();
+}
+
+/// Frees this thread from the core of the shard that started it, if it can.
+pub(super) fn unpin_thread() {
     let cpus = rustix::thread::sched_getaffinity(Some(rustix::process::getpid()));
     let _ = cpus.and_then(|cpus| rustix::thread::sched_setaffinity(None, &cpus));
 }

@@ -1,37 +1,33 @@
 //! Sending a file's bytes to a socket without copying them: file → pipe → socket.
 //!
-//! The first step may wait for the disk, so it runs on an io_uring of its own. The second never blocks, so it runs
+//! The first step may wait for the disk, so it runs on the ring. The second never blocks, so it runs
 //! inline, and a slow reader costs a pipe but no thread.
 
 use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::rc::Rc;
 
 use rustix::pipe::{PipeFlags, SpliceFlags};
 
 use super::FileRange;
-use super::disk::ring::Ring;
-use super::executor::PerExecutor;
+use super::disk::operations;
 use super::net::Stream;
 
 const PIPE_BYTES: usize = 1 << 20;
 /// The kernel limits the pipe memory of each user, so few are kept.
 const IDLE_PIPES: usize = 4;
 
-thread_local!(static SPLICER: PerExecutor<Splicer> = const { PerExecutor::new() });
+thread_local!(static IDLE: RefCell<Vec<Pipe>> = const { RefCell::new(Vec::new()) });
 
 /// If this fails or is cancelled, an unknown part of `range` has been sent.
 pub(super) async fn send(range: &FileRange, stream: &Stream) -> io::Result<()> {
-    let splicer = Splicer::current()?;
-    let idle = splicer.idle.borrow_mut().pop();
-    let mut pipe = idle.map_or_else(Pipe::new, Ok)?;
+    let mut pipe = IDLE.with_borrow_mut(Vec::pop).map_or_else(Pipe::new, Ok)?;
     let mut sent = 0;
     while sent < range.length {
         let position = range.position + sent as u64;
         let wanted = pipe.capacity.min(range.length - sent) as u32;
         let mut filled;
-        (filled, pipe) = splicer.ring.splice(&range.fd, position, wanted, pipe).await?;
+        (filled, pipe) = operations::splice(&range.fd, position, wanted, pipe).await?;
         if filled == 0 {
             let message = format!("a log file ends at byte {position}, inside the range being sent");
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message));
@@ -43,10 +39,11 @@ pub(super) async fn send(range: &FileRange, stream: &Stream) -> io::Result<()> {
             filled -= stream.write_with(drain).await?;
         }
     }
-    let mut idle = splicer.idle.borrow_mut();
-    if idle.len() < IDLE_PIPES && pipe.capacity >= PIPE_BYTES {
-        idle.push(pipe);
-    }
+    IDLE.with_borrow_mut(|idle| {
+        if idle.len() < IDLE_PIPES && pipe.capacity >= PIPE_BYTES {
+            idle.push(pipe);
+        }
+    });
     Ok(())
 }
 
@@ -69,21 +66,5 @@ impl Pipe {
 impl AsFd for Pipe {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.input.as_fd()
-    }
-}
-
-struct Splicer {
-    ring: Ring,
-    idle: RefCell<Vec<Pipe>>,
-}
-
-impl Splicer {
-    fn current() -> io::Result<Rc<Self>> {
-        if let Some(splicer) = SPLICER.with(PerExecutor::get) {
-            return Ok(splicer);
-        }
-        let splicer = Self { ring: Ring::new()?, idle: RefCell::default() };
-        let keep = async |_splicer| std::future::pending().await;
-        Ok(SPLICER.with(|slot| slot.start(splicer, keep)))
     }
 }

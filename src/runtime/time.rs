@@ -1,7 +1,4 @@
 //! Timers on the current executor.
-//!
-//! glommio looks at all its timers in every turn of its loop, and registers one anew each time it is polled. So ours
-//! wait in an ordered map, and glommio is given only the earliest.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -13,32 +10,22 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
 
-use super::Notify;
-use super::executor::PerExecutor;
-
-thread_local!(static TIMERS: PerExecutor<Timers> = const { PerExecutor::new() });
+use super::reactor::Reactor;
 
 #[derive(Default)]
-struct Timers {
+pub(super) struct Timers {
     waiting: RefCell<BTreeMap<(Instant, u64), Waker>>,
     next_id: Cell<u64>,
-    /// When `drive` will next look, if ever.
-    alarm: Cell<Option<Instant>>,
-    alarm_too_late: Notify,
 }
 
 impl Timers {
-    async fn drive(self: Rc<Self>) {
-        loop {
-            let now = Instant::now();
-            while let Some(waker) = self.pop_due(now) {
-                waker.wake();
-            }
-            self.alarm.set(self.waiting.borrow().keys().next().map(|&(deadline, _)| deadline));
-            match self.alarm.get() {
-                Some(alarm) => or(self.alarm_too_late.notified(), glommio::timer::sleep(alarm - now)).await,
-                None => self.alarm_too_late.notified().await,
-            }
+    pub fn earliest(&self) -> Option<Instant> {
+        self.waiting.borrow().keys().next().map(|&(deadline, _)| deadline)
+    }
+
+    pub fn wake_due(&self, now: Instant) {
+        while let Some(waker) = self.pop_due(now) {
+            waker.wake();
         }
     }
 
@@ -49,13 +36,13 @@ impl Timers {
 
 /// A place in the map, given up on drop.
 struct Timer {
-    timers: Rc<Timers>,
+    reactor: Rc<Reactor>,
     key: (Instant, u64),
 }
 
 impl Drop for Timer {
     fn drop(&mut self) {
-        self.timers.waiting.borrow_mut().remove(&self.key);
+        self.reactor.timers.waiting.borrow_mut().remove(&self.key);
     }
 }
 
@@ -74,16 +61,14 @@ pub async fn sleep(duration: Duration) {
 }
 
 pub async fn sleep_until(deadline: Instant) {
-    let timers = TIMERS.with(|timers| timers.get().unwrap_or_else(|| timers.start(Timers::default(), Timers::drive)));
-    let timer = Timer { key: (deadline, timers.next_id.replace(timers.next_id.get() + 1)), timers };
+    let reactor = Reactor::current();
+    let id = reactor.timers.next_id.replace(reactor.timers.next_id.get() + 1);
+    let timer = Timer { key: (deadline, id), reactor };
     poll_fn(|context| {
         if deadline <= Instant::now() {
             return Poll::Ready(());
         }
-        timer.timers.waiting.borrow_mut().insert(timer.key, context.waker().clone());
-        if timer.timers.alarm.get().is_none_or(|alarm| deadline < alarm) {
-            timer.timers.alarm_too_late.notify();
-        }
+        timer.reactor.timers.waiting.borrow_mut().insert(timer.key, context.waker().clone());
         Poll::Pending
     })
     .await;

@@ -4,9 +4,9 @@
 //! by [`Disk::sync_dir`]. Dropping a future does not undo an operation that has begun. Errors name their path.
 
 mod buffer;
+pub(super) mod operations;
 mod real;
 mod reclaim;
-pub(super) mod ring;
 mod small_file;
 
 use std::io;

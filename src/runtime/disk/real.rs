@@ -1,17 +1,16 @@
-//! The real disk. Data moves through a ring, and calls on names go to the executor's blocking thread.
+//! The real disk. Data moves through a ring, and calls on names go in turn to a thread of its own.
 
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::{fs, io};
+use std::sync::{Arc, mpsc};
+use std::{fs, io, thread};
 
 use bytes::Bytes;
 use io_uring::types::FsyncFlags;
 use rustix::fs::{Advice, Mode, OFlags};
 
 use super::buffer::Aligned;
-use super::ring::Ring;
-use super::{Access, BLOCK_BYTES, Buffer, Disk, Entry, File, FileRange, Io, reclaim};
+use super::{Access, BLOCK_BYTES, Buffer, Disk, Entry, File, FileRange, Io, operations, reclaim};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caching {
@@ -22,17 +21,22 @@ pub enum Caching {
 
 /// The disk, for the executor that calls this.
 pub fn open(caching: Caching) -> io::Result<Rc<dyn Disk>> {
-    Ok(Rc::new(RealDisk { ring: Rc::new(Ring::new()?), caching }))
+    let (calls, waiting) = mpsc::channel::<Call>();
+    thread::Builder::new().name("files".to_owned()).spawn(move || {
+        crate::runtime::process::unpin_thread();
+        waiting.into_iter().for_each(|call| call());
+    })?;
+    Ok(Rc::new(RealDisk { helper: Helper(calls), caching }))
 }
 
 struct RealDisk {
-    ring: Rc<Ring>,
+    helper: Helper,
     caching: Caching,
 }
 
 #[derive(Clone)]
 struct RealFile {
-    ring: Rc<Ring>,
+    helper: Helper,
     fd: Arc<fs::File>,
     path: Rc<Path>,
     alignment: u64,
@@ -44,19 +48,33 @@ fn named<T>(verb: &'static str, path: Rc<Path>, work: impl Future<Output = io::R
     })
 }
 
-fn blocking<T: Send + 'static>(
-    verb: &'static str,
-    path: &Path,
-    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
-) -> Io<T> {
-    let owned = path.to_owned();
-    named(verb, path.into(), async move { glommio::executor().spawn_blocking(move || work(&owned)).await })
+type Call = Box<dyn FnOnce() + Send>;
+
+/// The way to the thread that makes the calls which block. A task waits for each, which bounds the queue.
+#[derive(Clone)]
+struct Helper(mpsc::Sender<Call>);
+
+impl Helper {
+    fn call<T: Send + 'static>(
+        &self,
+        verb: &'static str,
+        path: &Path,
+        work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+    ) -> Io<T> {
+        let (calls, owned) = (self.0.clone(), path.to_owned());
+        named(verb, path.into(), async move {
+            let (sender, result) = async_channel::bounded(1);
+            // If the thread has gone, the sender is dropped with the call.
+            let _ = calls.send(Box::new(move || drop(sender.try_send(work(&owned)))));
+            result.recv().await.map_err(|_| io::Error::other("a helper thread has ended"))?
+        })
+    }
 }
 
 impl Disk for RealDisk {
     fn open(&self, path: &Path, access: Access) -> Io<Rc<dyn File>> {
         let direct = self.caching == Caching::Direct && matches!(access, Access::Direct | Access::DirectRead);
-        let opened = blocking("open", path, move |path| {
+        let opened = self.helper.call("open", path, move |path| {
             let mut flags = OFlags::CLOEXEC;
             flags.set(OFlags::RDWR | OFlags::CREATE, matches!(access, Access::Buffered | Access::Direct));
             flags.set(OFlags::DIRECT, direct);
@@ -68,12 +86,12 @@ impl Disk for RealDisk {
             reclaim::mark_in_use(&file);
             Ok(Arc::new(file))
         });
-        let (ring, path, alignment) = (self.ring.clone(), path.into(), if direct { BLOCK_BYTES } else { 1 });
-        Box::pin(async move { Ok(Rc::new(RealFile { ring, fd: opened.await?, path, alignment }) as Rc<dyn File>) })
+        let (helper, path, alignment) = (self.helper.clone(), path.into(), if direct { BLOCK_BYTES } else { 1 });
+        Box::pin(async move { Ok(Rc::new(RealFile { helper, fd: opened.await?, path, alignment }) as Rc<dyn File>) })
     }
 
     fn list(&self, dir: &Path) -> Io<Vec<Entry>> {
-        blocking("list", dir, |dir| {
+        self.helper.call("list", dir, |dir| {
             let mut entries = Vec::new();
             for entry in fs::read_dir(dir)? {
                 let entry = entry?;
@@ -90,21 +108,21 @@ impl Disk for RealDisk {
     }
 
     fn create_dir(&self, dir: &Path) -> Io<()> {
-        blocking("create", dir, |dir| fs::create_dir_all(dir))
+        self.helper.call("create", dir, |dir| fs::create_dir_all(dir))
     }
 
     fn sync_dir(&self, dir: &Path) -> Io<()> {
-        let (ring, opened) = (self.ring.clone(), blocking("open", dir, |dir| fs::File::open(dir)));
-        named("sync", dir.into(), async move { ring.sync(&Arc::new(opened.await?), FsyncFlags::empty()).await })
+        let opened = self.helper.call("open", dir, |dir| fs::File::open(dir));
+        named("sync", dir.into(), async move { operations::sync(&Arc::new(opened.await?), FsyncFlags::empty()).await })
     }
 
     fn rename(&self, from: &Path, to: &Path) -> Io<()> {
         let to = to.to_owned();
-        blocking("rename", from, move |from| reclaim::unlinking(&to, || fs::rename(from, &to)))
+        self.helper.call("rename", from, move |from| reclaim::unlinking(&to, || fs::rename(from, &to)))
     }
 
     fn remove(&self, path: &Path) -> Io<()> {
-        blocking("remove", path, |path| match fs::symlink_metadata(path) {
+        self.helper.call("remove", path, |path| match fs::symlink_metadata(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Ok(found) if found.is_dir() => fs::remove_dir_all(path),
             _ => reclaim::unlinking(path, || fs::remove_file(path)),
@@ -123,14 +141,14 @@ impl File for RealFile {
     }
 
     fn read(&self, position: u64, length: usize) -> Io<Bytes> {
-        let Self { ring, fd, path, alignment } = self.clone();
+        let Self { fd, path, alignment, .. } = self.clone();
         named("read", path, async move {
             let lead = (position % alignment) as usize;
             let (start, wanted) = (position - lead as u64, (lead + length).next_multiple_of(alignment as usize));
             let (mut into, mut filled) = (Aligned::with_capacity(wanted), 0);
             while filled < wanted {
                 let count;
-                (count, into) = ring.read(&fd, start + filled as u64, wanted - filled, into).await?;
+                (count, into) = operations::read(&fd, start + filled as u64, wanted - filled, into).await?;
                 filled += count;
                 if count == 0 || !(count as u64).is_multiple_of(alignment) {
                     break;
@@ -141,19 +159,19 @@ impl File for RealFile {
     }
 
     fn write(&self, position: u64, buffer: Buffer, sync: bool) -> Io<()> {
-        let Self { ring, fd, path, .. } = self.clone();
-        named("write", path, async move { ring.write(&fd, position, buffer, sync).await })
+        let Self { fd, path, .. } = self.clone();
+        named("write", path, async move { operations::write(&fd, position, buffer, sync).await })
     }
 
     fn sync(&self) -> Io<()> {
-        let Self { ring, fd, path, .. } = self.clone();
-        named("sync", path, async move { ring.sync(&fd, FsyncFlags::DATASYNC).await })
+        let Self { fd, path, .. } = self.clone();
+        named("sync", path, async move { operations::sync(&fd, FsyncFlags::DATASYNC).await })
     }
 
     fn allocate(&self, position: u64, length: u64) -> Io<()> {
         let file = self.clone();
         named("preallocate", self.path.clone(), async move {
-            match file.ring.allocate(&file.fd, position, length).await {
+            match operations::allocate(&file.fd, position, length).await {
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => file.set_length(position + length).await,
                 other => other,
             }
@@ -162,7 +180,7 @@ impl File for RealFile {
 
     fn set_length(&self, length: u64) -> Io<()> {
         let fd = self.fd.clone();
-        blocking("resize", &self.path, move |_| Ok(rustix::fs::ftruncate(fd, length)?))
+        self.helper.call("resize", &self.path, move |_| Ok(rustix::fs::ftruncate(fd, length)?))
     }
 
     fn range(&self, position: u64, length: usize) -> Option<FileRange> {

@@ -88,11 +88,13 @@ pub struct Source {
     staged: Vec<u8>,
     /// How much of `staged` has been handed on.
     taken: usize,
+    /// The last read emptied the socket, so another at once would only fail.
+    is_drained: bool,
 }
 
 impl Source {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, staged: Vec::with_capacity(STAGING_BYTES), taken: 0 }
+        Self { stream, staged: Vec::with_capacity(STAGING_BYTES), taken: 0, is_drained: false }
     }
 
     /// Appends to `part` until it has `length` bytes. Cancel-safe.
@@ -104,19 +106,21 @@ impl Source {
             }
             let room = missing.min(part.capacity() - part.len());
             let staged = &self.staged[self.taken..];
-            let progress = if !staged.is_empty() {
+            if !staged.is_empty() {
                 let count = room.min(staged.len());
                 part.extend_from_slice(&staged[..count]);
                 self.taken += count;
-                count
-            } else if missing >= STAGING_BYTES / 2 {
-                self.stream.receive(part, room).await?
-            } else {
-                self.staged.clear();
-                self.taken = 0;
-                self.stream.receive(&mut self.staged, STAGING_BYTES).await?
-            };
-            if progress == 0 {
+                continue;
+            }
+            if self.is_drained {
+                self.stream.readable().await?;
+            }
+            self.staged.clear();
+            self.taken = 0;
+            let (into, room) = if missing >= STAGING_BYTES / 2 { (&mut *part, room) } else { (&mut self.staged, STAGING_BYTES) };
+            let received = self.stream.receive(into, room).await?;
+            self.is_drained = received < room;
+            if received == 0 {
                 return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed inside a frame"));
             }
         }
