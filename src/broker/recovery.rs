@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use millrace_wire::{BrokerId, ClusterId, Revision};
@@ -78,6 +78,8 @@ pub fn run(config: &Config, request: &Request) -> Result<Report> {
     let start = (beyond(salvage.term(), 1), Revision(beyond(report.revision.0, 1000)));
     let record = salvage.refound((broker, config.peer_advertised()), random_seed().max(1), start, ops)?;
     if !request.dry_run {
+        // The numbers begin at the next second, which another recovery must find behind it.
+        std::thread::sleep(Duration::from_secs(1) - Duration::new(0, since_1970().subsec_nanos()));
         data_dir.join_cluster(cluster_id)?;
         let replace = async { Storage::begin_anew(&*disk::open(Caching::Buffered)?, &dir, record).await };
         runtime::block_on(replace)?.with_context(|| format!("cannot write to {}", dir.display()))?;
@@ -88,8 +90,11 @@ pub fn run(config: &Config, request: &Request) -> Result<Report> {
 /// A number that the old quorum cannot have reached, if it counted no more than `per_second`. The clock covers a
 /// source that is very old, or that an earlier recovery has used, and the jump covers a clock that is wrong.
 fn beyond(known: u64, per_second: u64) -> u64 {
-    let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    known.saturating_add(100_000 * per_second).max((seconds + 1) * per_second)
+    known.saturating_add(100_000 * per_second).max((since_1970().as_secs() + 1) * per_second)
+}
+
+fn since_1970() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 async fn salvage(dir: &Path, cluster: Option<ClusterId>, request: &Request) -> Result<(Salvage, Option<String>)> {
