@@ -13,7 +13,7 @@ use millrace_wire::{PartitionId, TopicId};
 
 use super::Shared;
 use super::dispatch::{Lanes, plan};
-use super::lane::{Identity, Lane};
+use super::lane::{Answer, Identity, Lane};
 use super::link::{Answers, Link};
 use super::queues::{Outcome, Queues};
 use crate::cluster::{BROKER_TIMEOUT_MS, View, Watchers};
@@ -31,6 +31,8 @@ pub(super) struct Driver {
     identity_fault: Option<Error>,
     answers: Answers,
     outcomes: Vec<Outcome>,
+    /// No lane needs `expire` before this, unless an attempt fails or a leader changes. None is at once.
+    next_expiry: Option<Instant>,
 }
 
 /// What the driver should do after a step.
@@ -53,6 +55,7 @@ impl Driver {
             identity_fault: None,
             answers: Vec::new(),
             outcomes: Vec::new(),
+            next_expiry: None,
         }
     }
 
@@ -100,12 +103,18 @@ impl Driver {
             deadlines.extend(link.poll(context, &shared.cluster, wanted, now, &mut self.answers));
         }
         for (partition, attempt, answer) in self.answers.drain(..) {
+            self.next_expiry.take_if(|_| matches!(answer, Answer::Failed { .. }));
             if let Some(lane) = self.lanes.get_mut(&partition) {
                 lane.handle_answer(attempt, answer, now, &mut self.outcomes);
             }
         }
         let used_bytes = queues.used_bytes();
-        deadlines.extend(self.expire(&mut queues, now));
+        if self.next_expiry.is_none_or(|at| at <= now) {
+            // A batch that begins from now on cannot time out sooner than this.
+            self.next_expiry =
+                self.expire(&mut queues, now).into_iter().chain([now + shared.config.delivery_timeout]).min();
+        }
+        deadlines.extend(self.next_expiry);
         self.outcomes.drain(..).for_each(|outcome| queues.settle(outcome));
         let (freed, finished) = (queues.used_bytes() < used_bytes, queues.is_finished());
         drop(queues);
@@ -162,6 +171,7 @@ impl Driver {
     /// Brings the queues, lanes and links into line with new metadata.
     fn adopt(&mut self, view: Arc<View>) {
         let Shared { config, cluster, queues, progress, .. } = &*self.shared;
+        self.next_expiry = None;
         let old = std::mem::replace(&mut self.view, view.clone());
         let exists = |name: &str, id| view.topic(name).is_some_and(|topic| topic.id == id);
         let mut queues = lock(queues);
