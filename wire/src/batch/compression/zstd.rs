@@ -7,6 +7,8 @@ use zstd::zstd_safe::{self, CCtx, DCtx};
 use super::MAX_INFLATED_BYTES;
 
 const LEVEL: i32 = 1;
+/// Few batches are larger. A guess that is too small costs a second decompression, and unused room costs nothing.
+const USUAL_BYTES: u64 = 1 << 20;
 
 pub fn deflate(records: &[u8], output: &mut Vec<u8>) {
     thread_local!(static ZSTD: RefCell<CCtx<'static>> = RefCell::new(CCtx::create()));
@@ -21,7 +23,8 @@ pub fn inflate(stored: &[u8]) -> Option<Vec<u8>> {
     thread_local!(static ZSTD: RefCell<DCtx<'static>> = RefCell::new(DCtx::create()));
     // Streaming encoders leave the size out, and a second frame is not counted in it.
     let declared = zstd_safe::get_frame_content_size(stored).ok()?;
-    let mut capacity = declared.unwrap_or(stored.len() as u64 * 8).clamp(1024, MAX_INFLATED_BYTES as u64) as usize;
+    let guess = (stored.len() as u64 * 8).max(USUAL_BYTES);
+    let mut capacity = declared.unwrap_or(guess).clamp(1024, MAX_INFLATED_BYTES as u64) as usize;
     loop {
         let mut records = Vec::with_capacity(capacity);
         if ZSTD.with_borrow_mut(|zstd| zstd.decompress(&mut records, stored)).is_ok() {
