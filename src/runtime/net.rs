@@ -17,6 +17,8 @@ use super::{sleep, unblock, yield_if_needed};
 
 const BACKLOG: i32 = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+/// No poll waits on a socket whose peer has finished sending, so a full one is tried at intervals.
+const HALF_CLOSED_RETRY: Duration = Duration::from_millis(10);
 /// A look-up keeps its thread even when its dial is abandoned, so a dead name server must not be asked without end.
 const MOST_LOOKUPS: usize = 64;
 
@@ -26,7 +28,10 @@ async fn readable(fd: &impl AsRawFd) -> io::Result<()> {
 }
 
 async fn writable(fd: &impl AsRawFd) -> io::Result<()> {
-    Reactor::current().ring.writable(fd).end().await
+    if !Reactor::current().ring.writable(fd).end_with_room().await? {
+        sleep(HALF_CLOSED_RETRY).await;
+    }
+    Ok(())
 }
 
 pub struct Listener(TcpListener);
@@ -263,6 +268,23 @@ pub(super) mod tests {
     pub async fn connected_pair() -> (Stream, Stream) {
         let (listener, endpoint) = listen("127.0.0.1");
         (connect(&endpoint).await.unwrap(), listener.accept().await)
+    }
+
+    #[test]
+    fn a_full_socket_whose_peer_has_finished_sending_is_not_tried_without_pause() {
+        block_on(async {
+            let ((near, far), tries) = (connected_pair().await, std::cell::Cell::new(0));
+            far.socket.shutdown(Shutdown::Write).unwrap();
+            let write = |socket: &Stream| {
+                let written = rustix::io::write(socket, &[0; 1 << 16]);
+                tries.update(|tries| tries + u32::from(written.is_err()));
+                written
+            };
+            let fill = async { while near.write_with(write).await.is_ok() {} };
+            crate::runtime::timeout(20 * HALF_CLOSED_RETRY, fill).await.unwrap_err();
+            assert!(tries.get() < 100, "{tries:?}");
+        })
+        .unwrap();
     }
 
     #[test]

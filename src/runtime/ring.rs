@@ -47,9 +47,13 @@ impl Ring {
         let mut builder = IoUring::builder();
         builder.setup_cqsize(COMPLETIONS);
         // From Linux 6.1, completions can wait to be asked for, and so interrupt nothing.
-        let deferred = builder.clone().setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag().build(SUBMISSIONS);
-        let queues = deferred.or_else(|_| builder.build(SUBMISSIONS))?;
-        Ok(Self { queues: queues.into(), in_flight: RefCell::default(), last_id: Cell::new(UNWATCHED) })
+        let deferred =
+            builder.clone().setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag().build(SUBMISSIONS);
+        deferred.or_else(|_| builder.build(SUBMISSIONS)).map(Self::over)
+    }
+
+    fn over(queues: IoUring) -> Self {
+        Self { queues: queues.into(), in_flight: RefCell::default(), last_id: Cell::new(UNWATCHED) }
     }
 
     /// Gives the operation's count, and `memory` back. Once polled, it is carried out even if the future is dropped.
@@ -83,7 +87,8 @@ impl Ring {
     }
 
     fn poll(&self, fd: &impl AsRawFd, events: libc::c_short) -> Wait<'_> {
-        let (operation, entry) = (Operation::new(true, ()), opcode::PollAdd::new(types::Fd(fd.as_raw_fd()), events as _));
+        let (operation, entry) =
+            (Operation::new(true, ()), opcode::PollAdd::new(types::Fd(fd.as_raw_fd()), events as _));
         // SAFETY: the entry holds no pointer, and does no harm if its descriptor is closed first.
         let id = unsafe { self.start(entry.build(), operation.clone()) };
         Wait { ring: self, id, operation }
@@ -188,6 +193,11 @@ impl Wait<'_> {
     pub async fn end(self) -> io::Result<()> {
         self.operation.outcome().await.map(drop)
     }
+
+    /// False if it ended only because the peer has finished sending, which io_uring reports to every poll.
+    pub async fn end_with_room(self) -> io::Result<bool> {
+        Ok(self.operation.outcome().await? & (libc::POLLOUT | libc::POLLERR | libc::POLLHUP) as usize != 0)
+    }
 }
 
 impl Drop for Wait<'_> {
@@ -195,6 +205,29 @@ impl Drop for Wait<'_> {
         if !self.has_ended() {
             self.operation.waker.take();
             self.ring.cancel(self.id);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn more_waits_than_the_queues_hold_all_end_with_or_without_deferred_completions() {
+        for ring in [Ring::new().unwrap(), Ring::over(IoUring::new(8).unwrap())] {
+            let [(ready, mut writer), (silent, _open)] = [(); 2].map(|()| io::pipe().unwrap());
+            let waits: Vec<_> = (0..3 * COMPLETIONS).map(|_| ring.readable(&ready)).collect();
+            let (never, alarm) = (ring.readable(&silent), ring.alarm(Duration::from_millis(1)));
+            writer.write_all(b"x").unwrap();
+            while !(alarm.has_ended() && waits.iter().all(Wait::has_ended)) {
+                ring.exchange(true);
+            }
+            assert!(!never.has_ended());
+            ring.drain();
+            assert!(never.has_ended());
         }
     }
 }
