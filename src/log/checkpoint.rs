@@ -45,6 +45,8 @@ pub struct Schedule {
     awaited: Notify,
     started: Cell<u64>,
     finished: Cell<u64>,
+    /// Their names are not synced yet. One sync before the checkpoint serves them all.
+    pub has_new_dirs: Cell<bool>,
     /// Every log is synced and the journal is void.
     pub clean: Cell<bool>,
 }
@@ -80,6 +82,9 @@ impl Shard {
                 journal_files: if clean { 0 } else { self.journal.files() },
                 logs: self.checkpoint_entries(clean),
             };
+            if schedule.has_new_dirs.take() {
+                self.watched(self.disk.sync_dir(&self.root)).await?;
+            }
             self.watched(FORMAT.store_json(&*self.disk, &path, &checkpoint)).await?;
             schedule.finished.set(schedule.started.get());
             self.changed.raise();

@@ -25,6 +25,8 @@ impl Log {
     /// The log follows these from now on.
     pub fn configure(&self, settings: TopicSettings) {
         self.0.state.borrow_mut().settings = settings;
+        // A batch that waits for the journal may now need a new listing first.
+        self.0.schedule();
     }
 
     /// Of the batches in all its segments.

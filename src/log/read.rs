@@ -14,10 +14,11 @@ use super::partition::Partition;
 use super::segment::{Segment, load_index, write_index};
 use super::walker::Walker;
 use crate::runtime::Chunk;
-use crate::runtime::disk::{Access, damaged, page_bytes};
+use crate::runtime::disk::{Access, damaged, page_bytes, read_ahead};
 
 /// Below this, a splice costs more than a copy.
 const MIN_SPLICE_BYTES: u64 = 32 << 10;
+const MAX_AHEAD_BYTES: u64 = 4 << 20;
 const TIME_SEARCH_BYTES: usize = 16 << 10;
 
 impl Partition {
@@ -63,13 +64,29 @@ impl Partition {
                 None => state.segments[state.find_segment(from)].base.offset,
             }
         };
-        let (mut walker, first) = self.find_batch(base, from, drop).await?;
+        let mut walker = self.walker_before(base, from).await?;
+        // The page that holds the end of the segment may be written again, and must not be cached before then.
+        let stable = walker.end - walker.end % page_bytes();
+        let cached = if may_splice { Some(self.file(base, Access::Read).await?) } else { None };
+        // Nor must those that a truncation could yet cut off.
+        let committed = |segment: &Segment, index: &Index| {
+            let point = index.last_where(|point| point.offset < segment.relative(below));
+            point.map_or(0, |point| point.position - point.position % page_bytes())
+        };
+        let cacheable = self.with_index(base, committed).await?.min(stable);
+        cached.iter().for_each(|cached| walker.prefer(cached.clone(), cacheable));
+        let first = self.walk_to(&mut walker, base, from, drop).await?;
         if first.next_offset() > below || (first.size > max_bytes && !at_least_one) {
             return Ok(Read::empty(from));
         }
 
         let (start, written) = (walker.position, walker.end);
         let limit = start.saturating_add(max_bytes.max(first.size) as u64).min(written);
+        if let Some(cached) = cached.as_ref().filter(|_| limit - start >= MIN_SPLICE_BYTES) {
+            // The disk fetches the next range while the reader is busy with this one.
+            let length = cacheable.saturating_sub(limit).min(limit - start).min(MAX_AHEAD_BYTES);
+            cached.range(limit, length as usize).filter(|_| length > 0).into_iter().for_each(read_ahead);
+        }
         let sparse = self.state.borrow().may_have_gap_at(from);
         let near_end = |segment: &Segment, index: &Index| {
             let below = segment.relative(below);
@@ -91,12 +108,10 @@ impl Partition {
         }
         let end = walker.position;
 
-        // The page that holds the end of the segment may be written again, and must not be cached before then.
-        let splice_end = end.min(written - written % page_bytes());
+        let splice_end = end.min(stable);
         let mut chunks = Vec::new();
-        if may_splice && splice_end >= start + MIN_SPLICE_BYTES {
-            let range = self.file(base, Access::Read).await?.range(start, (splice_end - start) as usize);
-            chunks.extend(range.map(Chunk::File));
+        if let Some(cached) = cached.filter(|_| splice_end >= start + MIN_SPLICE_BYTES) {
+            chunks.extend(cached.range(start, (splice_end - start) as usize).map(Chunk::File));
         }
         let rest = if chunks.is_empty() { start } else { splice_end };
         if rest < end {
@@ -173,8 +188,15 @@ impl Partition {
         self: &Rc<Self>,
         base: Offset,
         offset: Offset,
-        mut passed: impl FnMut(BatchHeader),
+        passed: impl FnMut(BatchHeader),
     ) -> io::Result<(Walker, BatchHeader)> {
+        let mut walker = self.walker_before(base, offset).await?;
+        let header = self.walk_to(&mut walker, base, offset, passed).await?;
+        Ok((walker, header))
+    }
+
+    /// From the last index point before `offset` to the end of what is written.
+    async fn walker_before(self: &Rc<Self>, base: Offset, offset: Offset) -> io::Result<Walker> {
         let locate = |segment: &Segment, index: &Index| {
             let point = index.last_where(|point| point.offset < segment.relative(offset));
             let written = match self.state.borrow().written {
@@ -184,11 +206,20 @@ impl Partition {
             (point.map_or(0, |point| point.position), written)
         };
         let (position, written) = self.with_index(base, locate).await?;
-        let mut walker = Walker::hopping(self.file(base, Access::DirectRead).await?, position, written);
+        Ok(Walker::hopping(self.file(base, Access::DirectRead).await?, position, written))
+    }
+
+    async fn walk_to(
+        &self,
+        walker: &mut Walker,
+        base: Offset,
+        offset: Offset,
+        mut passed: impl FnMut(BatchHeader),
+    ) -> io::Result<BatchHeader> {
         loop {
-            let header = self.intact_header(&mut walker, base).await?;
+            let header = self.intact_header(walker, base).await?;
             if header.next_offset() > offset {
-                return Ok((walker, header));
+                return Ok(header);
             }
             walker.skip(&header);
             passed(header);

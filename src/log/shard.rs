@@ -130,6 +130,10 @@ impl Shard {
         outcome.and(self.check())
     }
 
+    pub fn writes_in_flight(&self) -> usize {
+        self.writes.borrow().len()
+    }
+
     pub fn oldest_write(&self) -> Option<Instant> {
         self.writes.borrow().values().next().copied()
     }

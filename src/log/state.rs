@@ -194,7 +194,7 @@ impl State {
         if follows_gap {
             self.gaps_to = header.next_offset();
         }
-        if follows_gap || unassigned_bytes >= DIRECT_BYTES || self.listed < self.needed_listing() {
+        if follows_gap || unassigned_bytes >= DIRECT_BYTES {
             self.bypass_journal();
         }
     }
@@ -211,7 +211,9 @@ impl State {
     fn snapshot(&mut self, last_of_segment: bool) {
         let Some(last) = self.segments.last() else { return };
         self.snapshots.push_back((last.snapshot(&self.history), last_of_segment));
-        self.flush(self.end());
+        if last_of_segment {
+            self.flush(self.end());
+        }
     }
 
     /// Leaves it to the segment's own writes to make everything so far durable.
@@ -227,7 +229,12 @@ impl State {
 
     /// Whether the batches after `durable` are the journal's to take. They are then under `DIRECT_BYTES`.
     pub fn wants_journal(&self) -> bool {
-        self.write_to <= self.durable && self.durable < self.end()
+        self.write_to <= self.durable && self.durable < self.end() && !self.wants_listing()
+    }
+
+    /// No batch is stored until the checkpoint lists the log.
+    fn wants_listing(&self) -> bool {
+        self.durable < self.end() && self.listed < self.needed_listing()
     }
 
     pub fn needs_sync(&self) -> bool {
@@ -246,12 +253,21 @@ impl State {
     }
 
     pub fn has_work(&self) -> bool {
-        self.wants_write() || self.synced < self.sync_to || !self.snapshots.is_empty() || self.truncating.is_some()
+        self.wants_listing()
+            || self.wants_write()
+            || self.synced < self.sync_to
+            || !self.snapshots.is_empty()
+            || self.truncating.is_some()
     }
 
     /// One job runs at a time, so no two writes are ever in flight on one block.
     pub fn next_job(&mut self) -> Option<Job> {
-        if self.written < self.write_to && self.listed < self.needed_listing() {
+        // Not before, or producers would wait for a sync that only the summary needs.
+        if let Some(end) = self.snapshots.front().map(|(snapshot, _)| snapshot.end()).filter(|&end| end <= self.durable)
+        {
+            self.flush(end);
+        }
+        if self.wants_listing() {
             return Some(Job::List(self.needed_listing()));
         }
         let synced = self.synced;

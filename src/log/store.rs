@@ -66,9 +66,10 @@ impl Store {
             let state = State::new(settings, fastrand::u64(..), Vec::new(), History::default());
             Partition::new(&self.shard, identity, state)
         });
-        let mut state = log.state.borrow_mut();
-        (state.settings, state.closing) = (settings, self.closing.get());
-        Log(log.clone())
+        log.state.borrow_mut().closing = self.closing.get();
+        let log = Log(log.clone());
+        log.configure(settings);
+        log
     }
 
     pub fn find(&self, partition: PartitionId) -> Option<Log> {

@@ -12,6 +12,7 @@ use crate::runtime::Chunk;
 const COPY_BELOW_BYTES: usize = 16 << 10;
 /// Its place in the queue, its reference count and the allocator's share.
 const BATCH_OVERHEAD_BYTES: usize = 128;
+const NEAR_END: usize = 8;
 
 #[derive(Default)]
 pub struct Tail {
@@ -42,7 +43,13 @@ impl Tail {
 
     /// The batches from the one that holds `offset`, each with its end.
     pub fn from(&self, offset: Offset) -> impl Iterator<Item = &(Mark, Bytes)> {
-        self.batches.range(self.batches.partition_point(|(end, _)| end.offset <= offset)..)
+        // Most readers are near the end, and a search from the middle would miss the CPU's cache at every step.
+        let is_wanted = |(end, _): &(Mark, Bytes)| end.offset > offset;
+        let first = match self.batches.iter().rev().take(NEAR_END).position(|batch| !is_wanted(batch)) {
+            Some(wanted) => self.batches.len() - wanted,
+            None => self.batches.partition_point(|batch| !is_wanted(batch)),
+        };
+        self.batches.range(first..)
     }
 
     /// `None` if `from` is older than the cache.

@@ -10,6 +10,8 @@ use crate::runtime::disk::{BLOCK_BYTES, File};
 
 pub struct Walker {
     file: Rc<dyn File>,
+    /// The same file through the page cache, and how far that may be used.
+    cached: Option<(Rc<dyn File>, u64)>,
     /// Of the current batch. Set it to move.
     pub position: u64,
     pub end: u64,
@@ -30,7 +32,12 @@ impl Walker {
     }
 
     pub fn reading(file: Rc<dyn File>, position: u64, end: u64, read_bytes: usize) -> Self {
-        Self { file, position, end, read_bytes, window: Bytes::new(), window_position: 0 }
+        Self { file, cached: None, position, end, read_bytes, window: Bytes::new(), window_position: 0 }
+    }
+
+    /// Reads through `cached` wherever it stays below `limit`.
+    pub fn prefer(&mut self, cached: Rc<dyn File>, limit: u64) {
+        self.cached = Some((cached, limit));
     }
 
     /// `None` unless a batch starts here and ends in time.
@@ -71,7 +78,9 @@ impl Walker {
             let length = (wanted + self.read_bytes).min((self.end - self.position) as usize);
             // Freed first, so that the allocator hands the same pages back.
             self.window = Bytes::new();
-            (self.window, self.window_position) = (self.file.read(self.position, length).await?, self.position);
+            let cached = self.cached.as_ref().filter(|(_, limit)| self.position + length as u64 <= *limit);
+            let file = cached.map_or(&self.file, |(file, _)| file);
+            (self.window, self.window_position) = (file.read(self.position, length).await?, self.position);
         }
         Ok(&self.window[(self.position - self.window_position) as usize..])
     }

@@ -105,7 +105,8 @@ impl Partition {
         disk.sync_dir(&staged).await?;
         let dir = take_proper_name(disk, root, &staged, &self.identity).await?;
         self.state.borrow_mut().dir = Some(dir.into());
-        disk.sync_dir(root).await
+        self.shard.checkpoints.has_new_dirs.set(true);
+        Ok(())
     }
 
     async fn write(&self, round: &Round) -> io::Result<()> {

@@ -17,9 +17,7 @@ mod wake;
 
 pub use budget::{Budget, Permit};
 pub use chunk::{Chunk, FileRange};
-pub use executor::{
-    Executor, Task, block_on, spawn, spawn_executor, unblock, unblock_gently, yield_now,
-};
+pub use executor::{Executor, Task, block_on, spawn, spawn_executor, unblock, unblock_gently, yield_now};
 pub use notify::Notify;
 pub use reactor::yield_if_needed;
 pub use time::{Elapsed, sleep, sleep_until, timeout, timeout_at};

@@ -1,7 +1,7 @@
 //! A shard's journal, through which the small appends of all its logs share one write and one sync.
 //!
 //! It has two files, which are written full of zeros once and then take turns. It is only ever a shortcut: while
-//! neither file is ready, appends go straight to their segments.
+//! neither file is ready, appends go straight to their segments, unless they are many.
 
 pub mod format;
 
@@ -27,6 +27,8 @@ const FILES: u8 = 2;
 const MAX_FRAME_BYTES: u64 = 1 << 20;
 /// A file with less room than the largest entry needs is full.
 const MIN_ROOM_BYTES: u64 = DIRECT_BYTES + BLOCK_BYTES;
+/// Beyond this many writes at once, waiting for a file is quicker than a sync for each log.
+const MAX_BYPASSING: usize = 64;
 const ZEROING_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
@@ -36,6 +38,7 @@ pub struct Journal {
     has_queue: Notify,
     /// The first is in use.
     ready: RefCell<VecDeque<JournalFile>>,
+    has_ready: Notify,
     full: RefCell<VecDeque<JournalFile>>,
     /// One more file than there is will soon be needed.
     wants_file: Cell<bool>,
@@ -137,6 +140,11 @@ impl Shard {
             }
             self.check()?;
             let Some(mut current) = journal.ready.borrow_mut().pop_front() else {
+                if journal.queue.borrow().len() + self.writes_in_flight() > MAX_BYPASSING {
+                    journal.ask_for_file(1);
+                    journal.has_ready.notified().await;
+                    continue;
+                }
                 while let Some(log) = journal.next_log() {
                     journal.ask_for_file(1);
                     log.state.borrow_mut().bypass_journal();
@@ -188,6 +196,7 @@ impl Shard {
                 continue;
             };
             journal.ready.borrow_mut().push_back(ready);
+            journal.has_ready.notify();
         }
     }
 

@@ -238,3 +238,59 @@ fn only_a_few_of_many_new_replicas_are_created_at_once() {
         }
     });
 }
+
+#[test]
+fn many_new_logs_wait_for_the_journal_and_are_recovered_without_a_segment() {
+    on_real_files(async |broker| {
+        let logs: Vec<_> = (0..80).map(|index| broker.log(index)).collect();
+        logs.iter().for_each(|log| drop(append(log, 1)));
+        for log in &logs {
+            broker.settle(log).await.unwrap();
+        }
+        broker.restart().await;
+        broker.process.stall(Some("/journal/"));
+        let batches: Vec<_> = (0..80).map(|index| append(&broker.log(index), 1)).collect();
+        broker.checkpoint().await;
+        broker.process.stall(None);
+        for index in 0..80 {
+            broker.settle(&broker.log(index)).await.unwrap();
+        }
+        let first = broker.fill(80, 1, SMALL).await;
+        assert_eq!(broker.process.did("write", ".log"), []);
+
+        broker.crash_and_start().await;
+        assert_eq!(broker.lossy, []);
+        broker.assert_holds(80, &first).await;
+        for (index, batch) in (0..).zip(batches) {
+            assert!(contents(&broker.log(index).read(Offset(1), ANY, 1 << 20, true).await.unwrap()) == batch);
+        }
+    });
+}
+
+#[test]
+fn small_appends_do_not_wait_for_a_summary() {
+    on_real_files(async |broker| {
+        broker.settings.summary_interval_bytes = 5 * SMALL as u64;
+        broker.restart().await;
+        broker.fill(0, 1, SMALL).await;
+        broker.warm_journal().await;
+        broker.process.stall(Some("orders-0"));
+        broker.fill(0, 10, SMALL).await;
+        broker.process.stall(None);
+        while !broker.file(0, 0, "summary").exists() {
+            sleep(Duration::from_millis(1)).await;
+        }
+    });
+}
+
+#[test]
+fn a_change_of_durability_strands_no_batch_that_waits_for_the_journal() {
+    on_real_files(async |broker| {
+        broker.fill(0, 1, SMALL).await;
+        broker.warm_journal().await;
+        let log = broker.log(0);
+        append(&log, SMALL);
+        log.configure(TopicSettings { durability: Durability::Written, ..broker.topic });
+        broker.settle(&log).await.unwrap();
+    });
+}

@@ -5,6 +5,7 @@
 
 mod buffer;
 pub(super) mod operations;
+mod read_ahead;
 mod real;
 mod reclaim;
 mod small_file;
@@ -18,6 +19,7 @@ use bytes::Bytes;
 
 use super::FileRange;
 pub use buffer::Buffer;
+pub use read_ahead::read_ahead;
 pub use real::{Caching, open};
 pub use small_file::SmallFile;
 

@@ -117,7 +117,8 @@ impl Source {
             }
             self.staged.clear();
             self.taken = 0;
-            let (into, room) = if missing >= STAGING_BYTES / 2 { (&mut *part, room) } else { (&mut self.staged, STAGING_BYTES) };
+            let (into, room) =
+                if missing >= STAGING_BYTES / 2 { (&mut *part, room) } else { (&mut self.staged, STAGING_BYTES) };
             let received = self.stream.receive(into, room).await?;
             self.is_drained = received < room;
             if received == 0 {
