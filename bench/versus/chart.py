@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from statistics import median
 
-from .results import Results, number
+from .results import Results, are_comparable, number
 from .trials import CPU, IDLE_MEMORY, MB, P99, RECORDS, RESTART, UNAVAILABLE
 
 STYLES = Path(__file__).resolve().parents[2] / "loadgen/src/html"
@@ -33,9 +33,10 @@ class Panel:
 
 
 def panel(results: Results, subject: str, row: str, figure: str, durability: str = "written") -> list[Panel]:
-    """None unless both have been measured."""
-    ours, theirs = (results.series(row, f"{side} {durability}").values(figure) for side in ["millrace", "kafka"])
-    return [Panel(subject, figure, ours, theirs)] if ours and theirs else []
+    """None unless both have been measured, together and cleanly."""
+    sides = [results.series(row, f"{side} {durability}") for side in ["millrace", "kafka"]]
+    ours, theirs = (side.values(figure) for side in sides)
+    return [Panel(subject, figure, ours, theirs)] if ours and theirs and are_comparable(sides) else []
 
 
 def draw(at: int, it: Panel) -> str:

@@ -79,6 +79,11 @@ class Verdict:
     word: str
 
 
+def are_comparable(sides: list[Series]) -> bool:
+    """A machine's speed drifts, so only what one command measured can be compared."""
+    return len({(side.when, side.setup) for side in sides}) == 1 and not any(side.problems for side in sides)
+
+
 def judge(results: Results, row: str, target: Target) -> Verdict:
     sides = [results.series(row, target.ours)]
     sides += [results.series(target.peer_row or row, target.peer)] if target.peer else []
@@ -93,6 +98,8 @@ def judge(results: Results, row: str, target: Target) -> Verdict:
     word = "held" if holds else "missed"
     if len(ours) < target.runs or 0 < len(theirs) < min(target.runs, ENOUGH_RUNS):
         word = f"too few runs ({word})"
+    elif not are_comparable(sides):
+        word = f"measured apart ({word})"
     return Verdict(ours, theirs, value / base if theirs and base else None, word)
 
 

@@ -122,6 +122,10 @@ class Rig(ExitStack):
             self.kept = (brokers, profile), cluster
             if profile == "warm":
                 self.warm_up(cluster)
+            elif brokers > 1:
+                # A heavy load could expire its short sessions.
+                load = f"--rate 2000 --partitions 12 --duration {millis(max(1, self.options.warmup / 3))}"
+                self.generate(cluster, Side("kafka", "written"), load.split(), is_warm_up=True)
         settle(cluster, profile)
         return cluster
 
@@ -131,11 +135,16 @@ class Rig(ExitStack):
             print(f"  warming Kafka up: {left:.0f} s to go", flush=True)
             step = min(left, WARM_UP_STEP_S)
             load = f"{next(loads)} --partitions 12 --no-read-back --duration {millis(step)}"
-            self.generate(cluster, Side("kafka", "written"), load.split())
+            self.generate(cluster, Side("kafka", "written"), load.split(), is_warm_up=True)
             left -= step
 
     def generate(
-        self, cluster: Cluster, side: Side, load: Sequence[str], meanwhile: Callable[[], None] | None = None
+        self,
+        cluster: Cluster,
+        side: Side,
+        load: Sequence[str],
+        meanwhile: Callable[[], None] | None = None,
+        is_warm_up: bool = False,
     ) -> Report:
         """Fails unless the run was whole and its audit clean. `meanwhile` is called ten times a second."""
         result, log = self.options.dir / "run.json", self.options.dir / "run.log"
@@ -164,6 +173,9 @@ class Rig(ExitStack):
         if status != 0 or report["stopped_early"] or not report["audit"]["passed"]:
             kept = log.rename(log.with_name(f"failed-{report['started_unix_ms']}.log"))
             raise Failure(f"{'; '.join(report['problems']) or report['stopped_early']} (see {kept.name})")
+        # The latency of a refusal says nothing of a broker.
+        if (unserved := report["records"]["failed"] + report["records"]["unsent"]) and not is_warm_up:
+            raise Failure(f"{unserved} records failed or were never sent")
         return report
 
 

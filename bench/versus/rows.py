@@ -123,9 +123,9 @@ ROWS = [
     Row(
         "many-partitions",
         "1,000 partitions, 50 producers, small batches",
-        both(steady(1, f"--rate max --partitions 1000 --producers 50 --batch-size 16KiB {SHORT_QUEUES}")),
+        both(steady(1, f"--rate max --partitions 1000 --producers 50 --batch-size 16KiB --sticky {SHORT_QUEUES}")),
         [*against(MB, "≥", 2), synced_against_unsynced(MB, "≥")],
-        "Each producer writes to every partition in turn, so most batches hold one record.",
+        "Each producer sends a batch of 15 records to every partition in turn.",
     ),
     Row(
         "three-brokers",
@@ -156,7 +156,7 @@ ROWS = [
             *against_unsynced(UNAVAILABLE, "<", 1, "kafka-short written"),
         ],
         "Three brokers at 2,000 records a second. The victim is started again 1.5 s after its partitions have new "
-        "leaders. Kafka's gap is set by its timeouts, so it is neither warmed up nor synced. kafka-short has a session "
+        "leaders. Kafka's gap is set by its timeouts, so it has a short warm-up and no syncs. kafka-short has a session "
         "timeout of 1.5 s and a quorum fetch timeout of 1 s.",
         alternates=False,
     ),

@@ -40,7 +40,7 @@ def figures(report: Report) -> Figures:
     else:
         found |= {P50: latency["ack"]["p50"], P99: latency["ack"]["p99"], P999: latency["ack"]["p999"]}
         found["end-to-end p99, ms"] = latency["end_to_end"]["p99"]
-    return found | {"failed or unsent": records["failed"] + records["unsent"]}
+    return found
 
 
 def size(report: Report) -> int:
@@ -107,8 +107,7 @@ def failover(rig: Rig, side: Side) -> Figures:
         # A JVM takes a while to die, and the generator must see that it has within the fault's length.
         load = "--rate 2000 --partitions 12 --warmup 1s --duration 4s --fault kill-leader@500ms+2s"
         report = rig.generate(cluster, side, [*load.split(), "--fault-cmd", kill], revive)
-    lost = report["records"]["failed"] + report["records"]["unsent"]
-    return {UNAVAILABLE: report["faults"][0]["unavailable_ms"], "failed or unsent": lost}
+    return {UNAVAILABLE: report["faults"][0]["unavailable_ms"]}
 
 
 def leads(cluster: Cluster, broker: int) -> bool:
@@ -117,6 +116,7 @@ def leads(cluster: Cluster, broker: int) -> bool:
 
 
 def restart(rig: Rig, side: Side) -> Figures:
+    rig.drop_kafka()
     with rig.cluster(side, 1) as cluster:
         probe, records = Probe(cluster), [Record(None, "x" * 1024)]
         topic = probe.create(f"restart-{time.time_ns()}", 8, **side.topic_settings)

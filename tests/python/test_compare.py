@@ -38,6 +38,12 @@ class Verdicts(unittest.TestCase):
         self.assertEqual(verdict(results([9, 9, 9], [1, 1]), "≥", 1), "too few runs (held)")
         self.assertEqual(verdict(results([9, 9, 9], [1, 1, 1], ("lost 1",)), "≥", 1), "a run failed")
 
+    def test_sides_that_were_measured_apart_are_neither_judged_nor_drawn(self) -> None:
+        found = results([9, 9, 9], [1, 1, 1])
+        found.series("one-broker", "kafka written").when = "yesterday"
+        self.assertEqual(verdict(found, "≥", 1), "measured apart (held)")
+        self.assertEqual(chart.panel(found, "One broker", "one-broker", "MB/s"), [])
+
     def test_every_target_names_sides_that_are_measured(self) -> None:
         sides = {row.name: {entry.name for entry in row.entries} for row in ROWS}
         for row in ROWS:

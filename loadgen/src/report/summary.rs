@@ -44,6 +44,7 @@ impl Report {
         let extras = [
             (!load.warmup.is_zero(), format!("after {:?} of warm-up", load.warmup)),
             (load.keys != Keys::None, format!("{} keys", name_of(&load.keys))),
+            (load.sticky, "a batch to each partition in turn".to_owned()),
             (load.random_ratio < 1.0, format!("{:.0}% random", load.random_ratio * 100.0)),
             (load.backlog_bytes > 0, format!("a backlog of {}", show_bytes(load.backlog_bytes))),
         ];

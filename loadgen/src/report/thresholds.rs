@@ -32,8 +32,8 @@ pub struct Thresholds {
 impl Thresholds {
     pub(crate) fn check(&self, workload: &Workload) -> Result<()> {
         ensure!(
-            self.max_unavailable.is_none() || !workload.faults.is_empty(),
-            "--max-unavailable needs a fault to measure, such as --fault kill-leader@8s"
+            self.max_unavailable.is_none() || workload.faults.iter().any(|fault| fault.kind.target().is_some()),
+            "--max-unavailable needs a broker's fault to measure, such as --fault kill-leader@8s"
         );
         Ok(())
     }

@@ -52,10 +52,10 @@ impl Connected {
 }
 
 async fn produce(producer: &impl Producer, id: usize, load: &Load) -> Ledger {
-    let Workload { keys, topics, partitions, producers, rate, .. } = load.workload;
+    let Workload { producers, rate, .. } = load.workload;
     let mut sender = Sender {
         id: id as u16,
-        router: Router::new(keys, topics, partitions, id),
+        router: Router::new(&load.workload, id),
         value: Vec::new(),
         started_ms: load.started.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64),
         sent: 0,

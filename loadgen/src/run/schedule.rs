@@ -1,7 +1,7 @@
 //! When each record is due, and which partition it goes to.
 
 use super::meter::Micros;
-use crate::workload::Keys;
+use crate::workload::{Keys, Workload};
 
 const KEYS: u32 = 10_000;
 
@@ -25,12 +25,19 @@ impl Schedule {
     }
 }
 
+/// Kafka's format has this before a batch's records, and no more than this around a value.
+const HEADER_BYTES: usize = 61;
+const RECORD_OVERHEAD_BYTES: usize = 36;
+
 /// Spreads records over topics in turn, and within a topic in turn or by key.
 pub(super) struct Router {
     keys: Keys,
     topics: usize,
     partitions: usize,
     turn: usize,
+    /// How many records a turn lasts, and how many this one has had.
+    run: usize,
+    taken: usize,
     random: fastrand::Rng,
 }
 
@@ -41,13 +48,19 @@ pub(super) struct Route {
 }
 
 impl Router {
-    pub fn new(keys: Keys, topics: usize, partitions: usize, producer: usize) -> Self {
-        Self { keys, topics, partitions, turn: producer, random: fastrand::Rng::with_seed(producer as u64) }
+    pub fn new(workload: &Workload, producer: usize) -> Self {
+        let Workload { keys, topics, partitions, producers, sticky, size, batch_bytes, .. } = *workload;
+        let run = if sticky { batch_bytes.saturating_sub(HEADER_BYTES) / (size + RECORD_OVERHEAD_BYTES) } else { 1 };
+        let random = fastrand::Rng::with_seed(producer as u64);
+        // Producers start far apart, or they would all write to the same few partitions at a time.
+        let turn = producer * (topics * partitions / producers).max(1);
+        Self { keys, topics, partitions, turn, run: run.max(1), taken: 0, random }
     }
 
     pub fn next(&mut self) -> Route {
         let (topic, round) = (self.turn % self.topics, self.turn / self.topics);
-        self.turn += 1;
+        self.taken = (self.taken + 1) % self.run;
+        self.turn += usize::from(self.taken == 0);
         let key = match self.keys {
             Keys::None => return Route { topic, index: round % self.partitions, key: None },
             Keys::RoundRobin => round as u32 % KEYS,
@@ -75,9 +88,19 @@ mod tests {
     }
 
     #[test]
+    fn a_sticky_producer_sends_each_partition_what_fits_in_a_batch() {
+        let workload = Workload { sticky: true, partitions: 2, size: 1024, batch_bytes: 4096, ..Workload::default() };
+        let mut router = Router::new(&workload, 0);
+        assert_eq!([(); 7].map(|()| router.next().index), [0, 0, 0, 1, 1, 1, 0]);
+        let wide = Workload { partitions: 100, producers: 4, ..workload };
+        assert_eq!([0, 1, 2, 3].map(|producer| Router::new(&wide, producer).next().index), [0, 25, 50, 75]);
+    }
+
+    #[test]
     fn every_partition_of_every_topic_gets_its_share() {
         for keys in [Keys::None, Keys::RoundRobin, Keys::Random] {
-            let (mut router, mut counts) = (Router::new(keys, 2, 4, 1), [[0; 4]; 2]);
+            let workload = Workload { keys, topics: 2, partitions: 4, ..Workload::default() };
+            let (mut router, mut counts) = (Router::new(&workload, 1), [[0; 4]; 2]);
             for route in (0..8000).map(|_| router.next()) {
                 assert_eq!(route.key.is_some(), keys != Keys::None);
                 counts[route.topic][route.index] += 1;

@@ -81,6 +81,10 @@ pub struct Flags {
     #[arg(long)]
     keys: Option<Keys>,
 
+    /// Without keys, fill a batch for one partition before going on to the next, as Kafka's producers do
+    #[arg(long)]
+    sticky: bool,
+
     /// The share of each value that is random; the rest compresses to nothing [default: 1]
     #[arg(long, value_parser = fraction, value_name = "FRACTION")]
     random_ratio: Option<f64>,
@@ -151,7 +155,7 @@ impl Flags {
         }
         take!(name, rate, duration, warmup, topics, partitions, replicas, producers, subscriptions, consumers, keys);
         take!(random_ratio, payload_pool, backlog_drain_ratio, acks, compression, linger, delivery_timeout, driver);
-        (workload.prefill, workload.read_back) = (self.prefill, !self.no_read_back);
+        (workload.prefill, workload.sticky, workload.read_back) = (self.prefill, self.sticky, !self.no_read_back);
         take!(session_timeout);
         workload.groups |= self.groups;
         if self.random_ratio.is_some() || self.payload_file.is_some() {

@@ -51,6 +51,8 @@ pub struct Workload {
     /// The bytes in a record's value.
     pub size: usize,
     pub keys: Keys,
+    /// Records without keys fill a batch for one partition before they go to the next.
+    pub sticky: bool,
     /// The share of each value that is random. The rest is zeros.
     pub random_ratio: f64,
     /// How many different values there are. None is enough that no batch holds one twice.
@@ -98,6 +100,7 @@ impl Default for Workload {
             session_timeout: Duration::from_secs(6),
             size: 1024,
             keys: Keys::None,
+            sticky: false,
             random_ratio: 1.0,
             payload_pool: None,
             payload_file: None,
@@ -165,6 +168,7 @@ impl Workload {
             self.backlog_bytes == 0 || self.rate != Rate::Max,
             "a backlog needs a number for --rate: at max, producers wait for the consumers"
         );
+        ensure!(self.keys == Keys::None || !self.sticky, "--sticky is for records without --keys");
         ensure!(self.backlog_bytes > 0 || !self.prefill, "--prefill needs a --backlog");
         ensure!(self.read_back || self.subscriptions > 0, "--no-read-back needs a subscription, or nothing is audited");
         ensure!(self.client_settings.is_empty() || self.driver == Driver::Kafka, "-K needs --driver kafka");

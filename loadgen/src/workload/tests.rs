@@ -39,7 +39,7 @@ fn every_option_reaches_the_workload_and_survives_json() {
         "payload_pool": 7, "payload_file": null, "rate": 900, "warmup_s": 30.0, "duration_s": 120.0,
         "backlog_bytes": 1 << 30, "backlog_drain_ratio": 0.9, "acks": "1", "compression": "zstd", "batch_bytes": 16384,
         "linger_s": 0.005, "delivery_timeout_s": 9.0, "groups": true, "session_timeout_s": 7.0,
-        "prefill": false, "read_back": true, "driver": "native", "client_settings": {},
+        "prefill": false, "sticky": false, "read_back": true, "driver": "native", "client_settings": {},
         "faults": [
             {"kind": "kill-leader", "at_s": 8.0, "length_s": 3.0},
             {"kind": "freeze-follower", "at_s": 20.0, "length_s": 1.0},
@@ -63,6 +63,12 @@ fn a_file_with_a_bom_and_crlf_says_the_same_as_the_options() {
     for ending in ["\r\n", "\r"] {
         assert_eq!(resolve_with_file(&text.replace('\n', ending), "").unwrap(), resolve(EVERY_OPTION).unwrap());
     }
+}
+
+#[test]
+fn only_records_without_keys_can_be_sticky() {
+    assert!(resolve("--sticky").unwrap().0.sticky);
+    assert!(resolve("--sticky --keys random").unwrap_err().to_string().contains("without --keys"));
 }
 
 #[test]

@@ -74,3 +74,12 @@ fn a_missed_threshold_has_its_own_exit_status_and_json_can_take_standard_output(
     }
     assert!(run.stderr.starts_with("Load test"), "{}", run.stderr);
 }
+
+#[test]
+fn a_quiet_run_prints_its_summary_and_no_progress() {
+    let (bench, _turn) = (Bench::new(), Turn::wait());
+    let [loud, quiet] =
+        ["", "-q"].map(|flag| bench.spawn_local(1, &format!("{LIGHT} --duration 3s {flag}")).finish().expect(0));
+    assert!(loud.stderr.contains("worst p99") && !quiet.stderr.contains("worst p99"), "{}", quiet.stderr);
+    assert!(quiet.stdout.contains("Audit passed"), "{}", quiet.stdout);
+}

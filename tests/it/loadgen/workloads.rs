@@ -121,7 +121,9 @@ fn a_run_that_cannot_begin_says_why_and_leaves_nothing() {
     bench.run("loadgen").expect_error(2, "--local");
     bench.run("loadgen --local 1 --json no/such/run.json").expect_error(1, "cannot write no/such/run.json");
     bench.run("loadgen --local 1 --hdr-log -").expect_error(1, "--hdr-log needs a file");
-    bench.run("loadgen --local 1 --max-unavailable 1s").expect_error(1, "needs a fault");
+    for faults in ["", "--groups --fault kill-consumer@1s"] {
+        bench.run(&format!("loadgen --local 1 --max-unavailable 1s {faults}")).expect_error(1, "a broker's fault");
+    }
     bench.spawn_local(1, "-X num.partition=1").finish().expect_error(1, "num.partition");
     bench.spawn_local(1, "-c durability=maybe").finish().expect_error(1, "durability");
     assert_eq!(fs::read_dir(bench.path("data")).unwrap().count(), 0);
