@@ -70,6 +70,7 @@ LATENCY.append(synced_against_unsynced(P99, "≤"))
 SMALL_RECORDS = [*against(RECORDS, "≥", 1), *against(CPU, "<", 1)]
 # Full queues would take a slow broker longer to empty than a run lasts, and their records would time out.
 SHORT_QUEUES = "-K queue.buffering.max.kbytes=128 --delivery-timeout 2m"
+MANY = "--rate max --partitions 1000 --producers 50 --batch-size 16KiB --sticky"
 CROWDED = "Three JVMs on a few cores go on getting faster for minutes, so Kafka's figures say much about the machine."
 limit = partial(entry, side=NATIVE)
 
@@ -123,7 +124,7 @@ ROWS = [
     Row(
         "many-partitions",
         "1,000 partitions, 50 producers, small batches",
-        both(steady(1, f"--rate max --partitions 1000 --producers 50 --batch-size 16KiB --sticky {SHORT_QUEUES}")),
+        [*both(steady(1, f"{MANY} {SHORT_QUEUES}")), entry(steady(1, MANY), Side("millrace", "fsync", "native"))],
         [*against(MB, "≥", 2), synced_against_unsynced(MB, "≥")],
         "Each producer sends a batch of 15 records to every partition in turn.",
     ),
