@@ -34,7 +34,7 @@ KAFKA_PROFILES: dict[str, Settings] = {
     },
 }
 WARM_UP_LOADS = [
-    "--rate max",
+    "--rate max -K enable.idempotence=false -K max.in.flight=5",
     "--rate 10000",
     "--rate max --size 200 --random-ratio 0.3 --compression zstd",
     "--rate max --batch-size 4KiB -c flush.messages=1",

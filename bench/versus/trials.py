@@ -26,7 +26,8 @@ UNAVAILABLE, RESTART, IDLE_MEMORY = "unavailable, ms", "restart to first ack, ms
 # A batch of this size repeats no line of a file that is as large.
 LOG_BATCH_BYTES = 128 << 10
 # With idempotence, librdkafka keeps one batch of a partition in flight, and spins on a core while another waits.
-PIPELINING = "-K enable.idempotence=false"
+# So at full speed it pipelines as Java's producer does. At a fixed rate, the larger batches of idempotence suit Kafka.
+PIPELINING = "-K enable.idempotence=false -K max.in.flight=5"
 # How long a killed leader stays down after its partitions have new ones.
 DOWN_S = 1.5
 
@@ -52,7 +53,7 @@ def size(report: Report) -> int:
 def steady(brokers: int, load: str, *more: str) -> Trial:
     def trial(rig: Rig, side: Side) -> Figures:
         times = ["--warmup", millis(rig.options.lead_in), "--duration", millis(rig.options.seconds)]
-        client = PIPELINING.split() if side.driver == "kafka" else []
+        client = PIPELINING.split() if side.driver == "kafka" and "--rate max" in load else []
         with rig.cluster(side, brokers) as cluster:
             return figures(rig.generate(cluster, side, [*load.split(), *more, *times, *client]))
 
