@@ -157,8 +157,8 @@ ROWS = [
             *against_unsynced(UNAVAILABLE, "<", 1, "kafka-short written"),
         ],
         "Three brokers at 2,000 records a second. The victim is started again 1.5 s after its partitions have new "
-        "leaders. Kafka's gap is set by its timeouts, so it has a short warm-up and no syncs. kafka-short has a session "
-        "timeout of 1.5 s and a quorum fetch timeout of 1 s.",
+        "leaders. Kafka's gap is set by its timeouts, so it has a short warm-up and no syncs. kafka-short has a "
+        "session timeout of 1.5 s and a quorum fetch timeout of 1 s.",
         alternates=False,
     ),
     Row(

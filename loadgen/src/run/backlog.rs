@@ -45,7 +45,6 @@ pub(super) async fn see_through(stage: &Stage, command: Option<&str>) {
             earlier = counts;
         }
         if counts.lag(workload.subscriptions) <= workload.backlog_allowance() + newer {
-            load.end_by(now.max(planned_end));
             // The records that the drain has held up longest are the ones still unanswered.
             let patience = now + micros(workload.delivery_timeout);
             while load.counts().acked + load.counts().failed < counts.sent && meter.now() < patience {
@@ -54,7 +53,7 @@ pub(super) async fn see_through(stage: &Stage, command: Option<&str>) {
             let latencies = stage.close_window(window).summary();
             let lag = &mut stage.report.borrow_mut().consumer_lag;
             (lag.backlog_drain_s, lag.backlog_ack_ms) = (Some((now - since) as f64 / 1e6), Some(latencies.ack));
-            return;
+            return load.end_by(now.max(planned_end));
         }
         if now > planned_end + 10 * since {
             stage.stop("the consumers did not catch up".into());
