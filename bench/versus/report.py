@@ -115,6 +115,6 @@ def html(results: Results) -> str:
         body += f'<h2>{escape(section.title)}</h2>{notes}<div class="card">{section.picture}'
         body += f'<div class="scroll"><table><tr>{header}</tr>{lines}</table></div></div>\n'
     style = "".join((chart.STYLES / name).read_text() for name in ["chart.css", "page.css"])
-    style += "svg { max-width: 840px } th { white-space: normal } table { overflow-wrap: normal }"
+    style += "svg { max-width: 840px } th, td { white-space: normal } table { overflow-wrap: normal }"
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     return f'<!doctype html><html lang="en">{head}<title>{TITLE}</title><style>{style}</style><main>{body}</main>\n'
