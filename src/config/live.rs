@@ -45,6 +45,7 @@ impl Config {
         values.set(&table::CLEANER_BACKOFF, &mut self.cleaner_backoff)?;
         values.set(&table::CLEANER_BUFFER_BYTES, &mut self.cleaner_buffer_bytes)?;
         values.set(&table::CLEANER_RATE, &mut self.cleaner_bytes_per_second)?;
+        values.set(&table::SCRUB_RATE, &mut self.scrub_bytes_per_second)?;
         self.topic_defaults = TopicSettings::resolve(&values, Some(&self.topic_defaults))?;
         self.given.insert(0, (source, values.texts()));
         Ok(())

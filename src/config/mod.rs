@@ -88,6 +88,9 @@ pub struct Config {
     pub cleaner_buffer_bytes: usize,
     /// For the whole broker. None is no limit.
     pub cleaner_bytes_per_second: Option<u64>,
+    /// For the whole broker. Zero is no scrub.
+    pub scrub_bytes_per_second: u64,
+    pub disk_fault_file: Option<PathBuf>,
     pub groups: GroupSettings,
     pub topic_defaults: TopicSettings,
     /// The settings that were given in each place, as they were written. The first place wins.
@@ -186,6 +189,8 @@ impl Config {
             cleaner_backoff: values.get(&table::CLEANER_BACKOFF)?,
             cleaner_buffer_bytes: values.get(&table::CLEANER_BUFFER_BYTES)?,
             cleaner_bytes_per_second: values.given(&table::CLEANER_RATE)?.flatten(),
+            scrub_bytes_per_second: values.get(&table::SCRUB_RATE)?,
+            disk_fault_file: values.given(&table::DISK_FAULT_FILE)?,
             groups: GroupSettings::resolve(values, replicas)?,
             topic_defaults: TopicSettings::resolve(values, None)?,
             given: vec![(Source::File, values.texts())],

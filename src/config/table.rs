@@ -154,6 +154,11 @@ table! {
         => |text| number(text, 1024..=MIB << 20);
     /// Bytes a second that the cleaner reads and writes. By default unlimited.
     CLEANER_RATE: Option<u64> = "log.cleaner.io.max.bytes.per.second", reach Reach::Live => value::rate;
+    /// Bytes a second that the broker reads to look for damage in its segments. 0 turns that off.
+    SCRUB_RATE: u64 = "log.scrub.bytes.per.second", default "8388608", reach Reach::Live
+        => |text| number(text, 0..=LONG_MAX);
+    /// For drills. While this file holds `stall`, `full` or `fail`, the broker's disk acts that way.
+    DISK_FAULT_FILE: PathBuf = "disk.fault.file" => |text| Ok(PathBuf::from(text));
 
     /// Partitions of `__consumer_offsets`, which are fixed once it exists.
     OFFSETS_PARTITIONS: i32 = "offsets.topic.num.partitions", default "50" => |text| number(text, 1..=INT_MAX);
