@@ -56,7 +56,9 @@ pub fn apply<S: Logs>(
                 Some(log) => durable_end(partition, &log),
                 None => LogEnd { partition, last_epoch: LeaderEpoch::NONE, end_offset: Offset(0) },
             };
-            return Some(FromShard::LogEnds { token: *token, ends: owned(partitions)?.into_iter().map(end).collect() });
+            // The controller asks again about the others.
+            let settled = owned(partitions)?.into_iter().filter(|&id| !replicas.is_truncating(id));
+            return Some(FromShard::LogEnds { token: *token, ends: settled.map(end).collect() });
         }
     }
     None

@@ -13,7 +13,7 @@ use super::data_dir::DataDir;
 use super::shard::{Common, Inputs, Router, Shard};
 use crate::config::Config;
 use crate::log::{self, Recovered, RecoveredLog, Store, StoreSettings};
-use crate::runtime::disk::{self, Caching};
+use crate::runtime::disk::{self, Caching, Volume};
 use crate::runtime::net::{Listener, Stream};
 use crate::runtime::{self, Task, probe, process};
 
@@ -37,6 +37,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let (logs, lossy) = recover(&config, &mut data_dir, caching, shards)?;
     let data_dir = Arc::new(Mutex::new(data_dir));
 
+    let volume = Volume::watch(config.log_dir.clone(), config.min_free_bytes, config.disk_fault_file.clone())?;
     let (control, inbox) = ControlHandle::new(&config);
     let (router, jobs) = Router::new(shards);
     let common = Arc::new(Common {
@@ -45,6 +46,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
         clients: Arc::default(),
         control: control.clone(),
         throttle: Default::default(),
+        volume: volume.clone(),
     });
     let (finished, outcomes) = mpsc::channel();
     let (mut links, mut clients) = (Vec::new(), clients);
@@ -57,7 +59,8 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
         runtime::spawn_executor(&format!("shard-{index}"), cpu, async move || {
             let serve = async {
                 let settings = StoreSettings::new(shards, common.config.cache_bytes);
-                let store = Store::open(disk::open(caching)?, &common.config.log_dir, index, settings, logs);
+                let disk = disk::patient(disk::open(caching)?, common.volume.clone());
+                let store = Store::open(disk, &common.config.log_dir, index, settings, logs);
                 let shard = Shard::new(index, common, store);
                 let accepting = |(socket, name)| Task::spawn(accept_clients(shard.clone(), socket, name, accept));
                 let _accepting: Vec<_> = clients.into_iter().map(accepting).collect();
@@ -71,7 +74,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let (root, data_dir_lock) = (config.log_dir.clone(), data_dir.clone());
     runtime::spawn_executor("control", None, async move || {
         let clear_lossy: ClearLossy = Box::new(|disk| Box::pin(async move { log::clear_lossy(&*disk, &root).await }));
-        let setup = Setup { config, data_dir, listener: peers, shards: links, lossy, clear_lossy, inbox };
+        let setup = Setup { config, data_dir, volume, listener: peers, shards: links, lossy, clear_lossy, inbox };
         _ = finished.send(driver::run(setup).await);
     })?;
     process::on_stop_signal(move |signal| {

@@ -90,6 +90,7 @@ pub struct Config {
     pub cleaner_bytes_per_second: Option<u64>,
     /// For the whole broker. Zero is no scrub.
     pub scrub_bytes_per_second: u64,
+    pub min_free_bytes: u64,
     pub disk_fault_file: Option<PathBuf>,
     pub groups: GroupSettings,
     pub topic_defaults: TopicSettings,
@@ -190,6 +191,7 @@ impl Config {
             cleaner_buffer_bytes: values.get(&table::CLEANER_BUFFER_BYTES)?,
             cleaner_bytes_per_second: values.given(&table::CLEANER_RATE)?.flatten(),
             scrub_bytes_per_second: values.get(&table::SCRUB_RATE)?,
+            min_free_bytes: values.get(&table::MIN_FREE_BYTES)?,
             disk_fault_file: values.given(&table::DISK_FAULT_FILE)?,
             groups: GroupSettings::resolve(values, replicas)?,
             topic_defaults: TopicSettings::resolve(values, None)?,

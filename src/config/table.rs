@@ -157,6 +157,8 @@ table! {
     /// Bytes a second that the broker reads to look for damage in its segments. 0 turns that off.
     SCRUB_RATE: u64 = "log.scrub.bytes.per.second", default "8388608", reach Reach::Live
         => |text| number(text, 0..=LONG_MAX);
+    /// With less free space than this, or than a tenth of the disk if that is less, the broker refuses new records.
+    MIN_FREE_BYTES: u64 = "log.min.free.bytes", default "268435456" => |text| number(text, 0..=LONG_MAX);
     /// For drills. While this file holds `stall`, `full` or `fail`, the broker's disk acts that way.
     DISK_FAULT_FILE: PathBuf = "disk.fault.file" => |text| Ok(PathBuf::from(text));
 

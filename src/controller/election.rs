@@ -47,6 +47,7 @@ pub struct Wishes {
 pub enum Cause {
     FollowerLost,
     FellBehind,
+    Damaged,
     CaughtUp,
     Minimum,
     Preferred,
@@ -65,6 +66,7 @@ impl Cause {
         match self {
             Self::FollowerLost => "a follower is down, is shutting down or has lost records",
             Self::FellBehind => "a follower fell behind",
+            Self::Damaged => "a replica has found damage in its log, and leaves to fetch it again",
             Self::CaughtUp => "a follower caught up",
             Self::Minimum => "min.insync.replicas has changed",
             Self::Preferred => "its preferred replica takes over",

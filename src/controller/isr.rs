@@ -1,9 +1,9 @@
-//! Whether a leader gets the ISR that it asks for.
+//! Whether a leader gets the ISR that it asks for, and whether a damaged replica may leave it.
 
 use millrace_wire::peer::{IsrMember, IsrProposal};
 use millrace_wire::{BrokerEpoch, BrokerId};
 
-use super::election::{Cause, Decision, Rules};
+use super::election::{Cause, Decision, Rules, Standing};
 use super::nodes::StateNode;
 
 /// What became of one registration of a broker.
@@ -50,6 +50,25 @@ pub fn judge(
     }
     let cause = if lives.is_empty() { Cause::FellBehind } else { Cause::CaughtUp };
     Verdict::Accept(Decision { state: rules.succeed(old, old.leader, isr), cause })
+}
+
+/// A damaged replica is left out once another that is live has every committed record. The leader epoch always rises,
+/// so that nothing it has reported can bring it back.
+pub fn judge_resignation(
+    rules: Rules,
+    old: &StateNode,
+    from: BrokerId,
+    proposal: &IsrProposal,
+    standing: impl Fn(BrokerId) -> Standing,
+) -> Verdict {
+    let isr = rules.replicas_where(|id| old.isr.contains(id) && *id != from);
+    let successor = isr.iter().copied().find(|&id| standing(id) == Standing::Live);
+    let is_current = proposal.partition_epoch == old.partition_epoch && old.replicas.contains(&from);
+    let Some(successor) = successor.filter(|_| is_current) else { return Verdict::Ignore };
+    let mut state = rules.succeed(old, if from == old.leader { successor } else { old.leader }, isr);
+    state.leader_epoch = old.leader_epoch.next();
+    state.elr.retain(|&id| id != from);
+    Verdict::Accept(Decision { state, cause: Cause::Damaged })
 }
 
 #[cfg(test)]
@@ -102,9 +121,25 @@ mod tests {
     }
 
     #[test]
+    fn a_damaged_replica_stops_being_electable_in_a_new_epoch_unless_no_other_is_in_sync() {
+        let resign = |old: StateNode, from, standing| {
+            let proposal = IsrProposal { partition_epoch: old.partition_epoch, ..Default::default() };
+            match judge_resignation(RULES, &old, BrokerId(from), &proposal, |_| standing) {
+                Verdict::Accept(decision) => Some(decision.state),
+                _ => None,
+            }
+        };
+        assert_eq!(resign(state(1, &[1, 2, 0], &[]), 1, Standing::Live), Some(after(6, state(2, &[2, 0], &[]))));
+        assert_eq!(resign(state(0, &[1, 0], &[]), 1, Standing::Live), Some(after(6, state(0, &[0], &[]))));
+        assert_eq!(resign(state(0, &[1, 0], &[]), 2, Standing::Live), Some(after(6, state(0, &[1, 0], &[]))));
+        assert_eq!(resign(state(1, &[1], &[2]), 1, Standing::Live), None);
+        assert_eq!(resign(state(1, &[1, 2], &[]), 1, Standing::Stopping), None);
+    }
+
+    #[test]
     fn an_isr_without_its_leader_or_with_a_stranger_is_refused() {
         let old = state(1, &[1, 2], &[]);
-        for isr in [&[][..], &[(2, 0)], &[(1, 0), (4, 7)], &[(1, 0), (1, 0)]] {
+        for isr in [&[(2, 0)][..], &[(1, 0), (4, 7)], &[(1, 0), (1, 0)]] {
             assert_eq!(ask(&old, &old, isr), Verdict::Refuse, "{isr:?}");
         }
     }

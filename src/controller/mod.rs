@@ -222,7 +222,8 @@ impl Controller {
 
     fn handle_proposal(&mut self, from: BrokerId, proposal: IsrProposal) {
         let state = self.cluster.topics.partition(proposal.partition).and_then(|(_, it)| it.state.as_ref());
-        if state.is_some_and(|state| (state.leader, state.partition_epoch) == (from, proposal.partition_epoch)) {
+        let state = state.filter(|state| state.leader == from || proposal.isr.is_empty());
+        if state.is_some_and(|state| state.partition_epoch == proposal.partition_epoch) {
             self.proposals.insert(proposal.partition, (from, proposal));
         }
     }

@@ -174,7 +174,13 @@ impl Controller {
             let Some((topic, partition)) = self.cluster.topics.partition(id) else { continue };
             let Some(old) = &partition.state else { continue };
             let life = |broker, epoch| self.cluster.brokers.life(broker, epoch, tree.revision());
-            match isr::judge(partition.rules(&topic.effective), old, from, &proposal, life) {
+            let rules = partition.rules(&topic.effective);
+            let verdict = if proposal.isr.is_empty() {
+                isr::judge_resignation(rules, old, from, &proposal, |broker| self.cluster.brokers.standing(broker, id))
+            } else {
+                isr::judge(rules, old, from, &proposal, life)
+            };
+            match verdict {
                 Verdict::Accept(decision) => self.decide(id, decision, write),
                 Verdict::Refuse => refused.entry(from).or_default().push(proposal),
                 Verdict::Ignore => {}

@@ -8,6 +8,7 @@
 mod bounds;
 mod checkpoint;
 mod compaction;
+mod damage;
 mod descriptors;
 mod epochs;
 mod index;
@@ -20,6 +21,7 @@ mod read;
 mod recovery;
 mod replica_file;
 mod retention;
+mod scrub;
 mod segment;
 mod shard;
 mod state;
@@ -87,6 +89,8 @@ pub enum LogEvent {
     Durable(PartitionId),
     /// A truncation or restart is durable, and the log takes appends again.
     Truncated(PartitionId),
+    /// Stored batches have turned out to be damaged.
+    Damaged(PartitionId),
     /// A write or sync failed. The store writes nothing more, and the broker must stop.
     Failed(io::Error),
 }

@@ -88,6 +88,7 @@ impl Log {
             self.0.state.borrow_mut().set_high_watermark(offset);
             self.0.shard.checkpoints.note_change();
         }
+        self.0.finish_repair();
     }
 
     pub fn last_epoch(&self) -> LeaderEpoch {
@@ -162,19 +163,28 @@ impl Log {
     ///
     /// It fails with `NotFound` if `from` is below the start, which may have moved meanwhile.
     pub async fn read(&self, from: Offset, below: Offset, max_bytes: usize, at_least_one: bool) -> io::Result<Read> {
-        self.0.undisturbed(async || self.0.read(from, below, max_bytes, at_least_one, true).await).await
+        let read = self.0.undisturbed(async || self.0.read(from, below, max_bytes, at_least_one, true).await);
+        self.0.noting_damage(from, read.await)
     }
 
     /// As [`Self::read`] up to the end, for at least one batch, with nothing left to splice and checksums verified.
     /// Damage is an `InvalidData` error.
     pub async fn read_into_memory(&self, from: Offset, max_bytes: usize) -> io::Result<Read> {
-        self.0.undisturbed(async || self.0.read_verified(from, max_bytes).await).await
+        self.0.noting_damage(from, self.0.undisturbed(async || self.0.read_verified(from, max_bytes).await).await)
     }
 
-    /// Fails the store, and has the next start scan the segment that holds `offset`, which finds this replica lossy.
-    pub async fn condemn(&self, offset: Offset, damage: io::Error) {
-        let distrusted = self.0.distrust(offset).await;
-        self.0.shard.halt_on_error(distrusted.and(Err(damage)));
+    /// Since [`LogEvent::Damaged`], and until that part is deleted or discarded.
+    pub fn is_damaged(&self) -> bool {
+        self.0.state.borrow().damaged_segment().is_some()
+    }
+
+    /// Starts to cut the log before its damaged segment, and ends as [`Self::truncate`] does. What is cut off stays on
+    /// disk until the log has those records again.
+    pub fn discard_damage(&self) {
+        match self.0.begin_repair() {
+            cut if cut <= self.start_offset() => self.restart_at(self.start_offset()),
+            cut => self.truncate(cut),
+        }
     }
 
     /// Of any record, committed or not. Negative if none has one.

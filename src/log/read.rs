@@ -199,11 +199,7 @@ impl Partition {
     async fn walker_before(self: &Rc<Self>, base: Offset, offset: Offset) -> io::Result<Walker> {
         let locate = |segment: &Segment, index: &Index| {
             let point = index.last_where(|point| point.offset < segment.relative(offset));
-            let written = match self.state.borrow().written {
-                written if written.offset >= segment.extent.next_offset => segment.extent.length,
-                written => written.bytes.saturating_sub(segment.base.bytes),
-            };
-            (point.map_or(0, |point| point.position), written)
+            (point.map_or(0, |point| point.position), self.state.borrow().written_part(segment).0)
         };
         let (position, written) = self.with_index(base, locate).await?;
         Ok(Walker::hopping(self.file(base, Access::DirectRead).await?, position, written))

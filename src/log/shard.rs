@@ -14,6 +14,7 @@ use super::compaction::Cleaner;
 use super::descriptors::Descriptors;
 use super::journal::Journal;
 use super::partition::Partition;
+use super::scrub::Scrubber;
 use super::wait::{Gate, Signal};
 use super::{Cleaning, LogEvent, Mark, StoreSettings};
 use crate::runtime::Notify;
@@ -46,6 +47,7 @@ pub struct Shard {
     pub has_events: Notify,
     pub cleaner: Cleaner,
     pub cleaning: RefCell<Cleaning>,
+    pub scrubber: Scrubber,
     /// The sum of the logs' tail charges.
     pub cached_bytes: Cell<usize>,
     /// How far each log's tail may be evicted, in the order of writing.
@@ -75,6 +77,7 @@ impl Shard {
             has_events: Notify::new(),
             cleaner: Cleaner::default(),
             cleaning: RefCell::default(),
+            scrubber: Scrubber::default(),
             cached_bytes: Cell::new(0),
             evictable: RefCell::default(),
             indexes: RefCell::default(),

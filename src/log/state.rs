@@ -12,6 +12,7 @@ use millrace_wire::Offset;
 use millrace_wire::batch::BatchHeader;
 
 use super::bounds::Bounds;
+use super::damage::Repair;
 use super::segment::{History, Segment, Snapshot};
 use super::tail::Tail;
 use super::{Mark, elapsed};
@@ -96,6 +97,9 @@ pub struct State {
     /// Also set during a restart.
     pub truncating: Option<Offset>,
     pub restarting: Option<Offset>,
+    /// The base of a segment. See `damaged_segment`.
+    pub damaged: Option<Offset>,
+    pub repair: Option<Repair>,
     pub closing: bool,
     /// The file that is being written may be longer than its batches.
     pub preallocated: bool,
@@ -131,6 +135,8 @@ impl State {
             synced: end,
             truncating: None,
             restarting: None,
+            damaged: None,
+            repair: None,
             closing: false,
             preallocated: false,
             write_to: end,
@@ -154,6 +160,14 @@ impl State {
     /// The place in `segments` of the one that holds `offset`, or would.
     pub fn find_segment(&self, offset: Offset) -> usize {
         self.segments.partition_point(|segment| segment.base.offset <= offset).saturating_sub(1)
+    }
+
+    /// How many bytes of a segment are in its file, and the offset after them.
+    pub fn written_part(&self, segment: &Segment) -> (u64, Offset) {
+        match self.written {
+            written if written.offset >= segment.extent.next_offset => (segment.extent.length, segment.extent.next_offset),
+            written => (written.bytes.saturating_sub(segment.base.bytes), written.offset),
+        }
     }
 
     pub fn segment_mut(&mut self, base: Offset) -> Option<&mut Segment> {
@@ -349,7 +363,7 @@ impl State {
         let end = Mark { offset, bytes: 0 };
         self.segments = vec![Segment::new(end, self.settings.index_interval_bytes)];
         (self.history, self.tail) = (History::default(), Tail::new(end));
-        (self.start, self.bounds.start) = (offset, offset);
+        (self.start, self.bounds.start, self.damaged) = (offset, offset, None);
         self.restarting = self.restarting.filter(|&wanted| wanted != offset);
         self.truncating = self.restarting;
         self.end_at(end, generation);
@@ -358,6 +372,10 @@ impl State {
     fn end_at(&mut self, end: Mark, generation: u64) {
         (self.durable, self.written, self.synced, self.write_to, self.sync_to) = (end, end, end, end, end);
         (self.generation, self.preallocated) = (generation, false);
+        self.damaged = self.damaged.filter(|&base| base < end.offset);
+        if let Some(repair) = self.repair.as_mut().filter(|_| self.truncating.is_none()) {
+            repair.is_cutting = false;
+        }
         self.sealed_to = self.segments.last().map_or(end, |last| last.base).offset;
         for offset in [&mut self.start, &mut self.gaps_to, &mut self.cleaned_everywhere] {
             *offset = end.offset.min(*offset);

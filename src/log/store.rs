@@ -26,7 +26,7 @@ const EXPIRY_CHECKS: u32 = 100;
 pub struct Store {
     pub(super) shard: Rc<Shard>,
     closing: Cell<bool>,
-    _tasks: [Task<()>; 5],
+    _tasks: [Task<()>; 6],
 }
 
 impl Store {
@@ -54,6 +54,7 @@ impl Store {
             supervise(&shard, shard.clone().supply_journal_files()),
             supervise(&shard, shard.clone().write_checkpoints()),
             supervise(&shard, shard.clone().compact_logs()),
+            Task::spawn(shard.clone().scrub_logs()),
             Task::spawn(expire_producers(shard.clone())),
         ];
         Self { shard, closing: Cell::new(false), _tasks: tasks }
@@ -97,6 +98,15 @@ impl Store {
         self.shard.cleaner.configure(settings);
     }
 
+    /// Nothing is scrubbed until this is called, nor at a rate of zero.
+    pub fn configure_scrub(&self, bytes_per_second: u64) {
+        self.shard.scrubber.configure(bytes_per_second);
+    }
+
+    pub fn scrubbed_bytes(&self) -> u64 {
+        self.shard.scrubber.read_bytes.get()
+    }
+
     pub fn cleaning(&self) -> Cleaning {
         *self.shard.cleaning.borrow()
     }
@@ -115,7 +125,7 @@ impl Store {
             log.changed.raise();
             shard.changed.raise();
             shard.events.borrow_mut().retain(
-                |event| !matches!(event, LogEvent::Durable(about) | LogEvent::Truncated(about) if *about == partition),
+                |event| !matches!(event, LogEvent::Durable(about) | LogEvent::Truncated(about) | LogEvent::Damaged(about) if *about == partition),
             );
             // A log that was made while its predecessor was still being removed has no files.
             let has_turn = shard.deleting.borrow_mut().insert(partition);

@@ -6,6 +6,8 @@ use std::rc::Rc;
 use millrace_wire::Offset;
 
 use super::bounds::{Bounds, store_origin};
+use super::damage::aside_path;
+use super::index::Index;
 use super::layout::{INDEX, LOG, ORIGIN, SUMMARY, TIME_INDEX, segment_file};
 use super::partition::Partition;
 use super::recovery::inspect;
@@ -18,18 +20,24 @@ impl Partition {
         let place = self.state.borrow().find_segment(offset);
         let base = self.state.borrow().segments[place].base;
         let mut kept = Vec::new();
-        let (walker, first_removed) = match self.find_batch(base.offset, offset, |header| kept.push(header)).await {
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                self.distrust(offset).await?;
-                return Err(error);
+        // A segment that goes whole is not read, since damage may be why it goes.
+        let (length, first_removed) = if place > 0 && offset == base.offset {
+            self.state.borrow_mut().segments[place].index.get_or_insert_with(Index::default);
+            (0, offset)
+        } else {
+            match self.find_batch(base.offset, offset, |header| kept.push(header)).await {
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    self.distrust(offset).await?;
+                    return Err(error);
+                }
+                found => found.map(|(walker, header)| (walker.position, header.base_offset))?,
             }
-            found => found?,
         };
         let end_offset = kept.last().map_or(base.offset, |last| last.next_offset());
-        let end = Mark { offset: end_offset, bytes: base.bytes + walker.position };
+        let end = Mark { offset: end_offset, bytes: base.bytes + length };
 
         let generation = fastrand::u64(..);
-        self.shard.watched(self.cut_files(place, walker.position, generation)).await?;
+        self.cut_files(place, length, generation).await?;
         self.change_bounds(|bounds| bounds.cut(end.offset)).await?;
         let mut producers = self.state.borrow().history.producers.clone();
         if !producers.truncate(end.offset) {
@@ -38,7 +46,7 @@ impl Partition {
         }
         self.change_tail(|state| {
             state.history.producers = producers;
-            state.history.epochs.truncate(first_removed.base_offset);
+            state.history.epochs.truncate(first_removed);
             state.handle_cut(place, end, &kept, generation);
         });
         self.finish_truncation(end);
@@ -74,32 +82,47 @@ impl Partition {
     /// that looks damaged.
     async fn cut_files(&self, place: usize, length: u64, generation: u64) -> io::Result<()> {
         let (disk, dir) = (&*self.shard.disk, self.dir()?);
-        replica_file::store(disk, &dir, &self.identity, generation).await?;
+        self.shard.watched(replica_file::store(disk, &dir, &self.identity, generation)).await?;
 
-        self.remove_segments_from(place + 1).await?;
+        let is_set_aside = length == 0 && self.keeps_removed();
+        self.remove_segments_from(if is_set_aside { place } else { place + 1 }).await?;
         let (base, saved_length) = {
             let segment = &self.state.borrow().segments[place];
             (segment.base.offset, segment.saved_length())
         };
         if saved_length > Some(length) {
             disk.remove(&segment_file(&dir, base, SUMMARY)).await?;
-            disk.sync_dir(&dir).await?;
+            self.shard.watched(disk.sync_dir(&dir)).await?;
         }
-        self.cut_file(base, length).await
+        self.shard.watched(self.cut_file(base, length)).await
     }
 
     async fn remove_segments_from(&self, place: usize) -> io::Result<()> {
         let (disk, dir) = (&*self.shard.disk, self.dir()?);
         let bases: Vec<_> = self.state.borrow().segments[place..].iter().map(|segment| segment.base.offset).collect();
         for &base in bases.iter().rev() {
-            for extensions in [&[SUMMARY, INDEX, TIME_INDEX][..], &[LOG]] {
-                for extension in extensions {
-                    disk.remove(&segment_file(&dir, base, extension)).await?;
-                }
-                disk.sync_dir(&dir).await?;
+            for extension in [SUMMARY, INDEX, TIME_INDEX] {
+                disk.remove(&segment_file(&dir, base, extension)).await?;
             }
+            self.shard.watched(disk.sync_dir(&dir)).await?;
+            let path = segment_file(&dir, base, LOG);
+            if self.keeps_removed() {
+                let aside = aside_path(disk, &dir, base).await?;
+                match disk.rename(&path, &aside).await {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    renamed => renamed?,
+                }
+                self.state.borrow_mut().repair.iter_mut().for_each(|repair| repair.files.push(aside.clone()));
+            } else {
+                disk.remove(&path).await?;
+            }
+            self.shard.watched(disk.sync_dir(&dir)).await?;
             self.shard.descriptors.forget(self.identity.partition, base..);
         }
         Ok(())
+    }
+
+    fn keeps_removed(&self) -> bool {
+        self.state.borrow().repair.as_ref().is_some_and(|repair| repair.is_cutting)
     }
 }

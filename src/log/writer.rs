@@ -11,7 +11,7 @@ use super::partition::Partition;
 use super::segment::Snapshot;
 use super::state::{Job, Listing, Round};
 use super::{LogIdentity, replica_file};
-use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, Disk, File, damaged};
+use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, Disk, File, damaged, is_out_of_space};
 use crate::runtime::{self, Task};
 
 /// A large round goes out in writes of this size, so that the disk works while the rest is being copied.
@@ -172,8 +172,14 @@ impl Partition {
             let wanted = (end + step).min(self.state.borrow().settings.segment_bytes);
             let wanted = wanted.max(end).next_multiple_of(BLOCK_BYTES);
             self.state.borrow_mut().preallocated = true;
-            file.allocate(head.file_length, wanted - head.file_length).await?;
-            head.file_length = wanted;
+            head.file_length = match file.allocate(head.file_length, wanted - head.file_length).await {
+                // It may have taken all that there was. The write itself needs less, or waits.
+                Err(error) if is_out_of_space(&error) => {
+                    file.set_length(head.file_length).await?;
+                    end.next_multiple_of(BLOCK_BYTES)
+                }
+                allocated => allocated.map(|()| wanted)?,
+            };
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! follows is damage, and the voter must not go on as if it had never promised what was in it.
 
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -30,7 +31,13 @@ impl Storage {
     pub async fn open(disk: Rc<dyn Disk>, dir: &Path, new_raft_id: u64) -> io::Result<(Self, Stored)> {
         let path = Self::path(dir);
         let (stored, length) = match disk::read_file(&*disk, &path, MAX_FILE_BYTES).await? {
-            Some(contents) => parse(&path, &contents)?,
+            Some(contents) => {
+                // If its sync failed, the kernel still shows the last block, and will never write it unless told again.
+                let (stored, last) = parse(&path, &contents)?;
+                let file = disk.open(&path, Access::Buffered).await?;
+                file.write(last.start as u64, Buffer::from(&contents[last.clone()]), false).await?;
+                (stored, last.end)
+            }
             None => {
                 let stored = Stored::new(new_raft_id);
                 create_dir(&*disk, dir).await?;
@@ -124,8 +131,8 @@ fn body_at(contents: &[u8], position: usize) -> Option<&[u8]> {
     (header.get_u32_le() == header_sum(position, length, sum) && crc32fast::hash(body) == sum).then_some(body)
 }
 
-/// The state, and the length of the file without a torn end.
-fn parse(path: &Path, contents: &[u8]) -> io::Result<(Stored, usize)> {
+/// The state, and where the last whole block is.
+fn parse(path: &Path, contents: &[u8]) -> io::Result<(Stored, Range<usize>)> {
     let damaged = |position, reason| {
         let advice = "if a majority of the voters is intact, remove this file and the broker rejoins them";
         disk::damaged(path, &format!("at byte {position}, {reason}; {advice}"))
@@ -134,10 +141,10 @@ fn parse(path: &Path, contents: &[u8]) -> io::Result<(Stored, usize)> {
     FORMAT.decode(path, &contents[..start])?;
 
     let mut stored = Stored::new(0);
-    let mut position = start;
+    let (mut last, mut position) = (start, start);
     while let Some(body) = body_at(contents, position) {
         apply_block(&mut stored, body).map_err(|reason| damaged(position, reason))?;
-        position += HEADER_BYTES + body.len();
+        (last, position) = (position, position + HEADER_BYTES + body.len());
     }
     if position == start || (position + 1..contents.len()).any(|later| body_at(contents, later).is_some()) {
         return Err(damaged(position, "a block that had been synced fails its checksum"));
@@ -145,7 +152,7 @@ fn parse(path: &Path, contents: &[u8]) -> io::Result<(Stored, usize)> {
     if position < contents.len() {
         tracing::info!("dropping {} bytes of an unfinished write from {}", contents.len() - position, path.display());
     }
-    Ok((stored, position))
+    Ok((stored, last..position))
 }
 
 fn apply_block(stored: &mut Stored, mut body: &[u8]) -> Result<(), &'static str> {

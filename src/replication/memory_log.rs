@@ -33,6 +33,7 @@ struct Contents {
     high_watermark: Offset,
     cached_from: Offset,
     truncating: bool,
+    damaged: Option<Offset>,
 }
 
 impl MemoryLog {
@@ -57,6 +58,10 @@ impl MemoryLog {
         let contents = &mut *self.0.borrow_mut();
         contents.batches.retain(|(header, _)| header.next_offset() > below || !superseded(header.base_offset));
         contents.cleaned = below;
+    }
+
+    pub fn damage(&self, offset: Offset) {
+        self.0.borrow_mut().damaged = Some(offset);
     }
 
     pub fn cleaned_everywhere(&self) -> Offset {
@@ -177,6 +182,15 @@ impl ReplicaLog for MemoryLog {
             truncating: true,
             ..Contents::default()
         });
+    }
+
+    fn is_damaged(&self) -> bool {
+        self.0.borrow().damaged.is_some()
+    }
+
+    fn discard_damage(&mut self) {
+        let cut = self.0.borrow_mut().damaged.take();
+        self.truncate(cut.unwrap_or(self.end_offset()));
     }
 
     fn expired_below(&self, _: i64) -> Offset {

@@ -8,6 +8,7 @@
 //! Safety rests on leader epochs alone: a follower acknowledges only to the epoch that it last heard of, and cuts its
 //! log only where that epoch's leader says that it diverges.
 
+mod disk;
 mod feed;
 mod leadership;
 mod memory_log;
@@ -52,6 +53,9 @@ pub trait ReplicaLog {
     fn truncate(&mut self, offset: Offset);
     /// Drops everything and goes on from `offset`. It ends as a truncation does.
     fn restart_at(&mut self, offset: Offset);
+    fn is_damaged(&self) -> bool;
+    /// Cuts the log somewhere before its damage. It ends as a truncation does.
+    fn discard_damage(&mut self);
     /// The start that the retention settings call for.
     fn expired_below(&self, clock_ms: i64) -> Offset;
     fn advance_start(&mut self, offset: Offset);
@@ -144,6 +148,14 @@ impl ReplicaLog for Log {
 
     fn restart_at(&mut self, offset: Offset) {
         Log::restart_at(self, offset);
+    }
+
+    fn is_damaged(&self) -> bool {
+        Log::is_damaged(self)
+    }
+
+    fn discard_damage(&mut self) {
+        Log::discard_damage(self);
     }
 
     fn expired_below(&self, clock_ms: i64) -> Offset {

@@ -8,6 +8,7 @@ use millrace_wire::batch::{self, BatchHeader};
 use millrace_wire::client::Acks;
 use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
 
+use super::disk::needs_room;
 use super::replicas::{Replica, Replicas, Role, min_isr};
 use super::sequence::{Verdict, judge};
 use super::{Output, ProduceError, ReplicaLog};
@@ -135,6 +136,10 @@ impl<L: ReplicaLog> Replicas<L> {
             let (bytes, limit) = (batch.len(), settings.max_message_bytes);
             let cause = format!("a batch of {bytes} bytes exceeds the max.message.bytes of {topic}, which is {limit}");
             return Err(ErrorCode::MESSAGE_TOO_LARGE.because(cause));
+        }
+        if self.disk_full && needs_room(topic) {
+            let cause = format!("the disk of broker {} is full: delete records or topics, or add space", self.me);
+            return Err(ErrorCode::KAFKA_STORAGE_ERROR.because(cause));
         }
         let (in_sync, min_isr) = (state.isr.len(), min_isr(settings, state));
         if acks == Acks::All && in_sync < min_isr {

@@ -35,6 +35,7 @@ pub struct Replicas<L> {
     pub(super) refused: RefusedSequences,
     pub(super) allowance: Allowance,
     pub(super) appended_bytes: u64,
+    pub(super) disk_full: bool,
     pub(super) outputs: VecDeque<Output>,
 }
 
@@ -48,6 +49,8 @@ pub(super) struct Replica<L> {
     active: bool,
     /// The log takes no appends, so the role in `state` waits.
     pub truncating: bool,
+    /// The last leader epoch in which it took a role.
+    pub served_epoch: LeaderEpoch,
 }
 
 pub(super) enum Role {
@@ -89,6 +92,7 @@ impl<L: ReplicaLog> Replicas<L> {
             refused: RefusedSequences::default(),
             allowance: Allowance::default(),
             appended_bytes: 0,
+            disk_full: false,
             outputs: VecDeque::new(),
         }
     }
@@ -155,6 +159,7 @@ impl<L: ReplicaLog> Replicas<L> {
             role: Role::Idle,
             active: false,
             truncating: false,
+            served_epoch: LeaderEpoch::NONE,
         });
         if state.partition_epoch < replica.state.partition_epoch || state.leader_epoch < replica.state.leader_epoch {
             return;
@@ -175,6 +180,7 @@ impl<L: ReplicaLog> Replicas<L> {
         }
         self.take_role(id);
         self.review(id);
+        self.handle_damaged(id);
     }
 
     /// A topic's settings, or the defaults under them, have changed.
@@ -192,6 +198,7 @@ impl<L: ReplicaLog> Replicas<L> {
             leadership.held_back = true;
             self.unsettled.insert(proposal.partition);
             self.review(proposal.partition);
+            self.handle_damaged(proposal.partition);
         }
     }
 
@@ -210,6 +217,7 @@ impl<L: ReplicaLog> Replicas<L> {
     pub fn handle_truncated(&mut self, id: PartitionId) {
         self.replicas.entry(id).and_modify(|replica| replica.truncating = false);
         self.take_role(id);
+        self.handle_damaged(id);
     }
 
     /// A stream's connection has failed or ended.
@@ -314,6 +322,12 @@ impl<L: ReplicaLog> Replicas<L> {
         if !matches!(replica.role, Role::Idle) || !replica.active || replica.truncating {
             return;
         }
+        if replica.log.is_damaged() && replica.may_discard(self.me) {
+            tracing::warn!("{}: fetching the damaged part again from broker {}", replica.name(), replica.state.leader);
+            replica.truncating = true;
+            return replica.log.discard_damage();
+        }
+        replica.served_epoch = replica.state.leader_epoch;
         if replica.state.leader == self.me {
             replica.role = Role::Leader(Leadership::new(self.me, &replica.state, replica.log.end_offset()));
             self.unsettled.insert(id);

@@ -8,6 +8,7 @@ use millrace_wire::peer::{
 };
 use millrace_wire::{BrokerId, LeaderEpoch, Offset, PartitionId, batch};
 
+use super::disk::needs_room;
 use super::feed::MESSAGE_PARTITIONS;
 use super::replicas::{Replica, Replicas, Role};
 use super::trim::cleaned_offset;
@@ -25,6 +26,8 @@ pub(super) struct Source {
     to_follow: BTreeSet<PartitionId>,
     to_report: BTreeSet<PartitionId>,
     credit_due: u32,
+    /// Batches came while the disk was full.
+    pub has_dropped: bool,
 }
 
 pub(super) struct Following {
@@ -174,6 +177,7 @@ impl<L: ReplicaLog> Replicas<L> {
             to_follow: BTreeSet::new(),
             to_report: BTreeSet::new(),
             credit_due: WINDOW_BYTES,
+            has_dropped: false,
         };
         self.sources.insert(stream, source);
         self.outputs.push_back(Output::Dial { stream, broker, shard, again });
@@ -189,6 +193,15 @@ impl<L: ReplicaLog> Replicas<L> {
     }
 
     fn replicate(&mut self, stream: StreamId, part: ReplicatePartition, mut batches: Bytes) -> Result<(), String> {
+        let has_no_room = |replica: &Replica<L>| self.disk_full && needs_room(&replica.topic);
+        if part.length > 0 && self.replicas.get(&part.partition).is_some_and(has_no_room) {
+            self.sources.entry(stream).and_modify(|source| {
+                source.refund(part.length);
+                source.has_dropped = true;
+            });
+            self.outputs.push_back(Output::Wake(stream));
+            return self.replicate(stream, ReplicatePartition { length: 0, ..part }, Bytes::new());
+        }
         let Some(replica) = self.addressed(stream, part.partition, part.leader_epoch) else {
             self.sources.entry(stream).and_modify(|source| source.refund(part.length));
             self.outputs.push_back(Output::Wake(stream));

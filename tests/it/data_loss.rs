@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use millrace_wire::BrokerId;
 use millrace_wire::client::QuorumStatusResponse;
@@ -9,8 +10,8 @@ use millrace_wire::client::QuorumStatusResponse;
 use crate::harness::*;
 
 /// Three replicas of each partition, with records both in sealed segments and in the journal.
-fn filled_cluster() -> (Cluster, Topic) {
-    let mut cluster = Cluster::start(3, &[]);
+fn filled_cluster(settings: &[&str]) -> (Cluster, Topic) {
+    let mut cluster = Cluster::start(3, settings);
     let mut topic = cluster.create("events", 3, 3, &["segment.bytes=300000"]);
     (0..4).for_each(|_| topic.append(&cluster, 100, 2000));
     cluster.stop_all();
@@ -22,7 +23,7 @@ fn filled_cluster() -> (Cluster, Topic) {
 
 #[test]
 fn each_broker_in_turn_returns_with_an_empty_disk() {
-    let (mut cluster, mut topic) = filled_cluster();
+    let (mut cluster, mut topic) = filled_cluster(&[]);
     for id in cluster.ids() {
         let before = cluster.quorum_status().unwrap().members;
         cluster.kill(id);
@@ -45,7 +46,7 @@ fn each_broker_in_turn_returns_with_an_empty_disk() {
 
 #[test]
 fn two_of_three_replicas_lose_their_partitions_and_return_first() {
-    let (mut cluster, mut topic) = filled_cluster();
+    let (mut cluster, mut topic) = filled_cluster(&[]);
     cluster.kill_all();
     for id in cluster.all_but(BrokerId(2)) {
         (0..3).for_each(|index| fs::remove_dir_all(topic.dir(&mut cluster, id, index)).unwrap());
@@ -85,7 +86,7 @@ fn the_last_member_of_the_isr_returns_without_its_data() {
 
 #[test]
 fn a_leader_whose_last_segment_was_cut_short_does_not_lead_again() {
-    let (mut cluster, mut topic) = filled_cluster();
+    let (mut cluster, mut topic) = filled_cluster(&[]);
     cluster.stop_all();
     for (index, id) in cluster.ids().into_iter().enumerate() {
         let segment = topic.segments(&mut cluster, id, index).pop().unwrap();
@@ -108,20 +109,59 @@ fn a_partition_is_offline_until_its_only_replica_returns() {
     topic.audit(&mut cluster);
 }
 
+fn damage(cluster: &mut Cluster, topic: &Topic, broker: BrokerId, segment: usize) -> PathBuf {
+    let path = topic.segments(cluster, broker, 0).remove(segment);
+    let file = fs::File::options().write(true).open(&path).unwrap();
+    file.write_all_at(b"damage", 1000).and_then(|()| file.sync_all()).unwrap();
+    path
+}
+
 #[test]
-fn a_leader_that_finds_damage_for_a_follower_stops_and_fetches_a_good_copy() {
-    let (mut cluster, mut topic) = filled_cluster();
+fn a_leader_that_finds_damage_for_a_follower_hands_over_and_fetches_a_good_copy() {
+    let (mut cluster, mut topic) = filled_cluster(&["log.scrub.bytes.per.second=0"]);
     let leader = topic.state(&cluster, 0).leader;
-    let segment = fs::File::options().write(true).open(&topic.segments(&mut cluster, leader, 0)[0]).unwrap();
-    segment.write_all_at(b"damage", 1000).and_then(|()| segment.sync_all()).unwrap();
+    damage(&mut cluster, &topic, leader, 0);
     let follower = cluster.all_but(leader)[0];
     cluster.kill(follower);
     fs::remove_dir_all(topic.dir(&mut cluster, follower, 0)).unwrap();
     cluster.launch(follower, &[]);
+    topic.wait_for_state(&cluster, 0, |state| state.leader != leader && state.isr.len() == 3);
+    topic.append(&cluster, 5, 100);
+    assert_eq!(cluster.counter(leader, "scrubbed_bytes"), 0);
+    topic.audit(&mut cluster);
+}
 
-    let status = eventually("the leader to stop", || cluster.broker(leader).poll_exit().ok_or("it runs"));
-    assert!(!status.success() && cluster.broker(leader).log_tail().contains("at offset 0 fails its checks"));
+#[test]
+fn the_scrub_finds_damage_that_nobody_reads_and_each_replica_is_made_whole() {
+    let (mut cluster, mut topic) = filled_cluster(&[]);
+    cluster.stop_all();
+    let damaged = [0, 1].map(BrokerId).map(|id| (id, damage(&mut cluster, &topic, id, 2 - id.0 as usize)));
     cluster.start_all();
+    for (id, path) in &damaged {
+        cluster.wait_for_log_line(*id, &format!("{} is damaged at offset {}", path.display(), 200 - 100 * id.0));
+        cluster.wait_for_log_line(*id, "is whole again");
+        let dir = topic.dir(&mut cluster, *id, 0);
+        let is_set_aside = |file: &PathBuf| file.extension().is_some_and(|extension| extension == "damaged");
+        wait_for("the old files to go", || Ok(files_under(&dir)), |files| !files.iter().any(is_set_aside));
+    }
     topic.append(&cluster, 5, 100);
     topic.audit(&mut cluster);
+}
+
+#[test]
+fn damage_in_the_only_copy_is_named_and_left_alone() {
+    let mut cluster = Cluster::start(1, &[]);
+    let (broker, mut topic) = (BrokerId(0), cluster.create("events", 1, 1, &["segment.bytes=300000"]));
+    (0..3).for_each(|_| topic.append(&cluster, 100, 2000));
+    cluster.stop_all();
+    let path = damage(&mut cluster, &topic, broker, 1);
+    let before = fs::read(&path).unwrap();
+    cluster.start_all();
+    cluster.wait_for_log_line(broker, &format!("{} is damaged at offset 100", path.display()));
+    assert_eq!(cluster.counter(broker, "damaged_replicas"), 1);
+
+    topic.append(&cluster, 5, 100);
+    let (_, after_it) = cluster.connect(broker).fetch(topic.partition(0), 200).unwrap();
+    assert_eq!(values(after_it)[..100], topic.acknowledged[0][200..300]);
+    assert!(fs::read(&path).unwrap() == before);
 }

@@ -5,6 +5,7 @@ mod cleaning;
 mod client;
 mod commands;
 mod data_loss;
+mod disk_faults;
 mod doctor;
 mod failover;
 mod groups;

@@ -20,6 +20,7 @@ use crate::broker::peers::{Connection, Links, Local, PeerEvent, dial};
 use crate::config::Config;
 use crate::quorum::{self, LinkEvent, Quorum};
 use crate::runtime;
+use crate::runtime::disk::Volume;
 use crate::runtime::net::Listener;
 use crate::runtime::process::random_seed;
 pub use files::ClearLossy;
@@ -43,6 +44,7 @@ pub struct Setup {
     pub config: Config,
     /// The caller keeps a clone, and so the directory's lock, for as long as a shard may write.
     pub data_dir: Arc<Mutex<DataDir>>,
+    pub volume: Arc<Volume>,
     /// Bound to `config.peer_listener`.
     pub listener: Listener,
     pub shards: Vec<ShardLink>,
@@ -53,8 +55,8 @@ pub struct Setup {
 
 /// Runs until [`ControlHandle::stop`], and then hands over this broker's roles. After an error the broker must stop.
 pub async fn run(setup: Setup) -> Result<()> {
-    let Setup { config, data_dir, listener, shards, lossy, clear_lossy, inbox } = setup;
-    let (files, stored) = Files::open(&config, data_dir, clear_lossy).await?;
+    let Setup { config, data_dir, volume, listener, shards, lossy, clear_lossy, inbox } = setup;
+    let (files, stored) = Files::open(&config, data_dir, volume, clear_lossy).await?;
     let local = inbox.local.clone();
     let (directory, cluster_id) = files.ids();
     if let Some(cluster_id) = cluster_id {
@@ -124,7 +126,7 @@ struct Driver {
     calls: BTreeMap<u64, Sender<ControlResult>>,
     last_token: u64,
     check_at: Instant,
-    /// Withdrawn because of a shard.
+    /// Withdrawn because of a shard or a disk.
     stuck: bool,
     stopping: bool,
 }
@@ -237,14 +239,15 @@ impl Driver {
             return;
         }
         let verdicts: Vec<bool> = self.shards.iter_mut().map(Shard::check).collect();
-        let stuck = verdicts.iter().position(|stuck| *stuck);
+        let stuck_shard = verdicts.iter().position(|stuck| *stuck).map(|shard| format!("shard {shard} or its disk"));
+        let stuck = stuck_shard.or(self.files.check().then(|| "the disk of the quorum's log".to_owned()));
         match (std::mem::replace(&mut self.stuck, stuck.is_some()), stuck) {
-            (false, Some(shard)) => {
-                tracing::warn!("shard {shard} or its disk has stalled: leaving this broker's partitions to the others");
+            (false, Some(part)) => {
+                tracing::warn!("{part} has stalled: leaving this broker's partitions to the others");
                 self.plane.withdraw(now);
             }
             (true, None) => {
-                tracing::info!("every shard is running again: registering anew");
+                tracing::info!("nothing is stalled any more: registering anew");
                 self.plane.restore(now);
             }
             _ => {}

@@ -11,20 +11,24 @@ use crate::log::Cleaning;
 impl Shard {
     pub async fn status(self: &Rc<Self>, with_replicas: bool) -> BrokerStatusResponse {
         let (mut total, mut appended_bytes, mut replicas) = (Counters::default(), 0, Vec::new());
-        let mut cleaning = Cleaning::default();
+        let (mut cleaning, mut scrubbed_bytes, mut damaged_replicas) = (Cleaning::default(), 0, 0);
         for index in 0..self.common.router.shards() {
             let ask = move |shard: Rc<Shard>| {
                 ready((
                     shard.counters.get(),
                     shard.replicas.borrow().appended_bytes(),
                     shard.store.cleaning(),
+                    shard.store.scrubbed_bytes(),
+                    shard.replicas.borrow().logs().filter(|(_, log, _)| log.is_damaged()).count() as u64,
                     with_replicas.then(|| shard.replica_status()),
                 ))
             };
-            let (counters, appended, cleaned, held) = self.submit(index, ask).await.result().await;
+            let (counters, appended, cleaned, scrubbed, damaged, held) = self.submit(index, ask).await.result().await;
             total.fetched += counters.fetched;
             total.replicated += counters.replicated;
             appended_bytes += appended;
+            scrubbed_bytes += scrubbed;
+            damaged_replicas += damaged;
             cleaning.deleted_bytes += cleaned.deleted_bytes;
             cleaning.compacted_bytes += cleaned.compacted_bytes;
             cleaning.reclaimed_bytes += cleaned.reclaimed_bytes;
@@ -42,6 +46,9 @@ impl Shard {
             ("retention_deleted_bytes", cleaning.deleted_bytes),
             ("compaction_read_bytes", cleaning.compacted_bytes),
             ("compaction_removed_bytes", cleaning.reclaimed_bytes),
+            ("scrubbed_bytes", scrubbed_bytes),
+            ("damaged_replicas", damaged_replicas),
+            ("disk_full", self.common.volume.is_full().into()),
             ("sessions_expired", self.common.control.sessions_expired()),
         ];
         BrokerStatusResponse {

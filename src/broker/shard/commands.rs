@@ -50,7 +50,11 @@ impl Shard {
 
     pub(super) async fn show_life(self: Rc<Self>, progress: Arc<Progress>) {
         loop {
-            progress.publish(self.store.oldest_write().unwrap_or_else(Instant::now));
+            // A broker that waits for space must go on serving reads and deletions.
+            let stuck_since = self.store.oldest_write().filter(|_| !self.common.volume.is_starved());
+            progress.publish(stuck_since.unwrap_or_else(Instant::now));
+            // So that idle replicas too hear that the disk has room again.
+            self.drive(|_| ());
             runtime::sleep(SIGN_OF_LIFE).await;
         }
     }

@@ -29,6 +29,7 @@ use super::peers::Connection;
 use crate::config::Config;
 use crate::log::{Log, LogEvent, Store};
 use crate::replication::{self, Output, Replicas, StreamId, Throttle};
+use crate::runtime::disk::Volume;
 use crate::runtime::framed::SentBytes;
 use crate::runtime::{self, Budget, Notify, Task};
 
@@ -43,6 +44,7 @@ pub struct Common {
     pub clients: Arc<()>,
     pub control: ControlHandle,
     pub throttle: Throttle,
+    pub volume: Arc<Volume>,
 }
 
 /// What reaches a shard from other threads.
@@ -134,6 +136,7 @@ impl Shard {
 
     /// Hands the replicas an event, then does what they ask.
     pub(super) fn drive<R>(self: &Rc<Self>, event: impl FnOnce(&mut Replicas<Log>) -> R) -> R {
+        self.replicas.borrow_mut().handle_disk_full(self.common.volume.is_full());
         let result = event(&mut self.replicas.borrow_mut());
         let mut proposals = Vec::new();
         while let Some(output) = self.next_output() {
@@ -183,6 +186,7 @@ impl Shard {
                     match event {
                         LogEvent::Durable(partition) => replicas.handle_durable(partition),
                         LogEvent::Truncated(partition) => replicas.handle_truncated(partition),
+                        LogEvent::Damaged(partition) => replicas.handle_damaged(partition),
                         LogEvent::Failed(error) => return Some(error),
                     }
                     None

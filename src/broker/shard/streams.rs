@@ -96,16 +96,10 @@ impl Shard {
                     shard.drive(|replicas| replicas.handle_caught_up(request, nothing()));
                 }
                 Err(error) => {
-                    let is_damage = error.kind() == io::ErrorKind::InvalidData;
-                    // Recovery sets aside all that follows the damage, so the only copy of it stays in service.
-                    let replaceable = is_damage && shard.replicas.borrow().has_other_in_sync(partition);
-                    match led() {
-                        Ok(log) if replaceable => log.condemn(from, error).await,
-                        Ok(_) => {
-                            tracing::error!("cannot read {partition} at offset {from} for a follower: {error}");
-                            runtime::sleep(UNREADABLE_PAUSE).await;
-                        }
-                        Err(_) => {}
+                    let is_handing_over = |log: &Log| log.is_damaged() && shard.replicas.borrow().has_other_in_sync(partition);
+                    if led().is_ok_and(|log| !is_handing_over(&log)) {
+                        tracing::error!("cannot read {partition} at offset {from} for a follower: {error}");
+                        runtime::sleep(UNREADABLE_PAUSE).await;
                     }
                     shard.end_stream(stream);
                 }

@@ -1,4 +1,4 @@
-//! What a shard does as settings change and time passes: retention, compaction, and the throttle on reassignments.
+//! What a shard does as settings change and time passes: retention, compaction, the scrub and the throttle.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -35,6 +35,7 @@ impl Shard {
         if new.revision > Revision(0) {
             self.store.configure_cleaner(log::CleanerSettings::new(&self.config(), self.common.router.shards()));
         }
+        self.store.configure_scrub(self.config().scrub_bytes_per_second.div_ceil(self.common.router.shards().into()));
         self.watchers.wake(Interest::Metadata);
     }
 

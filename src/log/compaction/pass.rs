@@ -23,7 +23,7 @@ const STEP_BYTES: usize = 256 << 10;
 const SYNC_BYTES: u64 = 4 << 20;
 
 impl Partition {
-    /// Makes a pass if one is due, and says whether it did. A truncation, a deletion or a stop ends it early.
+    /// Makes a pass if one is due, and says whether it did. A truncation, a deletion, a full disk or a stop ends it.
     pub async fn compact(self: &Rc<Self>) -> io::Result<bool> {
         let Some(plan) = self.state.borrow().plan_compaction(now_ms()) else { return Ok(false) };
         let pass = Pass { log: self, generation: self.state.borrow().generation };
@@ -62,7 +62,8 @@ impl<'a> Pass<'a> {
         let state = self.log.state.borrow();
         let intact = state.generation == self.generation && state.truncating.is_none();
         let wanted = state.settings.cleanup.compact && self.log.shard.cleaner.settings.get().enabled;
-        if intact && wanted && self.log.takes_changes() { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+        let has_room = !self.log.shard.disk.is_full();
+        if intact && wanted && has_room && self.log.takes_changes() { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
     }
 
     async fn turn(&self) -> io::Result<Turn<'a>> {

@@ -119,7 +119,7 @@ pub async fn inspect(disk: &dyn Disk, dir: &Path, index_interval: u32, gaps_to: 
         }
         next = found.end();
         if promised.is_some_and(|extent| extent.next_offset > next.offset) {
-            found.loss = Some(format!("a segment is damaged or cut short at offset {}", next.offset));
+            found.loss = Some("a segment is damaged or cut short".to_owned());
         }
         if let Some(segment) = found.segments.last_mut().filter(|_| bases.contains(&next.offset)) {
             segment.seal();
@@ -130,7 +130,7 @@ pub async fn inspect(disk: &dyn Disk, dir: &Path, index_interval: u32, gaps_to: 
         found.segments.push(Segment::new(next, index_interval));
     }
     if let Some(next) = bases.first() {
-        found.loss = Some(format!("its batches end at offset {}, but a segment starts at {next}", found.end().offset));
+        found.loss = Some(format!("a later segment starts at offset {next}"));
     }
     found.stranded = bases;
     Ok(found)

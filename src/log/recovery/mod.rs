@@ -95,7 +95,7 @@ pub async fn recover(disk: &Rc<dyn Disk>, root: &Path, shards: u16, defaults: To
     disk.sync_dir(root).await?;
     let repairs = replicas.into_values().map(|replica| {
         let (disk, root) = (disk.clone(), root.to_owned());
-        async move { replica.repair(&*disk, &root).await }
+        async move { replica.repair(&*disk, &root, complete).await }
     });
     let logs = concurrently(REPLICAS_AT_ONCE, repairs).await?;
     start_checkpoints(disk, root, shards, &logs).await?;

@@ -13,12 +13,14 @@ use super::inspect::{Inspection, inspect};
 use crate::log::bounds::Bounds;
 use crate::log::checkpoint::Entry;
 use crate::log::compaction::swap;
+use crate::log::damage::aside_path;
 use crate::log::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, parse_segment_name, replica_dir, segment_file};
 use crate::log::segment::Segment;
 use crate::log::writer::take_proper_name;
 use crate::log::{LogIdentity, replica_file};
 use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, Disk};
 
+const COPY_BYTES: usize = 1 << 20;
 /// What is safe to assume in place of a damaged file. The leader tells the start again, and compaction starts over.
 static UNKNOWN_BOUNDS: Bounds =
     Bounds { start: Offset(0), cleaned: Offset(0), gaps_to: Offset(i64::MAX / 2), tombstones: Vec::new() };
@@ -86,7 +88,7 @@ impl Replica {
         for (header, batch) in std::mem::take(&mut self.journalled).into_values() {
             let end = found.end();
             if !found.is_continued_by(&header, Offset(0)) {
-                found.loss.get_or_insert(format!("the journal goes on after a gap at offset {}", end.offset));
+                found.loss.get_or_insert("the journal goes on after a gap".to_owned());
                 break;
             }
             if !found.segments.last().is_some_and(|last| last.has_room(&header, u64::MAX)) {
@@ -103,14 +105,19 @@ impl Replica {
         }
         let end = found.end().offset;
         if let Some(Entry { durable_offset, .. }) = self.checkpointed.filter(|entry| entry.durable_offset > end) {
-            found.loss.get_or_insert(format!("it ends at offset {end}, but was durable up to {durable_offset}"));
+            found.loss.get_or_insert(format!("it was durable up to offset {durable_offset}"));
         }
-        found.loss.clone()
+        let last = found.segments.last().map_or(end, |last| last.base.offset);
+        let file = segment_file(&self.dir, last, LOG);
+        found.loss.as_ref().map(|loss| format!("its intact batches end at offset {end} in {}, and {loss}", file.display()))
     }
 
     /// Makes the files durable and exactly as long as what was found. A crash at any point can be recovered from.
-    pub async fn repair(mut self, disk: &dyn Disk, root: &Path) -> io::Result<RecoveredLog> {
+    pub async fn repair(mut self, disk: &dyn Disk, root: &Path, is_vouched_for: bool) -> io::Result<RecoveredLog> {
         self.set_stranded_aside(disk).await?;
+        if self.found.loss.is_some() || !is_vouched_for {
+            self.copy_cut_segments_aside(disk).await?;
+        }
         let cleaned = self.bounds != Some(Bounds::default())
             || self.found.segments.first().is_some_and(|first| first.base.offset > Offset(0));
         if cleaned {
@@ -163,9 +170,33 @@ impl Replica {
         for entry in disk.list(&self.dir).await? {
             let path = self.dir.join(&entry.name);
             match parse_segment_name(&entry.name).filter(|(base, _)| self.found.stranded.contains(base)) {
-                Some((_, LOG)) => disk.rename(&path, &path.with_added_extension("damaged")).await?,
+                Some((base, LOG)) => disk.rename(&path, &aside_path(disk, &self.dir, base).await?).await?,
                 Some((_, INDEX | TIME_INDEX | SUMMARY)) => disk.remove(&path).await?,
                 _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// What follows the intact batches of a segment is about to be cut off, and may be more than a torn write.
+    async fn copy_cut_segments_aside(&self, disk: &dyn Disk) -> io::Result<()> {
+        for segment in self.found.segments.iter().filter(|segment| self.found.scanned.contains(&segment.base.offset)) {
+            let base = segment.base.offset;
+            let file = disk.open(&segment_file(&self.dir, base, LOG), Access::Direct).await?;
+            let intact = self.additions.get(&base).map_or(segment.extent.length, |(position, _)| *position);
+            let (length, mut has_more) = (file.length().await?, false);
+            for position in (intact..length).step_by(COPY_BYTES) {
+                has_more = has_more || file.read(position, COPY_BYTES).await?.iter().any(|&byte| byte != 0);
+            }
+            if has_more {
+                let path = aside_path(disk, &self.dir, base).await?;
+                let copy = disk.open(&path, Access::Buffered).await?;
+                for position in (0..length).step_by(COPY_BYTES) {
+                    copy.write(position, Buffer::from(&file.read(position, COPY_BYTES).await?[..]), false).await?;
+                }
+                copy.sync().await?;
+                disk.sync_dir(&self.dir).await?;
+                tracing::warn!("keeping a segment as it was found in {}", path.display());
             }
         }
         Ok(())

@@ -1,75 +1,10 @@
-//! Kills and power cuts inside retention and compaction.
+//! Kills, power cuts and disk errors inside retention and compaction.
 
 use super::cleaning::{Written, batches, compact, rest, seal};
-use super::memory_disk::MemoryDisk;
+use super::faults::{Machine, at_every_step};
 use super::model::seeds;
 use super::*;
 use crate::runtime::Task;
-
-struct Machine {
-    disk: Rc<MemoryDisk>,
-    broker: Broker,
-    random: fastrand::Rng,
-}
-
-impl Machine {
-    async fn new(seed: u64) -> Self {
-        fastrand::seed(seed);
-        let disk = Rc::new(MemoryDisk::default());
-        let mut broker = Broker::new(disk.clone(), Path::new("/")).await;
-        broker.topic.delete_retention = Duration::ZERO;
-        Self { disk, broker, random: fastrand::Rng::with_seed(seed) }
-    }
-
-    /// Recovery may be interrupted too, and the power may fail after it.
-    async fn crash(&mut self, mut cuts_power: bool) {
-        let Self { disk, broker, random } = self;
-        loop {
-            broker.kill().await;
-            if cuts_power {
-                disk.cut_power(random);
-                broker.boot += 1;
-            }
-            cuts_power = random.bool();
-            match broker.try_start(random.bool().then(|| random.u32(..40))).await {
-                Ok(()) if random.u8(..4) > 0 => break,
-                Ok(()) => {}
-                Err(error) => assert!(broker.process.is_dead(), "{error}"),
-            }
-        }
-        broker.process.0.fuse.set(None);
-        assert!(broker.lossy.is_empty() && !broker.all_lossy);
-    }
-
-    /// Runs `work`, to die in its disk operation number `step`. Says whether it did.
-    async fn dies_in(&self, step: u32, work: impl Future<Output = io::Result<()>>) -> bool {
-        let process = &self.broker.process;
-        process.0.fuse.set(Some(step));
-        if let Err(error) = work.await {
-            assert!(process.is_dead(), "{error}");
-        }
-        process.is_dead()
-    }
-}
-
-/// Tries each step with a kill and with a power cut, until `attempt` says that its work ended before that step.
-fn at_every_step(least_steps: u32, attempt: impl AsyncFn(&mut Machine, u32, bool) -> bool) {
-    for seed in seeds(0..1) {
-        let dies = |&step: &u32| {
-            let mut died = false;
-            run(async {
-                for cuts_power in [false, true] {
-                    eprintln!("seed {seed}, step {step}, power cut: {cuts_power}");
-                    let mut machine = Machine::new(seed << 32 | u64::from(step)).await;
-                    died |= attempt(&mut machine, step, cuts_power).await;
-                    machine.broker.kill().await;
-                }
-            });
-            died
-        };
-        assert!((0..).take_while(dies).count() as u32 >= least_steps);
-    }
-}
 
 async fn filled(machine: &mut Machine) -> (Log, Written) {
     let (log, mut written) = (machine.broker.compacted_log(1 << 20).await, Written::default());
@@ -85,11 +20,11 @@ async fn compact_fully(log: &Log) -> io::Result<()> {
 
 #[test]
 fn a_crash_at_any_step_of_compaction_keeps_the_latest_of_each_key() {
-    at_every_step(100, async |machine, step, cuts_power| {
+    at_every_step(100, async |machine, step| {
         let (log, written) = filled(machine).await;
         let died = machine.dies_in(step, compact_fully(&log)).await;
         let cleaned = log.cleaned_offset();
-        machine.crash(cuts_power).await;
+        machine.crash().await;
 
         let log = machine.broker.compacted_log(1 << 20).await;
         assert!(log.cleaned_offset() >= cleaned);
@@ -106,7 +41,7 @@ fn a_crash_at_any_step_of_compaction_keeps_the_latest_of_each_key() {
 
 #[test]
 fn a_crash_at_any_step_of_retention_keeps_the_start_and_all_after_it() {
-    at_every_step(25, async |machine, step, cuts_power| {
+    at_every_step(25, async |machine, step| {
         let (log, written) = filled(machine).await;
         let starts = [log.end_offset().0 / 2, log.end_offset().0].map(Offset);
         let trim = async {
@@ -118,7 +53,7 @@ fn a_crash_at_any_step_of_retention_keeps_the_start_and_all_after_it() {
         };
         let died = machine.dies_in(step, trim).await;
         let promised = log.durable_start_offset();
-        machine.crash(cuts_power).await;
+        machine.crash().await;
 
         let log = machine.broker.log(0);
         rest(&log).await.unwrap();
@@ -132,7 +67,7 @@ fn a_crash_at_any_step_of_retention_keeps_the_start_and_all_after_it() {
 
 #[test]
 fn a_crash_at_any_step_of_starting_afresh_and_copying_gaps_leaves_a_prefix() {
-    at_every_step(40, async |machine, step, cuts_power| {
+    at_every_step(40, async |machine, step| {
         machine.broker.topic.segment_bytes = 2500;
         let old = machine.broker.fill(0, 3, SMALL).await;
         let batch = |offset| make_batch(Offset(offset), LeaderEpoch(1), Origin::NONE, &[time_of(offset)], SMALL);
@@ -148,7 +83,7 @@ fn a_crash_at_any_step_of_starting_afresh_and_copying_gaps_leaves_a_prefix() {
             Ok(())
         };
         let died = machine.dies_in(step, copy).await;
-        machine.crash(cuts_power).await;
+        machine.crash().await;
 
         let log = machine.broker.log(0);
         let found = batches(&log).await.unwrap();
@@ -212,7 +147,8 @@ fn cleaning_amid_other_work_and_crashes_keeps_the_latest_of_each_key() {
                 written.check(&log).await.unwrap();
                 log.set_high_watermark(log.end_offset());
                 machine.dies_in(random.u32(..1500), work(&machine.broker, &mut written, &mut promised, random)).await;
-                machine.crash(random.bool()).await;
+                machine.cuts_power = random.bool();
+                machine.crash().await;
             }
             machine.broker.kill().await;
         });

@@ -3,7 +3,7 @@
 use super::*;
 
 /// Three sealed segments of four batches, and two batches in the last.
-async fn four_segments(broker: &mut Broker) -> Vec<Bytes> {
+pub async fn four_segments(broker: &mut Broker) -> Vec<Bytes> {
     broker.topic.segment_bytes = 450_000;
     broker.fill(0, 14, LARGE).await
 }
@@ -122,6 +122,22 @@ fn what_recovery_cannot_use_is_set_aside_not_deleted() {
         assert!(fs::read(broker.file(0, 8, "log.damaged")).unwrap() == batches[8..12].concat());
         let aside = names(&broker.root).into_iter().find(|name| name.ends_with(".damaged")).unwrap();
         assert_eq!(fs::read(broker.root.join(aside).join("00000000000000000000.log")).unwrap(), other[0]);
+    });
+}
+
+#[test]
+fn a_segment_is_kept_whole_before_recovery_cuts_it_at_its_damage() {
+    on_real_files(async |broker| {
+        for name in ["log.damaged", "log.2.damaged"] {
+            broker.fill(0, 5, LARGE).await;
+            broker.checkpoint().await;
+            broker.kill().await;
+            edit(&broker.file(0, 0, "log"), |bytes| bytes[250_000] ^= 1);
+            let found = fs::read(broker.file(0, 0, "log")).unwrap();
+            broker.start().await;
+            assert_eq!(broker.log(0).end_offset(), Offset(2));
+            assert!(fs::read(broker.file(0, 0, name)).unwrap() == found);
+        }
     });
 }
 

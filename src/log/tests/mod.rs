@@ -4,11 +4,12 @@ mod appends;
 mod cleaning;
 mod cleaning_crashes;
 mod damage;
-mod memory_disk;
+mod faults;
 mod model;
 mod process;
 mod reads;
 mod restarts;
+mod scrub;
 mod truncation;
 
 use std::os::unix::fs::FileExt;

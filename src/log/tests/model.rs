@@ -1,8 +1,8 @@
 //! Random work and crashes, compared with a list of batches.
 
-use super::memory_disk::MemoryDisk;
 use super::segment::Segment;
 use super::*;
+use crate::runtime::disk::memory::{Fault, MemoryDisk};
 use crate::runtime::{Task, yield_now};
 
 const LOGS: usize = 3;
@@ -165,9 +165,13 @@ async fn check(broker: &mut Broker, seed: u64, lives: u32, cut_power: Option<&Me
     broker.topic.index_interval_bytes = 1 << random.u8(6..14);
     for _ in 0..lives {
         broker.process.0.fuse.set(random.bool().then(|| random.u32(..300)));
+        let fault = random.choice([None, Some(Fault::Io), Some(Fault::NoSpace)]).flatten();
+        cut_power.zip(fault).into_iter().for_each(|(disk, fault)| disk.fail_after(random.u32(..100), fault));
         if let Err(error) = work(broker, &mut models, random).await {
-            assert!(broker.process.is_dead(), "{error}");
+            let has_failed = fault == Some(Fault::Io) && cut_power.is_some_and(MemoryDisk::has_failed);
+            assert!(broker.process.is_dead() || has_failed, "{error}");
         }
+        cut_power.map(MemoryDisk::mend);
         let mut rebooted = false;
         loop {
             broker.kill().await;
@@ -218,11 +222,12 @@ fn kills_at_any_point_keep_every_durable_batch_on_real_files() {
 }
 
 #[test]
-fn power_cuts_at_any_point_keep_every_synced_batch() {
+fn power_cuts_and_disk_errors_at_any_point_keep_every_synced_batch() {
     for seed in seeds(0..12) {
         run(async {
             let disk = Rc::new(MemoryDisk::default());
-            let mut broker = Broker::new(disk.clone(), Path::new("/")).await;
+            let (patient, _watcher) = disk.patient();
+            let mut broker = Broker::new(patient, Path::new("/")).await;
             check(&mut broker, seed, 10, Some(&disk)).await;
             broker.kill().await;
         });

@@ -173,6 +173,10 @@ impl Disk for Process {
     fn boot_id(&self) -> Option<String> {
         Some(self.0.boot.to_string())
     }
+
+    fn is_full(&self) -> bool {
+        self.0.disk.is_full()
+    }
 }
 
 struct OpenFile {

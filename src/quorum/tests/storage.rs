@@ -1,7 +1,8 @@
-//! The voter's file, on a real filesystem.
+//! The voter's file, on a real filesystem and on one that fails.
 
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::{fs, slice};
 
 use millrace_wire::BrokerId;
@@ -10,6 +11,7 @@ use millrace_wire::quorum::{LogEntry, PeerAddress, QuorumSnapshot, RaftMember, S
 
 use crate::quorum::{Storage, Stored};
 use crate::runtime::block_on;
+use crate::runtime::disk::memory::{Fault, MemoryDisk};
 use crate::runtime::disk::{self, Caching, SmallFile};
 
 const RAFT_ID: u64 = 77;
@@ -135,6 +137,54 @@ fn a_kill_during_a_snapshot_leaves_the_old_log() {
 
         fixture.write(&[snapshot(50)]).await;
         assert_eq!(fixture.read().await.unwrap(), in_memory(&[snapshot(50)]));
+    };
+    block_on(test).unwrap();
+}
+
+#[test]
+fn a_fault_at_any_step_keeps_what_was_stored_even_through_a_later_power_cut() {
+    let records = [snapshot(1), entries(3, 2, 90), entries(93, 2, 90), snapshot(100), entries(102, 3, 90)];
+    let dir = Path::new("/quorum");
+    let strikes = async |fault: Fault, step: u32, seed: u64| {
+        fastrand::seed(seed);
+        let (memory, random) = (Rc::new(MemoryDisk::default()), &mut fastrand::Rng::with_seed(seed));
+        let ((disk, _watcher), mut stored) = (memory.patient(), 0);
+        memory.fail_after(step, fault);
+        let work = async {
+            let (mut storage, _) = Storage::open(disk.clone(), dir, RAFT_ID).await?;
+            for record in &records {
+                storage = storage.write(vec![record.clone()]).await?;
+                stored += 1;
+            }
+            io::Result::Ok(())
+        };
+        let (outcome, has_struck) = (work.await, memory.mend());
+        assert_eq!(outcome.is_err(), has_struck && fault != Fault::NoSpace, "{fault:?} in step {step}");
+        if random.bool() {
+            memory.cut_power(random);
+        }
+
+        let (mut storage, mut state) = Storage::open(disk.clone(), dir, RAFT_ID).await.unwrap();
+        let found = (stored..=records.len()).take(2).find(|&count| state == in_memory(&records[..count]));
+        if let Some(next) = records.get(found.expect("a stored record is lost")) {
+            storage = storage.write(vec![next.clone()]).await.unwrap();
+            state.apply(next.clone()).unwrap();
+        }
+        drop(storage);
+        memory.cut_power(random);
+        assert_eq!(Storage::open(disk, dir, 1).await.unwrap().1, state, "{fault:?} in step {step}, seed {seed}");
+        has_struck
+    };
+    let test = async {
+        for (fault, seeds) in [(Fault::Stop, 8), (Fault::Io, 16), (Fault::NoSpace, 1)] {
+            for seed in 0..seeds {
+                let mut step = 0;
+                while strikes(fault, step, seed << 32 | u64::from(step)).await {
+                    step += 1;
+                }
+                assert!(step > 15);
+            }
+        }
     };
     block_on(test).unwrap();
 }

@@ -1,5 +1,6 @@
 //! Three replicas of one partition, with the test as their controller, network and disks.
 
+mod disk;
 mod isr;
 mod producers;
 mod streams;

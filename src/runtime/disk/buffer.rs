@@ -1,6 +1,7 @@
 //! Aligned memory for writes. It is reused, because faulting in fresh pages costs more than the copy does.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use super::BLOCK_BYTES;
 
@@ -27,12 +28,15 @@ impl Aligned {
     }
 }
 
-/// The bytes of one write.
-#[derive(Default)]
+/// The bytes of one write. Clones share them, so it must be complete before it is cloned.
+#[derive(Clone, Default)]
 pub struct Buffer {
-    pieces: Vec<Aligned>,
+    pieces: Rc<Pieces>,
     length: usize,
 }
+
+#[derive(Default)]
+struct Pieces(Vec<Aligned>);
 
 impl Buffer {
     pub fn length(&self) -> usize {
@@ -40,13 +44,14 @@ impl Buffer {
     }
 
     pub fn extend(&mut self, mut bytes: &[u8]) {
+        let Pieces(pieces) = Rc::get_mut(&mut self.pieces).expect("a buffer that is shared is complete");
         while !bytes.is_empty() {
             let used = self.length % PIECE_BYTES;
             if used == 0 {
-                self.pieces.push(POOL.with_borrow_mut(Vec::pop).unwrap_or_else(|| Aligned::with_capacity(PIECE_BYTES)));
+                pieces.push(POOL.with_borrow_mut(Vec::pop).unwrap_or_else(|| Aligned::with_capacity(PIECE_BYTES)));
             }
             let (fitting, rest) = bytes.split_at(bytes.len().min(PIECE_BYTES - used));
-            self.pieces[self.length / PIECE_BYTES].memory.extend_from_slice(fitting);
+            pieces[self.length / PIECE_BYTES].memory.extend_from_slice(fitting);
             self.length += fitting.len();
             bytes = rest;
         }
@@ -59,7 +64,7 @@ impl Buffer {
     }
 
     pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
-        self.pieces.iter().map(|piece| &piece.memory[piece.start..])
+        self.pieces.0.iter().map(|piece| &piece.memory[piece.start..])
     }
 }
 
@@ -71,12 +76,12 @@ impl From<&[u8]> for Buffer {
     }
 }
 
-impl Drop for Buffer {
+impl Drop for Pieces {
     fn drop(&mut self) {
         // The pool is gone when the thread is ending.
         let _ = POOL.try_with(|pool| {
             let mut pool = pool.borrow_mut();
-            for mut piece in self.pieces.drain(..).take(POOLED_PIECES - pool.len()) {
+            for mut piece in self.0.drain(..).take(POOLED_PIECES - pool.len()) {
                 piece.memory.truncate(piece.start);
                 pool.push(piece);
             }

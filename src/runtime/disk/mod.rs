@@ -4,11 +4,15 @@
 //! by [`Disk::sync_dir`]. Dropping a future does not undo an operation that has begun. Errors name their path.
 
 mod buffer;
+#[cfg(test)]
+pub mod memory;
 pub(super) mod operations;
+mod patient;
 mod read_ahead;
 mod real;
 mod reclaim;
 mod small_file;
+mod volume;
 
 use std::io;
 use std::path::Path;
@@ -19,9 +23,11 @@ use bytes::Bytes;
 
 use super::FileRange;
 pub use buffer::Buffer;
+pub use patient::patient;
 pub use read_ahead::read_ahead;
 pub use real::{Caching, open};
 pub use small_file::SmallFile;
+pub use volume::Volume;
 
 /// Direct writes start and end on multiples of this. Start-up checks that the device asks for no more.
 pub const BLOCK_BYTES: u64 = 4096;
@@ -42,6 +48,10 @@ pub trait Disk {
     fn remove(&self, path: &Path) -> Io<()>;
     /// Changes whenever writes that were not synced may have been lost.
     fn boot_id(&self) -> Option<String>;
+    /// Work that can wait should.
+    fn is_full(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -113,6 +123,10 @@ pub async fn write_file(disk: &dyn Disk, path: &Path, bytes: &[u8]) -> io::Resul
     file.set_length(0).await?;
     file.write(0, Buffer::from(bytes), false).await?;
     file.sync().await
+}
+
+pub fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 pub fn damaged(path: &Path, reason: &str) -> io::Error {

@@ -15,7 +15,7 @@ use crate::runtime::{Notify, Task};
 
 pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// Checks are counted, not timed, so a pause of the whole process is not held against a shard.
-const SILENT_CHECKS: u32 = 10;
+pub(super) const SILENT_CHECKS: u32 = 10;
 /// A shard this far behind counts as stuck. The broker then has no session, and gets nothing that could pile up.
 const MAX_BACKLOG: usize = 4096;
 
