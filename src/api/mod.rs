@@ -1,5 +1,6 @@
 //! The client port. Each protocol decodes a request, calls the broker's operations, and encodes the answer.
 
+mod admission;
 mod connection;
 mod kafka;
 mod native;

@@ -11,13 +11,12 @@ use millrace_wire::{PartitionId, Revision};
 use super::control::driver::{self, ClearLossy, ControlHandle, Progress, Setup, ShardLink};
 use super::data_dir::DataDir;
 use super::shard::{Common, Inputs, Router, Shard};
-use crate::config::Config;
+use crate::config::{Config, Share};
 use crate::log::{self, Recovered, RecoveredLog, Store, StoreSettings};
 use crate::runtime::disk::{self, Caching, Volume};
 use crate::runtime::net::{Listener, Stream};
-use crate::runtime::{self, Task, probe, process};
+use crate::runtime::{self, Task, memory, probe, process};
 
-const FULL_PAUSE: Duration = Duration::from_millis(20);
 const FULL_WARNING_INTERVAL: Duration = Duration::from_secs(60);
 const QUEUED_COMMANDS: usize = 256;
 const QUEUED_CONNECTIONS: usize = 256;
@@ -31,6 +30,7 @@ type NamedListener = (Listener, Arc<str>);
 pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let cpus = process::shard_cpus(config.shards, &config.cpus)?;
     let shards = cpus.len() as u16;
+    divide_memory(&mut config, shards)?;
     let (clients, peers) = bind(&mut config)?;
     let mut data_dir = DataDir::open(&config)?;
     let caching = probe::check(&config.log_dir)?;
@@ -58,7 +58,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
         let (common, finished, clients) = (common.clone(), finished.clone(), std::mem::take(&mut clients));
         runtime::spawn_executor(&format!("shard-{index}"), cpu, async move || {
             let serve = async {
-                let settings = StoreSettings::new(shards, common.config.cache_bytes);
+                let settings = store_settings(&common.config, shards);
                 let disk = disk::patient(disk::open(caching)?, common.volume.clone());
                 let store = Store::open(disk, &common.config.log_dir, index, settings, logs);
                 let shard = Shard::new(index, common, store);
@@ -85,6 +85,23 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     // After a failure the other threads may still be writing, so the lock stays until the process ends.
     std::mem::forget(data_dir_lock);
     outcomes.iter().take(usize::from(shards) + 1).collect()
+}
+
+fn divide_memory(config: &mut Config, shards: u16) -> Result<()> {
+    let available = memory::available_bytes();
+    config.divide_memory(shards, available)?;
+    let (total, available) = (config.memory.total_bytes >> 20, available >> 20);
+    if total > available {
+        tracing::warn!("this broker may use {total} MiB and can get only {available} MiB: lower memory or shards");
+    }
+    Ok(())
+}
+
+fn store_settings(config: &Config, shards: u16) -> StoreSettings {
+    let mut settings = StoreSettings::new(shards, config.cache_bytes);
+    settings.index_cache_bytes = config.memory.bytes(Share::INDEXES);
+    settings.journal_file_bytes = settings.journal_file_bytes.min(config.memory.journal_file_bytes());
+    settings
 }
 
 /// Also replaces a peer port of 0 by the one that the kernel chose.
@@ -127,22 +144,30 @@ async fn announce(shard: Rc<Shard>) {
     tracing::info!("broker {broker} is ready on {addresses}, with {shards} shard(s)");
 }
 
-/// Deals connections out to the shards in turn.
+/// The most client connections, and what decides that.
+fn connection_limit(config: &Config) -> (usize, &'static str) {
+    // A log that cannot open a file stops the broker. Segments take a quarter of the descriptors, and pipes an eighth.
+    let descriptors = (process::descriptor_limit() / 2) as usize;
+    (config.max_connections, "max.connections")
+        .min((config.memory.connections, "the setting memory"))
+        .min((descriptors, "the descriptor limit (ulimit -n)"))
+}
+
+/// Deals connections out to the shards in turn. One too many is closed at once, so that its client tries elsewhere.
 async fn accept_clients(shard: Rc<Shard>, listener: Listener, name: Arc<str>, accept: Accept) {
-    let Common { router, clients, .. } = &*shard.common;
-    // A log that cannot open a file stops the broker. Segments take a quarter, and a client may need a pipe as well.
-    let is_full = || Arc::strong_count(clients) as u64 > process::descriptor_limit() / 4;
-    let mut warned_at: Option<Instant> = None;
-    for next in (0..router.shards()).cycle() {
-        while is_full() {
-            if warned_at.is_none_or(|at| at.elapsed() > FULL_WARNING_INTERVAL) {
-                tracing::warn!("cannot accept more clients: they hold a quarter of the descriptor limit (ulimit -n)");
-                warned_at = Some(Instant::now());
-            }
-            runtime::sleep(FULL_PAUSE).await;
+    let Common { config, router, clients, .. } = &*shard.common;
+    let (mut warned_at, mut next) = (None::<Instant>, 0);
+    loop {
+        let (stream, name) = (listener.accept().await, name.clone());
+        let (limit, cause) = connection_limit(config);
+        // The first reference is not a connection's.
+        if Arc::strong_count(clients) <= limit {
+            let stream = stream.counted_in(clients);
+            router.send(next, move |shard| accept(shard, stream, name)).await;
+            next = (next + 1) % router.shards();
+        } else if warned_at.is_none_or(|at| at.elapsed() > FULL_WARNING_INTERVAL) {
+            tracing::warn!("cannot accept more clients: {cause} allows {limit} connections, so new ones are closed");
+            warned_at = Some(Instant::now());
         }
-        let (stream, name) = (listener.accept().await.counted_in(clients), name.clone());
-        router.send(next, move |shard| accept(shard, stream, name)).await;
-        runtime::yield_if_needed().await;
     }
 }

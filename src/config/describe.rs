@@ -97,6 +97,11 @@ impl Config {
             () if is(table::REPLICATION_FACTOR.row) => self.default_replication_factor.to_string(),
             () if is(table::OFFSETS_REPLICATION_FACTOR.row) => self.groups.offsets_replication_factor.to_string(),
             () if is(table::ADVERTISED.row) => advertised.collect::<Vec<_>>().join(","),
+            () if is(table::MEMORY.row) => self.memory.total_bytes.to_string(),
+            () if is(table::REQUEST_MAX_BYTES.row) => self.request_max_bytes.to_string(),
+            () if is(table::CLIENT_MEMORY_BYTES.row) => self.client_memory_bytes.to_string(),
+            () if is(table::CACHE_BYTES.row) => self.cache_bytes.to_string(),
+            () if is(table::CLEANER_BUFFER_BYTES.row) => self.cleaner_buffer_bytes.to_string(),
             () => return None,
         })
     }

@@ -91,13 +91,13 @@ pub(super) const FAMILIES: &[Family] = &[
          num.replica.alter.log.dirs.threads log.cleaner.threads group.coordinator.*",
     ),
     ignored(
-        "the kernel sizes socket buffers, and shard.request.memory.bytes bounds the requests that wait",
+        "the kernel sizes socket buffers, and the setting memory bounds the requests that wait",
         "socket.send.buffer.bytes socket.receive.buffer.bytes socket.listen.backlog.size queued.max.requests
          queued.max.request.bytes replica.socket.receive.buffer.bytes",
     ),
     ignored(
-        "there are no quotas, and no limits on connections",
-        "max.connections max.connections.per.ip max.connections.per.ip.overrides max.connection.creation.rate
+        "there are no quotas, and max.connections is the only setting that limits connections",
+        "max.connections.per.ip max.connections.per.ip.overrides max.connection.creation.rate
          connections.max.idle.ms client.quota.callback.class quota.* controller.quota.* replication.quota.*
          alter.log.dirs.replication.quota.*",
     ),

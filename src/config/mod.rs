@@ -5,6 +5,7 @@ mod foreign;
 mod groups;
 mod listeners;
 mod live;
+mod memory;
 mod peers;
 mod properties;
 mod table;
@@ -25,6 +26,7 @@ pub use describe::{Described, Layer, Source};
 pub use groups::GroupSettings;
 pub use listeners::Listener;
 pub use live::{Alteration, Operation, alter};
+pub use memory::{Memory, Share};
 use peers::Peers;
 pub use topic::{Cleanup, Durability, TopicSettings};
 use values::{Scope, Values};
@@ -69,6 +71,8 @@ pub struct Config {
     pub default_replication_factor: i16,
     pub auto_create_topics: bool,
     pub delete_topic_enable: bool,
+    pub max_connections: usize,
+    pub memory: Memory,
     pub request_max_bytes: usize,
     /// For each shard: client requests that have been read and not yet answered.
     pub client_memory_bytes: usize,
@@ -158,7 +162,7 @@ impl Config {
             )));
         }
         let log_dir = values.get(&table::LOG_DIRS)?;
-        Ok(Self {
+        let mut config = Self {
             broker_id,
             listeners,
             peer_listener,
@@ -177,9 +181,11 @@ impl Config {
             holds_partitions: values.get(&table::HOLDS_PARTITIONS)?,
             auto_create_topics: values.get(&table::AUTO_CREATE_TOPICS)?,
             delete_topic_enable: values.get(&table::DELETE_TOPIC_ENABLE)?,
-            request_max_bytes: values.get(&table::REQUEST_MAX_BYTES)?,
-            client_memory_bytes: values.get(&table::CLIENT_MEMORY_BYTES)?,
-            cache_bytes: values.get(&table::CACHE_BYTES)?,
+            max_connections: values.get(&table::MAX_CONNECTIONS)?,
+            memory: Memory::resolve(values)?,
+            request_max_bytes: 0,
+            client_memory_bytes: 0,
+            cache_bytes: 0,
             auto_leader_rebalance: values.get(&table::AUTO_LEADER_REBALANCE)?,
             leader_imbalance_check_interval: values.get(&table::LEADER_IMBALANCE_CHECK)?,
             controlled_shutdown: values.get(&table::CONTROLLED_SHUTDOWN)?,
@@ -188,7 +194,7 @@ impl Config {
             retention_check_interval: values.get(&table::RETENTION_CHECK)?,
             cleaner_enable: values.get(&table::CLEANER_ENABLE)?,
             cleaner_backoff: values.get(&table::CLEANER_BACKOFF)?,
-            cleaner_buffer_bytes: values.get(&table::CLEANER_BUFFER_BYTES)?,
+            cleaner_buffer_bytes: 0,
             cleaner_bytes_per_second: values.given(&table::CLEANER_RATE)?.flatten(),
             scrub_bytes_per_second: values.get(&table::SCRUB_RATE)?,
             min_free_bytes: values.get(&table::MIN_FREE_BYTES)?,
@@ -197,7 +203,10 @@ impl Config {
             topic_defaults: TopicSettings::resolve(values, None)?,
             given: vec![(Source::File, values.texts())],
             warnings: values.warnings().to_vec(),
-        })
+        };
+        // A broker does this again once it knows its machine.
+        config.divide_memory(config.shards.unwrap_or(1), usize::MAX)?;
+        Ok(config)
     }
 }
 

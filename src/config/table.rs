@@ -120,12 +120,19 @@ table! {
     AUTO_CREATE_TOPICS: bool = "auto.create.topics.enable", default "true", reach Reach::Live => value::boolean;
     /// Whether topics can be deleted.
     DELETE_TOPIC_ENABLE: bool = "delete.topic.enable", default "false", reach Reach::Live => value::boolean;
-    /// The largest request that a client may send.
-    REQUEST_MAX_BYTES: usize = "socket.request.max.bytes", default "104857600" => |text| number(text, 1024..=INT_MAX);
-    /// Memory of each shard for requests that have been read and not yet answered. Beyond it, clients are not read.
-    CLIENT_MEMORY_BYTES: usize = "shard.request.memory.bytes", default "67108864" => |text| number(text, MIB..=MIB << 20);
-    /// Memory of each shard for the newest batches, which are fetched without reading the disk.
-    CACHE_BYTES: usize = "shard.cache.bytes", default "134217728" => |text| number(text, 0..=MIB << 20);
+    /// The most memory that the broker uses, in bytes or as `512MiB`. [Limits](limits.md#memory) says how it is divided.
+    /// By default 1.44 GiB for each shard and 160 MiB more, within three quarters of what the machine or cgroup has.
+    MEMORY: usize = "memory" => value::size;
+    /// Clients beyond this many are turned away. `memory` and the descriptor limit may allow fewer.
+    MAX_CONNECTIONS: usize = "max.connections", default "2147483647" => |text| number(text, 1..=INT_MAX);
+    /// The largest request that a client may send. By default 100 MiB, or less if `memory` is small.
+    REQUEST_MAX_BYTES: usize = "socket.request.max.bytes" => |text| number(text, 1024..=INT_MAX);
+    /// Memory of each shard for produce requests that have been read and not yet answered. Beyond it, producers are not
+    /// read. By default a share of `memory`.
+    CLIENT_MEMORY_BYTES: usize = "shard.request.memory.bytes" => |text| number(text, MIB..=MIB << 20);
+    /// Memory of each shard for the newest batches, which are fetched without reading the disk. By default a share of
+    /// `memory`.
+    CACHE_BYTES: usize = "shard.cache.bytes" => |text| number(text, 0..=MIB << 20);
     /// Whether leaderships go back to each partition's first replica once it is in sync.
     AUTO_LEADER_REBALANCE: bool = "auto.leader.rebalance.enable", default "true", reach Reach::Live => value::boolean;
     /// How often that is checked.
@@ -149,8 +156,9 @@ table! {
     /// How long the cleaner rests when it finds nothing to compact.
     CLEANER_BACKOFF: Duration = "log.cleaner.backoff.ms", default "15000", reach Reach::Live
         => |text| milliseconds(text, 0..=LONG_MAX);
-    /// Memory for the cleaner's table of keys. A log with more keys than fit takes several passes.
-    CLEANER_BUFFER_BYTES: usize = "log.cleaner.dedupe.buffer.size", default "134217728", reach Reach::Live
+    /// Memory for the cleaner's table of keys. A log with more keys than fit takes several passes. By default a
+    /// share of `memory`.
+    CLEANER_BUFFER_BYTES: usize = "log.cleaner.dedupe.buffer.size", reach Reach::Live
         => |text| number(text, 1024..=MIB << 20);
     /// Bytes a second that the cleaner reads and writes. By default unlimited.
     CLEANER_RATE: Option<u64> = "log.cleaner.io.max.bytes.per.second", reach Reach::Live => value::rate;

@@ -61,6 +61,8 @@ pub struct StoreSettings {
     /// As given to [`recover`].
     pub shards: u16,
     pub cache_bytes: usize,
+    /// For the indexes of sealed segments.
+    pub index_cache_bytes: usize,
     pub open_files: usize,
     /// Of each of the journal's two files.
     pub journal_file_bytes: u64,
@@ -74,6 +76,7 @@ impl StoreSettings {
         Self {
             shards,
             cache_bytes,
+            index_cache_bytes: 64 << 20,
             // The rest is left to sockets and pipes.
             open_files: (process::descriptor_limit() / 4 / u64::from(shards.max(1))).clamp(8, 4096) as usize,
             journal_file_bytes: 32 << 20,

@@ -20,8 +20,6 @@ use super::{Cleaning, LogEvent, Mark, StoreSettings};
 use crate::runtime::Notify;
 use crate::runtime::disk::Disk;
 
-/// For the indexes of sealed segments.
-const INDEX_CACHE_BYTES: usize = 64 << 20;
 const INDEXES_CACHED: usize = 1024;
 /// Each holds a descriptor while it syncs, and its calls on names stand in line with those of the writers.
 pub const REMOVALS_AT_ONCE: usize = 16;
@@ -168,7 +166,7 @@ impl Shard {
     pub fn admit_index(&self, log: &Rc<Partition>, base: Offset, bytes: usize) {
         let mut indexes = self.indexes.borrow_mut();
         let mut total = bytes + indexes.iter().map(|&(.., bytes)| bytes).sum::<usize>();
-        while total > INDEX_CACHE_BYTES || indexes.len() >= INDEXES_CACHED {
+        while total > self.settings.index_cache_bytes || indexes.len() >= INDEXES_CACHED {
             let Some((log, base, bytes)) = indexes.pop_front() else { break };
             total -= bytes;
             if let Some(log) = log.upgrade() {

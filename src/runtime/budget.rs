@@ -60,7 +60,17 @@ impl Budget {
         self.0.used.get()
     }
 
-    fn take(&self, bytes: usize) -> Permit {
+    pub fn limit(&self) -> usize {
+        self.0.limit
+    }
+
+    /// Whether anyone waits for it, or more is held than it has.
+    pub fn is_short(&self) -> bool {
+        self.used() > self.limit() || !self.0.waiters.borrow().is_empty()
+    }
+
+    /// Takes `bytes` whether or not they fit, for memory that is already in use.
+    pub fn take(&self, bytes: usize) -> Permit {
         self.0.used.set(self.used() + bytes);
         Permit { shared: self.0.clone(), bytes }
     }

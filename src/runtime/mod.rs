@@ -4,6 +4,7 @@ mod budget;
 mod chunk;
 mod executor;
 pub mod framed;
+pub mod memory;
 pub mod net;
 mod notify;
 pub mod probe;

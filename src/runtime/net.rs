@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use millrace_wire::Endpoint;
@@ -21,6 +21,9 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 const HALF_CLOSED_RETRY: Duration = Duration::from_millis(10);
 /// A look-up keeps its thread even when its dial is abandoned, so a dead name server must not be asked without end.
 const MOST_LOOKUPS: usize = 64;
+/// The most that a socket's buffer is grown to hold, since the kernel's memory is not free either.
+const MOST_HELD_BYTES: usize = 2 << 20;
+const HOLDING_PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_secs(1)];
 
 /// A registration lasts for one wait, so between waits a descriptor belongs to no executor and can move to another.
 async fn readable(fd: &impl AsRawFd) -> io::Result<()> {
@@ -157,7 +160,32 @@ fn look_up(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
 pub struct Stream {
     socket: Arc<TcpStream>,
     peer: SocketAddr,
+    moved: Arc<Moved>,
     _counted: Option<Arc<()>>,
+}
+
+#[derive(Debug, Default)]
+struct Moved {
+    received: AtomicU64,
+    sent: AtomicU64,
+}
+
+/// While this lives, the socket is readable only once it holds so many bytes, and the kernel makes room for them.
+struct LowWaterMark<'a>(&'a Stream);
+
+impl LowWaterMark<'_> {
+    #[expect(unsafe_code)]
+    fn set(&self, bytes: libc::c_int) {
+        let (fd, length) = (self.0.socket.as_raw_fd(), size_of_val(&bytes) as libc::socklen_t);
+        // SAFETY: the pointer and the length are those of a live integer. It cannot fail on an open TCP socket.
+        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const bytes).cast(), length) };
+    }
+}
+
+impl Drop for LowWaterMark<'_> {
+    fn drop(&mut self) {
+        self.set(1);
+    }
 }
 
 impl Stream {
@@ -165,7 +193,7 @@ impl Stream {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&socket, true)?;
-        Ok(Self { socket: Arc::new(socket), peer, _counted: None })
+        Ok(Self { socket: Arc::new(socket), peer, moved: Arc::default(), _counted: None })
     }
 
     /// The socket holds a reference to `count` for as long as it is open.
@@ -175,6 +203,34 @@ impl Stream {
 
     pub fn peer_addr(&self) -> SocketAddr {
         self.peer
+    }
+
+    pub fn received_bytes(&self) -> u64 {
+        self.moved.received.load(Ordering::Relaxed)
+    }
+
+    pub fn sent_bytes(&self) -> u64 {
+        self.moved.sent.load(Ordering::Relaxed)
+    }
+
+    /// Waits until `bytes` can be read without waiting. That may be never, if they are many. Cancel-safe.
+    pub async fn until_holding(&self, bytes: usize) -> io::Result<()> {
+        let holds = || rustix::io::ioctl_fionread(self).map(|held| held >= bytes as u64);
+        if holds()? {
+            return Ok(());
+        }
+        let mark = (bytes <= MOST_HELD_BYTES).then(|| LowWaterMark(self));
+        mark.iter().for_each(|mark| mark.set(bytes as libc::c_int));
+        let [mut pause, longest] = HOLDING_PAUSES;
+        loop {
+            // A socket that is full or has ended is readable with less.
+            self.readable().await?;
+            if holds()? {
+                return Ok(());
+            }
+            sleep(pause).await;
+            pause = longest.min(pause * 2);
+        }
     }
 
     /// Ends the connection for every clone: reads find its end, and writes fail.
@@ -221,6 +277,7 @@ impl Stream {
                     let received = filled.len();
                     // SAFETY: `recv` has initialised that many bytes at the start of the spare capacity.
                     unsafe { buffer.set_len(buffer.len() + received) };
+                    self.moved.received.fetch_add(received as u64, Ordering::Relaxed);
                     return Ok(received);
                 }
                 Err(Errno::AGAIN) => self.readable().await?,
@@ -242,7 +299,11 @@ impl Stream {
             match write(self) {
                 Ok(0) => return Err(ErrorKind::WriteZero.into()),
                 Err(Errno::AGAIN) => writable(&*self.socket).await?,
-                result => return Ok(result?),
+                Err(error) => return Err(error.into()),
+                Ok(sent) => {
+                    self.moved.sent.fetch_add(sent as u64, Ordering::Relaxed);
+                    return Ok(sent);
+                }
             }
         }
     }

@@ -25,8 +25,8 @@ pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -
     let resolved = resolve(&client.shard.metadata(), &entries, by_id);
     let partitions: Vec<_> = resolved.iter().flatten().copied().collect();
     let max_wait_ms = if partitions.len() < entries.len() { 0 } else { max_wait_ms };
-    let mut fetched = match client.shard.fetch_alone(Fetch { max_wait_ms, min_bytes, max_bytes, partitions }).await {
-        Ok(fetched) => fetched.into_iter(),
+    let (mut fetched, held) = match client.shard.fetch_alone(Fetch { max_wait_ms, min_bytes, max_bytes, partitions }).await {
+        Ok((fetched, held)) => (fetched.into_iter(), held),
         Err(refusal) => return refuse(refusal.code),
     };
 
@@ -54,7 +54,7 @@ pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -
     let Encoded { bytes, gaps } = exchange.encode_response(&response);
     let chunks =
         gaps.into_iter().zip(batches).flat_map(|(gap, chunks)| chunks.into_iter().map(move |chunk| (gap, chunk)));
-    Reply::Frame { head: bytes, chunks: chunks.collect(), _unsent: None }
+    Reply::Frame { head: bytes, chunks: chunks.collect(), _unsent: held }
 }
 
 /// None for each partition of a topic whose name is unknown.

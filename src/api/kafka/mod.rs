@@ -35,6 +35,7 @@ use millrace_wire::{ErrorCode, Revision};
 
 use self::produce::Unnamed;
 use self::session::Sessions;
+use super::admission;
 use super::connection::{self, ALONE, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
 use crate::broker::shard::Shard;
 use crate::runtime::framed::Source;
@@ -53,10 +54,10 @@ const FIRST_METADATA_WAIT: Duration = Duration::from_secs(2);
 pub async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: [u8; SIZE_BYTES]) -> io::Result<()> {
     let known = runtime::timeout(FIRST_METADATA_WAIT, shard.metadata_where(|revision| revision > Revision(0))).await;
     known.map_err(|_| io::Error::other("this broker has not yet heard from a controller"))?;
-    let (sessions, address) = (Sessions::new(shard.sessions.clone()), stream.peer_addr().ip());
+    let (sessions, address) = (Sessions::new(shard.budgets.sessions.clone()), stream.peer_addr().ip());
     let client = Rc::new(Client { shard: shard.clone(), listener, address, sessions });
-    let kafka =
-        Kafka { source: Source::new(stream.clone()), prefix: first.into(), client, unnamed: Unnamed::default() };
+    let (source, _staging) = admission::source(&shard.budgets, stream.clone());
+    let kafka = Kafka { source, prefix: first.into(), client, unnamed: Unnamed::default() };
     connection::serve(shard, stream, kafka).await;
     Ok(())
 }
@@ -95,6 +96,10 @@ impl Protocol for Kafka {
     const ORDERED: bool = true;
     type Frame = Frame;
 
+    fn source(&self) -> &Source {
+        &self.source
+    }
+
     async fn announce(&mut self) -> io::Result<Option<Cost>> {
         match self.source.fill(&mut self.prefix, SIZE_BYTES).await {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && self.prefix.is_empty() => return Ok(None),
@@ -106,10 +111,11 @@ impl Protocol for Kafka {
             return Err(invalid(format!("a Kafka request has the size {size}, which is not {range}")));
         }
         self.source.fill(&mut self.prefix, SIZE_BYTES + HEADER_BYTES).await?;
+        let rest = size - HEADER_BYTES;
         match (&self.prefix[SIZE_BYTES..]).get_i16() {
             // Its weight stands for its response, which can be about this large.
-            key if key == ProduceRequest::API.key => Ok(Some(Cost { weight: size / 4, payload_bytes: size })),
-            _ if size <= MAX_BODY_BYTES => Ok(Some(Cost { weight: ALONE, payload_bytes: 0 })),
+            key if key == ProduceRequest::API.key => Ok(Some(Cost { weight: size / 4, body_bytes: 0, payload_bytes: rest })),
+            _ if size <= MAX_BODY_BYTES => Ok(Some(Cost { weight: ALONE, body_bytes: rest, payload_bytes: 0 })),
             key => Err(invalid(format!("a request for Kafka API {key} has {size} bytes, over {MAX_BODY_BYTES}"))),
         }
     }

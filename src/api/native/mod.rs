@@ -12,10 +12,10 @@ use futures_lite::future::BoxedLocal;
 use millrace_wire::frame::{GREETING_BYTES, Greeting, Limits, Port};
 
 use self::requests::Client;
+use super::admission;
 use super::connection::{self, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
-use crate::broker::ops::MAX_FETCH_BYTES;
 use crate::broker::shard::Shard;
-use crate::runtime::framed::{Frame, FrameReader};
+use crate::runtime::framed::{Frame, FrameReader, Source};
 use crate::runtime::net::Stream;
 use crate::runtime::{self, Budget, Permit};
 
@@ -38,9 +38,10 @@ pub async fn greet(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: 
 
 async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>) {
     let limits = Limits { body_bytes: MAX_BODY_BYTES, payload_bytes: shard.common.config.request_max_bytes };
-    let (address, unsent) = (stream.peer_addr().ip(), Budget::new(2 * MAX_FETCH_BYTES));
+    let (address, unsent) = (stream.peer_addr().ip(), Budget::new(2 * shard.max_fetch_bytes()));
     let client = Rc::new(Client { shard: shard.clone(), listener, address, unsent });
-    connection::serve(shard, stream.clone(), Native { reader: FrameReader::new(stream, limits), client }).await;
+    let (source, _staging) = admission::source(&shard.budgets, stream.clone());
+    connection::serve(shard, stream, Native { reader: FrameReader::over(source, limits), client }).await;
 }
 
 struct Native {
@@ -52,9 +53,13 @@ impl Protocol for Native {
     const ORDERED: bool = false;
     type Frame = Frame;
 
+    fn source(&self) -> &Source {
+        self.reader.source()
+    }
+
     async fn announce(&mut self) -> io::Result<Option<Cost>> {
         let header = self.reader.header().await?;
-        Ok(header.map(|header| Cost { weight: header.body_bytes, payload_bytes: header.payload_bytes }))
+        Ok(header.map(|it| Cost { weight: it.body_bytes, body_bytes: it.body_bytes, payload_bytes: it.payload_bytes }))
     }
 
     async fn receive(&mut self) -> io::Result<Frame> {

@@ -84,12 +84,12 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
     let deleting = matches!(request, Request::DeleteTopic(_));
     let reply = match request {
         Request::Fetch(request) => {
-            let (fetched, permit) = shard.fetch(request.into(), unsent).await?;
+            let (fetched, held) = shard.fetch(request.into(), unsent).await?;
             let response = FetchResponse { partitions: fetched.iter().map(|part| part.result).collect() };
             let bytes = fetched.iter().map(|part| part.result.length as usize).sum();
             let head = frame::encode(id, &Response::from(response), bytes);
             let chunks = fetched.into_iter().flat_map(|part| part.chunks).map(|chunk| (head.len(), chunk)).collect();
-            return Ok(Reply::Frame { head, chunks, _unsent: Some(permit) });
+            return Ok(Reply::Frame { head, chunks, _unsent: held });
         }
         Request::Metadata(request) => return Ok(plain(id, shard.describe(request, listener).await)),
         Request::BrokerStatus(request) => return Ok(plain(id, shard.status(request.with_replicas).await)),

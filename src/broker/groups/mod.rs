@@ -16,11 +16,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::tenure::Tenure;
 use super::shard::{Interest, Shard};
+use crate::config::Share;
 use crate::group::{self, Answer, Request};
 use crate::runtime::{self, Task};
 
-/// For all the groups and offsets of one shard.
-const MAX_MEMORY_BYTES: usize = 256 << 20;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -39,12 +38,13 @@ impl Groups {
         }
     }
 
-    fn is_full(&self) -> bool {
+    fn is_full(&self, shard: &Shard) -> bool {
+        let limit = shard.common.config.memory.bytes(Share::GROUPS);
         let bytes: usize = self.tenures.borrow().values().filter_map(Weak::upgrade).map(|it| it.memory_bytes()).sum();
-        if bytes > MAX_MEMORY_BYTES {
+        if bytes > limit {
             self.warn(|| format!("a shard's groups take {bytes} bytes: refusing new members and offsets"));
         }
-        bytes > MAX_MEMORY_BYTES
+        bytes > limit
     }
 }
 

@@ -151,7 +151,7 @@ impl Tenure {
         let (reply, replied) = async_channel::bounded(1);
         let token = self.tokens.replace(self.tokens.get() + 1);
         self.waiting.borrow_mut().insert(token, reply);
-        let (metadata, is_full) = (shard.metadata(), shard.groups.is_full());
+        let (metadata, is_full) = (shard.metadata(), shard.groups.is_full(shard));
         self.drive(|coordinator| {
             coordinator.set_full(is_full);
             coordinator.handle_request(token, request, &|name| find_topic(&metadata, name), now());

@@ -12,10 +12,22 @@ use rustc_hash::FxHashMap;
 use super::{EpochQuery, check_distinct, deadline_in};
 use crate::broker::shard::{Interest, Shard};
 use crate::log::Log;
-use crate::runtime::{self, Budget, Chunk, Permit};
+use crate::runtime::{self, Budget, Chunk, Permit, process};
 
 /// The most that one response carries, as with Kafka's `fetch.max.bytes`.
-pub const MAX_FETCH_BYTES: usize = 55 << 20;
+const MAX_FETCH_BYTES: usize = 55 << 20;
+/// The most while memory is short, so that many consumers get a turn.
+const SHORT_FETCH_BYTES: usize = 1 << 20;
+/// A response that keeps no more than this alive does not wait for memory.
+const FREE_BYTES: usize = 2 << 10;
+/// A chunk's places in queues, and the alignment of one that was read from the disk.
+const CHUNK_BYTES: usize = 96;
+const ALIGNMENT_BYTES: usize = 8 << 10;
+/// The most that a read copies for one partition. Anything larger is spliced.
+const COPIED_BYTES: usize = 48 << 10;
+
+/// What a response holds until it is sent: of its shard's memory, and of its connection's.
+pub type Unsent = [Option<Permit>; 2];
 
 pub struct Fetch {
     pub max_wait_ms: u32,
@@ -61,14 +73,92 @@ impl Fetched {
 }
 
 impl Shard {
-    /// The results, in the request's order. What they keep alive is charged to `unsent` until the permit is dropped.
-    pub async fn fetch(self: &Rc<Self>, request: Fetch, unsent: &Budget) -> Result<(Vec<Fetched>, Permit), Refusal> {
+    /// The most that one response carries, unless its first batch is larger.
+    pub fn max_fetch_bytes(&self) -> usize {
+        MAX_FETCH_BYTES.min(self.budgets.unsent.limit() / 4)
+    }
+
+    /// The results, in the request's order. `own` is the connection's budget for them.
+    pub async fn fetch(self: &Rc<Self>, request: Fetch, own: &Budget) -> Result<(Vec<Fetched>, Unsent), Refusal> {
+        let (fetched, permit) = self.gather(&request, own).await?;
+        let weight = match self.charge(fetched) {
+            Ok((fetched, room)) => return Ok((fetched, [Some(room), Some(permit)])),
+            Err(weight) => weight,
+        };
+        // A connection has one place in the queue, and none while it leaves a response unread.
+        drop(permit);
+        let alone = own.acquire(own.limit()).await;
+        let (fetched, room) = Box::pin(self.read_in_turn(&request, weight)).await;
+        Ok((fetched, [Some(room), Some(alone)]))
+    }
+
+    /// For a connection that has one fetch at a time, and so needs no budget. If all the partitions belong to one
+    /// shard, the whole of it happens there, waiting included.
+    pub async fn fetch_alone(self: &Rc<Self>, request: Fetch) -> Result<(Vec<Fetched>, Unsent), Refusal> {
+        let metadata = self.metadata();
+        let owner = |wanted: &Wanted| metadata.partition(wanted.partition).map(|state| self.owner(state.placement));
+        let mut owners = request.partitions.iter().map(owner);
+        let sole = owners.next().flatten().filter(|&first| owners.all(|other| other == Some(first)));
+        drop(metadata);
+        let gather = |shard: Rc<Self>| async move {
+            let (fetched, _) = shard.gather(&request, &Budget::new(0)).await?;
+            Ok::<_, Refusal>((fetched, request))
+        };
+        let (fetched, request) = self.submit(sole.unwrap_or(self.index), gather).await.result().await?;
+        let (fetched, room) = match self.charge(fetched) {
+            Ok(charged) => charged,
+            Err(weight) => Box::pin(self.read_in_turn(&request, weight)).await,
+        };
+        Ok((fetched, [Some(room), None]))
+    }
+
+    /// Memory is asked for after the read, because a fetch seldom gets what it allows. If there is none, the results
+    /// are dropped, and the error is their weight.
+    fn charge(&self, fetched: Vec<Fetched>) -> Result<(Vec<Fetched>, Permit), usize> {
+        let (unsent, weight) = (&self.budgets.unsent, self.weigh(&fetched));
+        let room = if weight <= FREE_BYTES { Some(unsent.take(weight)) } else { unsent.try_acquire(weight) };
+        Ok((fetched, room.ok_or(weight)?))
+    }
+
+    /// Waits for memory, and then reads again.
+    async fn read_in_turn(self: &Rc<Self>, request: &Fetch, weight: usize) -> (Vec<Fetched>, Permit) {
+        let reserved = weight.min(SHORT_FETCH_BYTES + self.pipe_weight());
+        let _turn = self.budgets.unsent.acquire(reserved).await;
+        let max_bytes = reserved.min(SHORT_FETCH_BYTES).min(request.max_bytes as usize);
+        let fetched = self.read_everywhere(&request.partitions, max_bytes).await;
+        let room = self.budgets.unsent.take(self.weigh(&fetched));
+        (fetched, room)
+    }
+
+    /// The memory that the results keep alive, even once the cache has let go of them.
+    fn weigh(&self, fetched: &[Fetched]) -> usize {
+        let mut needs_pipe = false;
+        let weigh = |chunk: &Chunk| match chunk {
+            Chunk::Memory(bytes) => CHUNK_BYTES + bytes.len(),
+            Chunk::Copied(bytes) => CHUNK_BYTES + ALIGNMENT_BYTES + bytes.len(),
+            Chunk::File(_) => {
+                needs_pipe = true;
+                CHUNK_BYTES
+            }
+        };
+        let bytes: usize = fetched.iter().flat_map(|part| &part.chunks).map(weigh).sum();
+        bytes + if needs_pipe { self.pipe_weight() } else { 0 }
+    }
+
+    /// A pipe is two descriptors. At this weight, the budget keeps pipes to an eighth of the limit on those.
+    fn pipe_weight(&self) -> usize {
+        let pipes = process::descriptor_limit() / 16 / u64::from(self.common.router.shards());
+        self.budgets.unsent.limit() / pipes.max(1) as usize
+    }
+
+    /// Reads until there is enough, or the time is up.
+    async fn gather(self: &Rc<Self>, request: &Fetch, own: &Budget) -> Result<(Vec<Fetched>, Permit), Refusal> {
         check_distinct(request.partitions.iter().map(|wanted| wanted.partition))?;
         let deadline = deadline_in(request.max_wait_ms);
-        let max_bytes = MAX_FETCH_BYTES.min(request.max_bytes as usize);
+        let max_bytes = self.max_fetch_bytes().min(request.max_bytes as usize);
         let mut expired = request.max_wait_ms == 0;
         loop {
-            let permit = unsent.acquire(max_bytes).await;
+            let permit = own.acquire(max_bytes).await;
             let fetched = self.read_everywhere(&request.partitions, max_bytes).await;
             let bytes: usize = fetched.iter().map(|part| part.result.length as usize).sum();
             let is_final = |part: &Fetched| part.limited || part.result.has_diverged() || !part.result.code.is_ok();
@@ -80,18 +170,6 @@ impl Shard {
             let seen = request.partitions.iter().copied().zip(watermarks).collect();
             expired = runtime::timeout_at(deadline, self.wait_everywhere(seen)).await.is_err();
         }
-    }
-
-    /// For a connection that has one fetch at a time, and so needs no budget. If all the partitions belong to one
-    /// shard, the whole of it happens there, waiting included.
-    pub async fn fetch_alone(self: &Rc<Self>, request: Fetch) -> Result<Vec<Fetched>, Refusal> {
-        let metadata = self.metadata();
-        let owner = |wanted: &Wanted| metadata.partition(wanted.partition).map(|state| self.owner(state.placement));
-        let mut owners = request.partitions.iter().map(owner);
-        let sole = owners.next().flatten().filter(|&first| owners.all(|other| other == Some(first)));
-        drop(metadata);
-        let fetch = |shard: Rc<Self>| async move { Ok(shard.fetch(request, &Budget::new(0)).await?.0) };
-        self.submit(sole.unwrap_or(self.index), fetch).await.result().await
     }
 
     async fn read_everywhere(self: &Rc<Self>, wanted: &[Wanted], max_bytes: usize) -> Vec<Fetched> {
@@ -118,10 +196,16 @@ impl Shard {
 
     async fn read_here(self: Rc<Self>, wanted: Vec<Wanted>, max_bytes: usize) -> Vec<Fetched> {
         let mut fetched = Vec::with_capacity(wanted.len());
-        let mut taken = 0;
+        let (mut taken, mut copying) = (0, None);
+        let most_copied = max_bytes.max(COPIED_BYTES).min(wanted.len() * COPIED_BYTES);
         for wanted in wanted {
             let room = max_bytes.saturating_sub(taken).min(wanted.max_bytes as usize);
-            let part = self.read_partition(wanted, room, taken == 0).await;
+            let before_disk = async {
+                if copying.is_none() {
+                    copying = Some(self.budgets.reading.acquire(most_copied).await);
+                }
+            };
+            let part = self.read_partition(wanted, room, taken == 0, before_disk).await;
             let part = part.unwrap_or_else(|code| Fetched::failed(wanted.partition, code));
             taken += part.result.length as usize;
             fetched.push(part);
@@ -129,7 +213,7 @@ impl Shard {
         fetched
     }
 
-    async fn read_partition(&self, wanted: Wanted, room: usize, is_first: bool) -> Result<Fetched, ErrorCode> {
+    async fn read_partition(&self, wanted: Wanted, room: usize, is_first: bool, before_disk: impl Future<Output = ()>) -> Result<Fetched, ErrorCode> {
         let Wanted { partition, leader_epoch, offset, last_epoch, .. } = wanted;
         let log = self.log_for(&wanted)?;
         let (start_offset, high_watermark) = (log.start_offset(), log.high_watermark());
@@ -155,7 +239,9 @@ impl Shard {
             let read = match log.read_cached(offset, high_watermark, room, is_first) {
                 Some(read) => read,
                 None => {
-                    let read = log.read(offset, high_watermark, room, is_first).await;
+                    before_disk.await;
+                    // Boxed, or every fetch that waits would have room for it.
+                    let read = Box::pin(log.read(offset, high_watermark, room, is_first)).await;
                     self.log_for(&wanted)?;
                     if offset < log.start_offset() {
                         (fetched.result.code, fetched.result.start_offset) =

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use millrace_wire::{ErrorCode, PartitionId, Refusal};
 use rustc_hash::FxHashSet;
 
-pub use self::fetch::{Fetch, Fetched, MAX_FETCH_BYTES, Wanted};
+pub use self::fetch::{Fetch, Fetched, Unsent, Wanted};
 pub use self::offsets::{EpochEnd, EpochQuery};
 use super::shard::Shard;
 

@@ -2,6 +2,7 @@
 //!
 //! Everything here belongs to one executor. Other shards reach it only through [`Shard::submit`].
 
+mod budgets;
 mod commands;
 mod router;
 mod streams;
@@ -18,6 +19,7 @@ use async_channel::Receiver;
 use futures_lite::future;
 use rustc_hash::FxHashMap;
 
+pub use self::budgets::Budgets;
 pub use self::router::{Job, Router};
 use self::streams::StreamTask;
 pub(super) use self::waiting::{Answers, Interest, Watchers};
@@ -31,9 +33,7 @@ use crate::log::{Log, LogEvent, Store};
 use crate::replication::{self, Output, Replicas, StreamId, Throttle};
 use crate::runtime::disk::Volume;
 use crate::runtime::framed::SentBytes;
-use crate::runtime::{self, Budget, Notify, Task};
-
-const FETCH_SESSION_BYTES: usize = 32 << 20;
+use crate::runtime::{self, Notify, Task};
 
 /// What all of a broker's shards have in common.
 pub struct Common {
@@ -59,12 +59,7 @@ pub struct Shard {
     pub index: u16,
     pub common: Arc<Common>,
     pub counters: Cell<Counters>,
-    /// Clients' batches, from when they have been read until they are answered.
-    pub unanswered: Budget,
-    /// Clients' large frames, while they are read.
-    pub arriving: Budget,
-    /// What Kafka clients' fetch sessions remember.
-    pub sessions: Budget,
+    pub budgets: Budgets,
     pub(super) replicas: RefCell<Replicas<Log>>,
     pub(super) answers: Answers,
     pub(super) watchers: Watchers,
@@ -88,9 +83,7 @@ impl Shard {
         replicas.handle_allowance(common.config.throttled_rate().map(|_| 0));
         Rc::new(Self {
             index,
-            unanswered: Budget::new(common.config.client_memory_bytes),
-            arriving: Budget::new(common.config.client_memory_bytes),
-            sessions: Budget::new(FETCH_SESSION_BYTES),
+            budgets: Budgets::new(&common.config),
             replicas: RefCell::new(replicas),
             config: RefCell::new(Arc::new(common.config.clone())),
             common,

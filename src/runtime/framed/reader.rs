@@ -7,8 +7,6 @@ use millrace_wire::frame::{FrameError, HEADER_BYTES, Header, Limits};
 
 use crate::runtime::net::Stream;
 
-/// Small frames arrive many to a read, through a buffer of this size. Larger parts are received in place.
-const STAGING_BYTES: usize = 32 << 10;
 /// The most that is allocated on a header's word alone. Beyond it, memory follows the bytes that arrive.
 const TRUSTED_BYTES: usize = 2 << 20;
 
@@ -33,7 +31,10 @@ pub struct FrameReader {
 
 impl FrameReader {
     pub fn new(stream: Stream, limits: Limits) -> Self {
-        let source = Source::new(stream);
+        Self::over(Source::new(stream, Source::STAGING_BYTES), limits)
+    }
+
+    pub fn over(source: Source, limits: Limits) -> Self {
         Self { source, limits, raw_header: Vec::new(), body: Vec::new(), payload: Vec::new() }
     }
 
@@ -44,6 +45,10 @@ impl FrameReader {
 
     pub fn stream(&self) -> &Stream {
         &self.source.stream
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.source
     }
 
     /// The header of the frame that `frame` will return, so that memory can be reserved first. None if the stream
@@ -93,8 +98,17 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn new(stream: Stream) -> Self {
-        Self { stream, staged: Vec::with_capacity(STAGING_BYTES), taken: 0, is_drained: false }
+    /// The size of buffer that serves best.
+    pub const STAGING_BYTES: usize = 32 << 10;
+
+    /// Small frames arrive many to a read, through a buffer of `staging_bytes`. Larger parts are received in place.
+    pub fn new(stream: Stream, staging_bytes: usize) -> Self {
+        Self { stream, staged: Vec::with_capacity(staging_bytes), taken: 0, is_drained: false }
+    }
+
+    /// What has been taken from the socket and not yet handed on.
+    pub fn staged_bytes(&self) -> usize {
+        self.staged.len() - self.taken
     }
 
     /// Appends to `part` until it has `length` bytes. Cancel-safe.
@@ -117,8 +131,8 @@ impl Source {
             }
             self.staged.clear();
             self.taken = 0;
-            let (into, room) =
-                if missing >= STAGING_BYTES / 2 { (&mut *part, room) } else { (&mut self.staged, STAGING_BYTES) };
+            let staging = self.staged.capacity();
+            let (into, room) = if missing >= staging / 2 { (&mut *part, room) } else { (&mut self.staged, staging) };
             let received = self.stream.receive(into, room).await?;
             self.is_drained = received < room;
             if received == 0 {

@@ -12,6 +12,8 @@ use crate::runtime::{Chunk, FileRange, splice};
 
 /// The kernel's limit for one vectored write.
 const MOST_SLICES: usize = 1024;
+/// The room in the queue that an idle connection keeps.
+const KEPT_PIECES: usize = 64;
 
 /// Payload bytes, by the path that they took.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -87,6 +89,7 @@ impl FrameWriter {
             }
         }
         self.queued_bytes = 0;
+        self.pieces.shrink_to(KEPT_PIECES);
         Ok(mem::take(&mut self.unreported))
     }
 
