@@ -185,7 +185,8 @@ fn a_broker_that_ran_out_of_descriptors_accepts_again() {
     let crowd: Vec<_> = (0..60).map(|_| Connection::dial(&cluster.endpoints[0]).unwrap()).collect();
     cluster.wait_for_log_line(BROKER, "cannot accept");
     drop(crowd);
-    assert_eq!(cluster.metadata(BROKER).unwrap().controller, BROKER);
+    // It turns clients away until it has seen the crowd leave.
+    assert_eq!(eventually("a connection", || cluster.metadata(BROKER)).controller, BROKER);
 }
 
 #[test]

@@ -86,6 +86,7 @@ macro_rules! scalar_field {
 macro_rules! newtype_field {
     ($name:ident($inner:ty)) => {
         scalar_field!($name, $inner, $name, |value: &$name| value.0);
+        newtype_sample!($name);
     };
 }
 
@@ -102,6 +103,12 @@ macro_rules! tables {
         $(#[$meta])*
         pub struct $name {
             $($(#[$doc])* pub $field: $kind,)*
+        }
+
+        impl $crate::sample::Sample for $name {
+            fn sample(_count: &mut u8) -> Self {
+                Self { $($field: $crate::sample::Sample::sample(_count),)* }
+            }
         }
 
         impl $crate::codec::Table for $name {
@@ -142,6 +149,13 @@ macro_rules! messages {
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub enum $name {
             $($variant($table),)*
+        }
+
+        impl $name {
+            /// One of each kind, with every field set.
+            pub fn samples() -> Vec<Self> {
+                vec![$(Self::$variant($crate::sample::Sample::sample(&mut 0)),)*]
+            }
         }
 
         impl $crate::Message for $name {

@@ -130,6 +130,8 @@ macro_rules! uuids {
             }
         }
 
+        newtype_sample!($name);
+
         impl Field for $name {
             type Arg<'a> = Option<WIPOffset<Vector<'a, u8>>>;
             type Read<'a> = Option<Vector<'a, u8>>;

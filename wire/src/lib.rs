@@ -2,6 +2,8 @@
 
 #[macro_use]
 mod codec;
+#[macro_use]
+mod sample;
 
 pub mod admin;
 pub mod batch;

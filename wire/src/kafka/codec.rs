@@ -2,6 +2,7 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
+use crate::sample::Sample;
 use crate::{BrokerId, DirectoryId, ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,6 +36,12 @@ pub enum Records {
 impl Default for Records {
     fn default() -> Self {
         Self::Gap(0)
+    }
+}
+
+impl Sample for Records {
+    fn sample(count: &mut u8) -> Self {
+        Self::Here(Bytes::sample(count).into())
     }
 }
 
@@ -364,6 +371,15 @@ macro_rules! structs {
                 Self {
                     $($field: structs!(@default $($default)?),)*
                     $($($tagged: Default::default(),)*)?
+                }
+            }
+        }
+
+        impl $crate::sample::Sample for $name {
+            fn sample(_count: &mut u8) -> Self {
+                Self {
+                    $($field: $crate::sample::Sample::sample(_count),)*
+                    $($($tagged: $crate::sample::Sample::sample(_count),)*)?
                 }
             }
         }

@@ -57,12 +57,23 @@ macro_rules! apis {
 
         pub const APIS: &[&Api] = &[$($request::API),*];
 
-        #[derive(Debug)]
+        #[derive(Debug, PartialEq, Eq)]
         pub enum Request {
             $($name($request),)*
         }
 
         impl Request {
+            /// One for each of `APIS`, with every field set.
+            pub fn samples() -> Vec<Self> {
+                vec![$(Self::$name(crate::sample::Sample::sample(&mut 0)),)*]
+            }
+
+            pub fn encode(&self, exchange: Exchange, client_id: &str) -> Encoded {
+                match self {
+                    $(Self::$name(request) => exchange.encode_request(client_id, request),)*
+                }
+            }
+
             fn read(api: &Api, reader: &mut Reader) -> Result<Self, Malformed> {
                 match api.key {
                     $($key => Field::read(reader).map(Self::$name),)*

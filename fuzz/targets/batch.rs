@@ -1,0 +1,5 @@
+#![no_main]
+
+use millrace_fuzz::batch::TARGET;
+
+libfuzzer_sys::fuzz_target!(init: millrace_fuzz::write_seeds(&TARGET), |input: &[u8]| _ = (TARGET.check)(input));

@@ -1,0 +1,237 @@
+//! Crowds of clients that would each take far more than `memory`, if they could. Another is served meanwhile.
+
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::net::TcpStream;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use millrace_wire::batch::Origin;
+use millrace_wire::client::*;
+use millrace_wire::frame::{self, Greeting, Port};
+use millrace_wire::kafka::{self, Call, Exchange};
+use millrace_wire::{PartitionId, Revision};
+use rustix::net::sockopt;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
+
+use super::BROKER;
+use crate::harness::*;
+
+const MIB: usize = 1 << 20;
+const MEMORY_BYTES: usize = 256 * MIB;
+
+/// A crowd takes many of this process's descriptors, and of the kernel's buffers.
+static ONE_CROWD: Mutex<()> = Mutex::new(());
+
+/// Runs `abuse`, and checks the most that the broker has ever had resident. The topic is a well-behaved client's.
+fn within_memory(abuse: impl FnOnce(&mut Cluster, &mut Topic)) {
+    let _alone = ONE_CROWD.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    let descriptors = getrlimit(Resource::Nofile).maximum;
+    assert!(descriptors.is_none_or(|limit| limit >= 12_000), "these tests need a hard limit of 12,000 descriptors");
+    setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors }).unwrap();
+    let mut cluster = Cluster::start(1, &[&format!("memory={MEMORY_BYTES}")]);
+    let mut topic = cluster.create("served", 2, 1, &[]);
+    abuse(&mut cluster, &mut topic);
+    let status = fs::read_to_string(format!("/proc/{}/status", cluster.broker(BROKER).pid().unwrap())).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")).unwrap();
+    let peak_bytes = peak.parse::<usize>().unwrap() << 10;
+    println!("the broker's peak was {} MiB", peak_bytes / MIB);
+    assert!(peak_bytes <= MEMORY_BYTES);
+    topic.audit(&mut cluster);
+}
+
+/// Small and large batches, written and read back.
+fn serve(cluster: &Cluster, topic: &mut Topic) {
+    topic.append(cluster, 10, 100);
+    topic.append(cluster, 9, 100_000);
+    topic.verify(cluster);
+}
+
+/// Clients that never read, each with the count of bytes that it has sent.
+struct Crowd(Vec<(TcpStream, usize)>);
+
+impl Crowd {
+    /// Every other one speaks Kafka's protocol, in pairs so that both kinds reach both shards.
+    fn is_kafka(client: usize) -> bool {
+        client / 2 % 2 == 1
+    }
+
+    fn gather(cluster: &Cluster, clients: usize) -> Self {
+        let join = |client| {
+            let mut socket = TcpStream::connect(cluster.endpoints[0].to_string()).unwrap();
+            sockopt::set_socket_send_buffer_size(&socket, 128 << 10).unwrap();
+            if !Self::is_kafka(client) {
+                socket.write_all(&Greeting::encode(Port::Client, None)).unwrap();
+            }
+            socket.set_nonblocking(true).unwrap();
+            (socket, 0)
+        };
+        Self((0..clients).map(join).collect())
+    }
+
+    /// Each client sends what its socket takes of `times` copies of its protocol's bytes. Gives how much that was.
+    fn push(&mut self, bytes: &[Vec<u8>; 2], times: usize) -> usize {
+        let mut pushed = 0;
+        for (client, (socket, sent)) in self.0.iter_mut().enumerate() {
+            let bytes = &bytes[usize::from(Self::is_kafka(client))];
+            while *sent / bytes.len() < times {
+                match socket.write(&bytes[*sent % bytes.len()..]) {
+                    Ok(count) => (*sent, pushed) = (*sent + count, pushed + count),
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                    // The broker has closed it.
+                    Err(_) => *sent = usize::MAX,
+                }
+            }
+        }
+        pushed
+    }
+
+    /// Keeps pushing while `meanwhile` runs, and until `least_bytes` are out.
+    fn press(&mut self, bytes: &[Vec<u8>; 2], times: usize, least_bytes: usize, meanwhile: impl FnOnce()) {
+        let (is_done, deadline) = (AtomicBool::new(false), Instant::now() + 3 * PATIENCE);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut pushed = 0;
+                while pushed < least_bytes || !is_done.load(Ordering::Relaxed) {
+                    assert!(Instant::now() < deadline, "gave up after {pushed} bytes");
+                    pushed += self.push(bytes, times);
+                    std::thread::sleep(std::time::Duration::from_millis(2));
+                }
+            });
+            meanwhile();
+            is_done.store(true, Ordering::Relaxed);
+        });
+    }
+}
+
+fn kafka_frame<C: Call>(version: i16, request: &C) -> Vec<u8> {
+    Exchange { api: C::API, version, correlation_id: 1 }.encode_request("crowd", request).bytes.into()
+}
+
+fn native_frame(request: impl Into<Request>, payload: &[u8]) -> Vec<u8> {
+    [&frame::encode(1, &request.into(), payload.len())[..], payload].concat()
+}
+
+fn produce_frames(topic: &Topic, acks: Acks, batch: &[u8]) -> [Vec<u8>; 2] {
+    let partitions = vec![kafka::ProducePartition { index: 1, records: kafka::Records::Here(batch.into()) }];
+    let topics = vec![kafka::ProduceTopic { name: topic.name.clone(), partitions }];
+    let request = kafka::ProduceRequest { acks: acks as i16, timeout_ms: 1, topics, ..Default::default() };
+    [native_frame(produce_request(acks, &[(topic.partition(0), batch)]), batch), kafka_frame(9, &request)]
+}
+
+fn fetch_frames(topic: &Topic, from: i64) -> [Vec<u8>; 2] {
+    let offset = millrace_wire::Offset(from);
+    let partitions = vec![kafka::FetchPartition { offset, max_bytes: 4 << 20, ..Default::default() }];
+    let topics = vec![kafka::FetchTopic { name: topic.name.clone(), partitions, ..Default::default() }];
+    let request = kafka::FetchRequest { topics, ..Default::default() };
+    [native_frame(fetch_request(&[topic.partition(0)], from), &[]), kafka_frame(12, &request)]
+}
+
+fn halves(frames: [Vec<u8>; 2]) -> [Vec<u8>; 2] {
+    frames.map(|frame| frame[..frame.len() / 2].to_vec())
+}
+
+#[test]
+fn five_thousand_connections_fit_even_with_a_frame_begun_on_each() {
+    within_memory(|cluster, topic| {
+        let mut crowd = Crowd::gather(cluster, 5000);
+        let begun = halves(produce_frames(topic, Acks::All, &[0; 120_000]));
+        crowd.press(&begun, 1, 5000 * 60_000, || serve(cluster, topic));
+        serve(cluster, topic);
+        assert!(!cluster.broker(BROKER).log_tail().contains("cannot accept"));
+    });
+}
+
+#[test]
+fn clients_that_stall_in_large_frames_hold_up_nobody_and_are_closed() {
+    within_memory(|cluster, topic| {
+        let mut crowds = [(100, 8 * MIB), (600, MIB)].map(|(clients, bytes)| {
+            (Crowd::gather(cluster, clients), halves(produce_frames(topic, Acks::All, &vec![0; bytes])))
+        });
+        let [(large, large_halves), (usual, usual_halves)] = &mut crowds;
+        large.press(large_halves, 1, 0, || {
+            usual.press(usual_halves, 1, 0, || {
+                cluster.wait_for_log_line(BROKER, "stalled while memory was short");
+                (0..3).for_each(|_| serve(cluster, topic));
+            });
+        });
+    });
+}
+
+#[test]
+fn a_client_that_stalls_is_left_alone_while_memory_is_not_short() {
+    let cluster = Cluster::start(1, &[]);
+    let topic = cluster.create("events", 2, 1, &[]);
+    let [frame, _] = produce_frames(&topic, Acks::All, &batch(&[vec![0; 500_000]], Origin::NONE));
+    let mut client = cluster.connect(BROKER);
+    client.send_bytes(&frame[..1000]).unwrap();
+    let idle = MetadataRequest { known_revision: Revision(u64::MAX), max_wait_ms: 2500, ..Default::default() };
+    cluster.call::<MetadataResponse>(idle).unwrap();
+    client.send_bytes(&frame[1000..]).unwrap();
+    assert!(client.receive::<ProduceResponse>().unwrap().1.partitions[0].code.is_ok());
+}
+
+/// Each consumer asks for batches that the cache is about to drop, so only its unread responses keep them.
+#[test]
+fn consumers_that_never_read_cannot_keep_the_log_in_memory() {
+    within_memory(|cluster, topic| {
+        let (busy, record) = (cluster.create("busy", 1, 1, &[]), batch(&[vec![0; 1_000_000]], Origin::NONE));
+        let mut crowds = Vec::new();
+        for round in 0..80 {
+            (0..4).for_each(|_| _ = busy.send(cluster, 0, &record));
+            let mut crowd = Crowd::gather(cluster, if round % 8 == 0 { 4 } else { 1 });
+            crowd.push(&fetch_frames(&busy, round * 4), 8);
+            crowds.push(crowd);
+        }
+        cluster.wait_for_log_line(BROKER, "unread while memory was short");
+        serve(cluster, topic);
+    });
+}
+
+#[test]
+fn producers_that_are_faster_than_the_disk_are_slowed_to_its_pace() {
+    within_memory(|cluster, topic| {
+        // Each batch begins a segment, and so costs several syncs.
+        let slow = cluster.create("slow", 2, 1, &["segment.bytes=1024"]);
+        let frames = produce_frames(&slow, Acks::None, &batch(&[vec![0; 500_000]], Origin::NONE));
+        Crowd::gather(cluster, 32).press(&frames, usize::MAX, 2 * MEMORY_BYTES, || serve(cluster, topic));
+        let stored = |partition: PartitionId| cluster.connect(BROKER).list_offset(partition, LATEST).unwrap().offset.0;
+        assert!(stored(slow.partition(0)) > 100 && stored(slow.partition(1)) > 100);
+    });
+}
+
+#[test]
+fn clients_that_pile_up_long_polls_are_closed() {
+    within_memory(|cluster, topic| {
+        let topics = vec!["x".repeat(200); 50];
+        let known_revision = Revision(u64::MAX);
+        let poll = MetadataRequest { topics, known_revision, max_wait_ms: 300_000, ..Default::default() };
+        Crowd::gather(cluster, 100).press(&[native_frame(poll, &[]), vec![0]], 1000, 0, || {
+            cluster.wait_for_log_line(BROKER, "kept requests waiting while memory was short");
+            serve(cluster, topic);
+        });
+    });
+}
+
+#[test]
+fn stalled_splices_and_idle_connections_leave_the_log_its_descriptors() {
+    within_memory(|cluster, topic| {
+        let (cold, record) = (cluster.create("cold", 1, 1, &[]), batch(&[vec![0; 1_000_000]], Origin::NONE));
+        (0..20).for_each(|_| _ = cold.send(cluster, 0, &record));
+        let (fresh, mut producer) = (cluster.create("fresh", 20, 1, &[]), cluster.connect(BROKER));
+        let (pid, limit) = (cluster.broker(BROKER).pid().unwrap(), Some(400));
+        prlimit(Pid::from_raw(pid as i32), Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
+        let mut crowd = Crowd::gather(cluster, 190);
+        crowd.push(&fetch_frames(&cold, 0), 8);
+        cluster.wait_for_log_line(BROKER, "unread while memory was short");
+        let idle: Vec<_> = (0..300).map(|_| Connection::dial(&cluster.endpoints[0]).unwrap()).collect();
+        cluster.wait_for_log_line(BROKER, "ulimit -n) allows 200 connections");
+        for index in 0..20 {
+            let stored = producer.produce(fresh.partition(index), Acks::All, &record).unwrap();
+            assert!(stored.code.is_ok(), "{stored:?}");
+        }
+        drop((crowd, idle));
+        serve(cluster, topic);
+    });
+}

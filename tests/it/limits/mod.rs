@@ -1,0 +1,121 @@
+//! Past each limit of `docs/limits.md` comes a refusal, and the broker goes on.
+
+mod memory;
+
+use std::fmt::Debug;
+
+use millrace_wire::batch::{BatchBuilder, Compression, MAX_INFLATED_BYTES, Origin};
+use millrace_wire::client::*;
+use millrace_wire::group::*;
+use millrace_wire::common::ReplicaSet;
+use millrace_wire::{BrokerId, ErrorCode, NewTopic, ProducerEpoch, ProducerId, Refusal, Revision, frame};
+
+use crate::harness::*;
+
+const BROKER: BrokerId = BrokerId(0);
+
+#[track_caller]
+fn assert_refused<T: Debug>(result: anyhow::Result<T>, code: ErrorCode, words: &str) {
+    let refusal = result.unwrap_err().downcast::<Refusal>().unwrap();
+    assert!(refusal.code == code && refusal.message.contains(words), "{refusal}");
+}
+
+#[test]
+fn a_request_over_the_limit_is_refused_from_its_header() {
+    for (setting, limit) in [("socket.request.max.bytes=5000", 5000), ("memory=128MiB", 6 << 20)] {
+        let mut cluster = Cluster::start(1, &[setting]);
+        let mut client = cluster.connect(BROKER);
+        let at_the_limit = client.exchange::<MetadataResponse>(MetadataRequest::default(), &vec![0; limit]);
+        assert_refused(at_the_limit, ErrorCode::INVALID_REQUEST, "only a produce request");
+        client.send_bytes(&frame::encode(1, &Request::from(ProduceRequest::default()), limit + 1)).unwrap();
+        client.expect_hang_up();
+        cluster.wait_for_log_line(BROKER, &format!("exceeds the limit of {limit}"));
+    }
+}
+
+#[test]
+fn a_batch_that_inflates_past_the_limit_is_refused() {
+    let cluster = Cluster::start(1, &[]);
+    let topic = cluster.create("events", 1, 1, &[]);
+    let mut builder = BatchBuilder::new();
+    builder.push(1, None, Some(&vec![0; MAX_INFLATED_BYTES]), &[]);
+    let bomb = builder.finish(Compression::Zstd, Origin::NONE);
+    let result = cluster.connect(BROKER).produce(topic.partition(0), Acks::All, &bomb).unwrap();
+    assert!(result.code == ErrorCode::INVALID_RECORD && result.message.contains("67108864 bytes"), "{result:?}");
+    topic.verify(&cluster);
+}
+
+#[test]
+fn a_connection_too_many_is_closed_at_once_until_another_leaves() {
+    let mut cluster = Cluster::start(1, &["max.connections=5"]);
+    let mut admitted: Vec<_> = (0..5).map(|_| cluster.connect(BROKER)).collect();
+    Connection::dial(&cluster.endpoints[0]).unwrap().expect_hang_up();
+    cluster.wait_for_log_line(BROKER, "max.connections allows 5 connections");
+    admitted.pop();
+    admitted.push(cluster.connect(BROKER));
+    admitted.iter_mut().for_each(|client| drop(client.call::<MetadataResponse>(MetadataRequest::default()).unwrap()));
+}
+
+#[test]
+fn too_many_partitions_are_refused() {
+    let cluster = Cluster::start(1, &[]);
+    assert_refused(cluster.try_create("wide", 10_001, 1, &[]), ErrorCode::INVALID_PARTITIONS, "from 1 to 10000");
+    let assignments = vec![ReplicaSet::default(); 100_001];
+    let topic = NewTopic { name: "wider".into(), assignments, ..Default::default() };
+    let created = cluster.call::<CreateTopicResponse>(CreateTopicRequest { topic, timeout_ms: 20_000 });
+    assert_refused(created, ErrorCode::INVALID_REPLICA_ASSIGNMENT, "the limit is 100000");
+}
+
+#[test]
+fn groups_beyond_their_share_of_memory_are_refused_and_the_others_go_on() {
+    let cluster = Cluster::start(1, &[&["memory=82MiB", "shards=1"], QUICK_GROUPS].concat());
+    cluster.create("events", 1, 1, &[]);
+    let mut client = cluster.connect(BROKER);
+    eventually("a coordinator", || client.call::<FindCoordinatorResponse>(FindCoordinatorRequest { group: "g".into() }));
+    let mut commit = |number: usize| {
+        let member = Membership { group: format!("{number:30000}"), generation: NO_GENERATION, ..Default::default() };
+        let partitions = vec![PartitionOffset::default()];
+        let topics = vec![TopicOffsets { topic: "events".into(), partitions, ..Default::default() }];
+        let request = OffsetCommitRequest { member, topics };
+        let is_loading = |error: &anyhow::Error| {
+            let loading = [ErrorCode::COORDINATOR_LOAD_IN_PROGRESS, ErrorCode::NOT_COORDINATOR];
+            error.downcast_ref().is_some_and(|refusal: &Refusal| loading.contains(&refusal.code))
+        };
+        eventually("the coordinator to load", || match client.call::<OffsetCommitResponse>(request.clone()) {
+            Err(error) if is_loading(&error) => Err(error),
+            answer => Ok(answer),
+        })
+    };
+    let groups = (0..1000).take_while(|&number| commit(number).is_ok()).count();
+    assert!((50..150).contains(&groups), "4 MiB held {groups} groups of over 30 kB");
+    assert_refused(commit(groups), ErrorCode::COORDINATOR_NOT_AVAILABLE, "no memory");
+    commit(0).unwrap();
+}
+
+#[test]
+fn a_partition_with_too_many_producers_forgets_those_that_wrote_longest_ago() {
+    let cluster = Cluster::start(1, &[]);
+    let partition = cluster.create("events", 1, 1, &[]).partition(0);
+    let first_of = |id| {
+        batch(&["x"], Origin { producer_id: ProducerId(id), producer_epoch: ProducerEpoch(0), base_sequence: 0 })
+    };
+    let mut client = cluster.connect(BROKER);
+    for ids in (0..10_001).collect::<Vec<_>>().chunks(500) {
+        for record in ids.iter().copied().map(first_of) {
+            client.send(produce_request(Acks::All, &[(partition, &record)]), &record).unwrap();
+        }
+        ids.iter().for_each(|_| assert!(client.receive::<ProduceResponse>().unwrap().1.partitions[0].code.is_ok()));
+    }
+    let mut retry = |id| client.produce(partition, Acks::All, &first_of(id)).unwrap().base_offset.0;
+    assert_eq!([retry(1000), retry(999)], [1000, 10_001]);
+}
+
+#[test]
+fn a_watch_too_many_is_refused_and_other_requests_to_the_quorum_are_not() {
+    let cluster = Cluster::start(1, &[]);
+    let mut client = cluster.connect(BROKER);
+    let watch = QuorumWatchRequest { path: "/".into(), after_revision: Revision(u64::MAX), max_wait_ms: 300_000 };
+    (0..=1000).for_each(|_| _ = client.send(watch.clone(), &[]).unwrap());
+    assert_refused(client.receive::<QuorumWatchResponse>(), ErrorCode::THROTTLING_QUOTA_EXCEEDED, "1000 requests");
+    cluster.create("events", 1, 1, &[]);
+}
