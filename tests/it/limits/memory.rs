@@ -41,6 +41,15 @@ fn within_memory(abuse: impl FnOnce(&mut Cluster, &mut Topic)) {
     topic.audit(&mut cluster);
 }
 
+/// Anywhere in the log, since a crowd fills its tail at once.
+fn has_logged(cluster: &mut Cluster, words: &str) -> bool {
+    fs::read_to_string(cluster.broker(BROKER).log_file()).unwrap().contains(words)
+}
+
+fn wait_until_logged(cluster: &mut Cluster, words: &str) {
+    wait_for(words, || Ok(has_logged(cluster, words)), |&logged| logged);
+}
+
 /// Small and large batches, written and read back.
 fn serve(cluster: &Cluster, topic: &mut Topic) {
     topic.append(cluster, 10, 100);
@@ -139,7 +148,7 @@ fn five_thousand_connections_fit_even_with_a_frame_begun_on_each() {
         let begun = halves(produce_frames(topic, Acks::All, &[0; 120_000]));
         crowd.press(&begun, 1, 5000 * 60_000, || serve(cluster, topic));
         serve(cluster, topic);
-        assert!(!cluster.broker(BROKER).log_tail().contains("cannot accept"));
+        assert!(!has_logged(cluster, "cannot accept"));
     });
 }
 
@@ -152,7 +161,7 @@ fn clients_that_stall_in_large_frames_hold_up_nobody_and_are_closed() {
         let [(large, large_halves), (usual, usual_halves)] = &mut crowds;
         large.press(large_halves, 1, 0, || {
             usual.press(usual_halves, 1, 0, || {
-                cluster.wait_for_log_line(BROKER, "stalled while memory was short");
+                wait_until_logged(cluster, "stalled while memory was short");
                 (0..3).for_each(|_| serve(cluster, topic));
             });
         });
@@ -184,7 +193,7 @@ fn consumers_that_never_read_cannot_keep_the_log_in_memory() {
             crowd.push(&fetch_frames(&busy, round * 4), 8);
             crowds.push(crowd);
         }
-        cluster.wait_for_log_line(BROKER, "unread while memory was short");
+        wait_until_logged(cluster, "unread while memory was short");
         serve(cluster, topic);
     });
 }
@@ -208,7 +217,7 @@ fn clients_that_pile_up_long_polls_are_closed() {
         let known_revision = Revision(u64::MAX);
         let poll = MetadataRequest { topics, known_revision, max_wait_ms: 300_000, ..Default::default() };
         Crowd::gather(cluster, 100).press(&[native_frame(poll, &[]), vec![0]], 1000, 0, || {
-            cluster.wait_for_log_line(BROKER, "kept requests waiting while memory was short");
+            wait_until_logged(cluster, "kept requests waiting while memory was short");
             serve(cluster, topic);
         });
     });
@@ -224,9 +233,9 @@ fn stalled_splices_and_idle_connections_leave_the_log_its_descriptors() {
         prlimit(Pid::from_raw(pid as i32), Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
         let mut crowd = Crowd::gather(cluster, 190);
         crowd.push(&fetch_frames(&cold, 0), 8);
-        cluster.wait_for_log_line(BROKER, "unread while memory was short");
+        wait_until_logged(cluster, "unread while memory was short");
         let idle: Vec<_> = (0..300).map(|_| Connection::dial(&cluster.endpoints[0]).unwrap()).collect();
-        cluster.wait_for_log_line(BROKER, "ulimit -n) allows 200 connections");
+        wait_until_logged(cluster, "ulimit -n) allows 200 connections");
         for index in 0..20 {
             let stored = producer.produce(fresh.partition(index), Acks::All, &record).unwrap();
             assert!(stored.code.is_ok(), "{stored:?}");
