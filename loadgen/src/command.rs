@@ -147,7 +147,8 @@ impl Command {
     }
 
     async fn measure(&self) -> Result<Outcome> {
-        let (workload, warnings) = self.workload.resolve()?;
+        let (mut workload, warnings) = self.workload.resolve()?;
+        self.options.draw_faults(&mut workload)?;
         self.thresholds.check(&workload)?;
         self.pages.paths().chain(&self.json).chain(&self.hdr_log).try_for_each(|path| check_writable(path))?;
         if self.hdr_log.as_deref().is_some_and(is_stdout) {

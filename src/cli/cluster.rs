@@ -119,7 +119,7 @@ pub fn run(Args { action, count: brokers, dir, port, settings }: Args) -> Result
         return action.run();
     }
     let binary = std::env::current_exe().context("cannot find this program's own file")?;
-    let spec = Spec { binary, dir, brokers, port: Some(port), settings };
+    let spec = Spec { port: Some(port), settings, ..Spec::new(binary, dir, brokers) };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut interrupt = Interrupt::catch()?;
         let mut cluster = Cluster::prepare(&spec)?;

@@ -46,6 +46,11 @@ impl Broker {
         self.dir.join("server.log")
     }
 
+    /// Its `disk.fault.file`, in a cluster with `faulty_disks`.
+    pub fn disk_fault_file(&self) -> PathBuf {
+        self.dir.join("disk-fault")
+    }
+
     /// None once the process has been seen to end.
     pub fn pid(&self) -> Option<u32> {
         self.process.as_ref().map(Child::id)

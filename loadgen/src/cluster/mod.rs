@@ -4,6 +4,7 @@ mod broker;
 mod child;
 mod ports;
 mod properties;
+mod proxy;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -18,6 +19,8 @@ use millrace_wire::{BrokerId, Endpoint};
 pub use broker::Broker;
 pub use ports::{MAX_BROKERS, Ports};
 use properties::{Cores, Plan};
+pub use proxy::Proxy;
+use proxy::Route;
 
 /// Long enough to recover large logs on a busy machine.
 const READY_LIMIT: Duration = Duration::from_secs(120);
@@ -35,11 +38,16 @@ pub struct Spec {
     pub port: Option<u16>,
     /// `key=value`, for every broker.
     pub settings: Vec<String>,
+    /// The brokers reach each other through a `Proxy`.
+    pub proxied: bool,
+    /// Each broker's disk obeys its `disk_fault_file`.
+    pub faulty_disks: bool,
 }
 
 impl Spec {
     pub fn new(binary: impl Into<PathBuf>, dir: impl Into<PathBuf>, brokers: usize) -> Self {
-        Self { binary: binary.into(), dir: dir.into(), brokers, port: None, settings: Vec::new() }
+        let (binary, dir) = (binary.into(), dir.into());
+        Self { binary, dir, brokers, port: None, settings: Vec::new(), proxied: false, faulty_disks: false }
     }
 }
 
@@ -47,6 +55,7 @@ impl Spec {
 #[derive(Debug)]
 pub struct Cluster {
     brokers: Vec<Broker>,
+    proxy: Option<Proxy>,
     ports: Ports,
     _lock: File,
 }
@@ -67,9 +76,9 @@ impl Cluster {
         let dir = std::path::absolute(&spec.dir).context("the cluster's directory has no usable name")?;
         let home = |id| dir.join(format!("broker-{id}"));
         let brokers: Vec<_> = (0..spec.brokers).map(|id| Broker::new(&spec.binary, &home(id))).collect();
-        let (voters, settings) = (voters_among(spec.brokers), &spec.settings);
-        let plan = Plan { brokers: spec.brokers, voters, ports: &ports, cores: Cores::detect(), settings };
-        let files = brokers.iter().enumerate().map(|(id, broker)| plan.properties(id, &broker.data_dir()));
+        let voters = voters_among(spec.brokers);
+        let plan = Plan { spec, voters, ports: &ports, cores: Cores::detect() };
+        let files = brokers.iter().enumerate().map(|(id, broker)| plan.properties(id, broker));
         let files = files.collect::<Result<Vec<_>>>()?;
 
         let lock = lock(&dir)?;
@@ -82,7 +91,15 @@ impl Cluster {
             let written = fs::create_dir_all(home(id)).and_then(|()| fs::write(broker.config_file(), text));
             written.with_context(|| format!("cannot write {}", broker.config_file().display()))?;
         }
-        Ok(Self { brokers, ports, _lock: lock })
+        let route = |id| Route { broker: BrokerId(id as i32), dialled: ports.peer(id), bound: ports.behind_proxy(id) };
+        let proxy = spec.proxied.then(|| Proxy::start((0..spec.brokers).map(route)));
+        let proxy = proxy.transpose().context("cannot start the proxy between the brokers")?;
+        Ok(Self { brokers, proxy, ports, _lock: lock })
+    }
+
+    /// Fails unless the cluster is `proxied`.
+    pub fn proxy(&self) -> Result<&Proxy> {
+        self.proxy.as_ref().context("the cluster was started without a proxy")
     }
 
     /// Indexed by broker id.

@@ -53,6 +53,11 @@ impl Ports {
     pub fn peer(&self, broker: usize) -> u16 {
         self.first + (MAX_BROKERS + broker) as u16
     }
+
+    /// Where a broker listens if a proxy has its peer port.
+    pub(super) fn behind_proxy(&self, broker: usize) -> u16 {
+        self.first + (2 * MAX_BROKERS + broker) as u16
+    }
 }
 
 pub(super) fn listen(port: u16) -> std::io::Result<TcpListener> {

@@ -5,11 +5,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Ports;
+use super::{Broker, Ports, Spec};
 
 /// Each broker needs its own value of these.
 const RESERVED: [&str; 6] =
     ["broker.id", "listeners", "peer.listener", "controller.quorum.voters", "log.dirs", "metadata.log.dir"];
+/// And of these, behind a proxy.
+const RESERVED_FOR_PROXY: [&str; 2] = ["advertised.listeners", "controller.listener.names"];
+const DISK_FAULT_FILE: &str = "disk.fault.file";
 
 /// The cores that this process may use.
 pub(super) struct Cores {
@@ -29,36 +32,47 @@ impl Cores {
 }
 
 pub(super) struct Plan<'a> {
-    pub brokers: usize,
+    pub spec: &'a Spec,
     pub voters: usize,
     pub ports: &'a Ports,
     pub cores: Cores,
-    /// The user's, as `key=value`.
-    pub settings: &'a [String],
 }
 
 impl Plan<'_> {
-    pub fn properties(&self, broker: usize, data_dir: &Path) -> Result<String> {
-        let given = self.settings.iter().map(|text| crate::split_setting(text)).collect::<Result<Vec<_>>>()?;
+    pub fn properties(&self, broker: usize, files: &Broker) -> Result<String> {
+        let Spec { brokers, ref settings, proxied, faulty_disks, .. } = *self.spec;
+        let given = settings.iter().map(|text| crate::split_setting(text)).collect::<Result<Vec<_>>>()?;
         for (key, _) in &given {
-            ensure!(!RESERVED.contains(key), "{key} cannot be set: each broker of a local cluster gets its own");
+            let is_reserved = RESERVED.contains(key)
+                || proxied && RESERVED_FOR_PROXY.contains(key)
+                || faulty_disks && *key == DISK_FAULT_FILE;
+            ensure!(!is_reserved, "{key} cannot be set: each broker of a local cluster gets its own");
         }
         let value_of = |name| given.iter().rev().find(|(key, _)| *key == name).map(|(_, value)| *value);
         let voters: Vec<_> = (0..self.voters).map(|id| format!("{id}@127.0.0.1:{}", self.ports.peer(id))).collect();
-        let data_dir = data_dir.to_str().with_context(|| format!("{} is not valid UTF-8", data_dir.display()))?;
+        let mut listeners = format!("PLAINTEXT://127.0.0.1:{}", self.ports.client(broker));
+        if proxied {
+            write!(listeners, ",PEER://127.0.0.1:{}", self.ports.behind_proxy(broker))?;
+        }
 
         let mut lines = vec![
             ("broker.id", broker.to_string()),
-            ("listeners", format!("PLAINTEXT://127.0.0.1:{}", self.ports.client(broker))),
+            ("listeners", listeners),
             ("controller.quorum.voters", voters.join(",")),
-            ("log.dirs", data_dir.to_owned()),
+            ("log.dirs", path_text(&files.data_dir())?),
             ("delete.topic.enable", "true".to_owned()),
         ];
-        if broker >= self.voters {
+        if faulty_disks {
+            lines.push((DISK_FAULT_FILE, path_text(&files.disk_fault_file())?));
+        }
+        if proxied {
+            lines.push(("controller.listener.names", "PEER".to_owned()));
+            lines.push(("advertised.listeners", format!("PEER://127.0.0.1:{}", self.ports.peer(broker))));
+        } else if broker >= self.voters {
             lines.push(("peer.listener", format!("127.0.0.1:{}", self.ports.peer(broker))));
         }
         if value_of("cpus").is_none() {
-            let fair_share = (self.cores.usable / self.brokers).max(1);
+            let fair_share = (self.cores.usable / brokers).max(1);
             let shards = value_of("shards").and_then(|text| text.parse().ok()).unwrap_or(fair_share);
             lines.push(("shards", shards.to_string()));
             lines.push(("cpus", self.cpus(broker, shards)));
@@ -79,11 +93,15 @@ impl Plan<'_> {
     /// Under a quota the mask is shared with strangers, so pinning would only stop the scheduler from avoiding them.
     fn cpus(&self, broker: usize, shards: usize) -> String {
         let Cores { ids, usable } = &self.cores;
-        if shards == 0 || shards.saturating_mul(self.brokers) > *usable || *usable < ids.len() {
+        if shards == 0 || shards.saturating_mul(self.spec.brokers) > *usable || *usable < ids.len() {
             return "none".to_owned();
         }
         ids.iter().skip(broker * shards).take(shards).map(usize::to_string).collect::<Vec<_>>().join(",")
     }
+}
+
+fn path_text(path: &Path) -> Result<String> {
+    path.to_str().map(str::to_owned).with_context(|| format!("{} is not valid UTF-8", path.display()))
 }
 
 #[cfg(test)]
@@ -91,9 +109,14 @@ mod tests {
     use super::*;
 
     fn file(broker: usize, brokers: usize, cores: &[usize], settings: &[&str]) -> Result<String> {
-        let settings: Vec<_> = settings.iter().map(|text| text.to_string()).collect();
+        let settings = settings.iter().map(|text| text.to_string()).collect();
+        file_of(broker, &Spec { settings, ..Spec::new("", "", brokers) }, cores)
+    }
+
+    fn file_of(broker: usize, spec: &Spec, cores: &[usize]) -> Result<String> {
         let (ports, cores) = (Ports::starting_at(9000)?, Cores { ids: cores.to_vec(), usable: cores.len() });
-        Plan { brokers, voters: 3, ports: &ports, cores, settings: &settings }.properties(broker, Path::new("/d\\x"))
+        let files = Broker::new(&spec.binary, Path::new("/d\\x"));
+        Plan { spec, voters: 3, ports: &ports, cores }.properties(broker, &files)
     }
 
     #[test]
@@ -117,7 +140,17 @@ mod tests {
         assert!(text.contains("listeners=PLAINTEXT://127.0.0.1:9003\n"), "{text}");
         assert!(text.contains("peer.listener=127.0.0.1:9035\n"), "{text}");
         assert!(text.contains("voters=0@127.0.0.1:9032,1@127.0.0.1:9033,2@127.0.0.1:9034\n"), "{text}");
-        assert!(text.contains("log.dirs=/d\\\\x\n"), "{text}");
+        assert!(text.contains("log.dirs=/d\\\\x/data\n"), "{text}");
+    }
+
+    #[test]
+    fn no_setting_can_lead_around_the_proxy_or_the_faulty_disk() {
+        for setting in ["advertised.listeners=a:1", "controller.listener.names=A", "disk.fault.file=/x"] {
+            let spec = Spec { settings: vec![setting.to_owned()], ..Spec::new("", "", 3) };
+            assert!(file_of(0, &spec, &[0]).is_ok());
+            let refusal = file_of(0, &Spec { proxied: true, faulty_disks: true, ..spec }, &[0]).unwrap_err();
+            assert!(refusal.to_string().contains("cannot be set"), "{refusal}");
+        }
     }
 
     #[test]

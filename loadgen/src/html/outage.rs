@@ -12,7 +12,7 @@ pub fn card(number: usize, run: &str, fault: &FaultReport) -> String {
         let story = fault.consumer_story().unwrap_or_else(|| "It hit nothing.".to_owned());
         return format!(r#"<section class="card">{heading}<p class="note">{}</p></section>"#, Text(&story));
     };
-    let about = format!(
+    let mut about = format!(
         "Broker {} at {} ({}) led {} and followed {} of the partitions.",
         victim.broker,
         victim.address,
@@ -20,6 +20,9 @@ pub fn card(number: usize, run: &str, fault: &FaultReport) -> String {
         victim.partitions_led,
         victim.partitions_followed
     );
+    if !victim.others.is_empty() {
+        about += &format!(" The fault hit {}.", victim.names());
+    }
     let recovery = match (anatomy.healed_ms, anatomy.full_isr_ms) {
         (Some(healed), Some(full)) if full >= healed => {
             let (healed, full, since) = (time(healed), time(full), time(full - healed));

@@ -3,6 +3,7 @@
 //! Times named `_s` count from the end of the warm-up. MB is 1,000,000 bytes. Fields are only ever added: a change of
 //! meaning raises `SCHEMA_VERSION`.
 
+mod chaos;
 mod compare;
 mod document;
 mod summary;
@@ -233,6 +234,8 @@ sections! {
         pub roles: Vec<String>,
         pub partitions_led: usize,
         pub partitions_followed: usize,
+        /// The brokers that were hit with it: all the rest by `kill-all`, and the far end by `cut-link`.
+        pub others: Vec<i32>,
     }
 
     /// When each step was seen from outside, in milliseconds after the injection. None if it did not happen.
@@ -249,7 +252,7 @@ sections! {
         /// The last partition acknowledged its first record that was due after the injection, or the longest stall
         /// ended, whichever was later. None if no acknowledgement ended that stall.
         pub first_ack_ms: Option<f64>,
-        /// The victim was restarted or thawed.
+        /// The harm was undone: the victim was restarted, say, or thawed.
         pub healed_ms: Option<f64>,
         pub full_isr_ms: Option<f64>,
     }
@@ -304,6 +307,9 @@ pub struct FaultReport {
     pub victim: Option<Victim>,
     #[serde(default)]
     pub consumer: Option<KilledConsumer>,
+    /// By the proxy, in a local cut.
+    #[serde(default)]
+    pub dropped_bytes: Option<u64>,
     /// The longest that any partition had a record waiting and acknowledged none, around the fault. For a consumer,
     /// how long it took until all its partitions had new owners.
     pub unavailable_ms: f64,
@@ -381,6 +387,14 @@ impl FaultReport {
     pub(crate) fn consumer_story(&self) -> Option<String> {
         let (KilledConsumer { group, partitions }, ms) = (self.consumer.as_ref()?, figure(self.unavailable_ms));
         Some(format!("A member of {group} had {partitions} of the partitions, which were unread for {ms} ms."))
+    }
+}
+
+impl Victim {
+    /// Such as "broker 1", or "broker 1 with 0 and 2".
+    pub(crate) fn names(&self) -> String {
+        let others: Vec<_> = self.others.iter().map(i32::to_string).collect();
+        format!("broker {}{}{}", self.broker, if others.is_empty() { "" } else { " with " }, others.join(" and "))
     }
 }
 

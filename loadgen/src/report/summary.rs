@@ -14,7 +14,10 @@ impl Report {
         self.describe_sweep(&mut page);
         self.describe_load(&mut page);
         latency_table(&mut page, &[("acknowledged", self.latency_ms.ack), ("end to end", self.latency_ms.end_to_end)]);
-        self.faults.iter().for_each(|fault| describe_fault(&mut page, fault));
+        match self.workload.chaos_seed {
+            Some(seed) => self.describe_chaos(seed, &mut page),
+            None => self.faults.iter().for_each(|fault| describe_fault(&mut page, fault)),
+        }
         self.describe_audit(&mut page);
         page.heading(self.outcome.verdict().to_owned());
         self.describe_problems(&mut page);
@@ -49,6 +52,7 @@ impl Report {
             (load.backlog_bytes > 0, format!("a backlog of {}", show_bytes(load.backlog_bytes))),
         ];
         extras.iter().filter(|(applies, _)| *applies).for_each(|(_, text)| traffic += &format!(", {text}"));
+        load.chaos_seed.inspect(|seed| traffic += &format!(", chaos from seed {seed}"));
         page.fact("Load", traffic);
 
         let settings: String = load.topic_settings.iter().map(|(key, value)| format!(", {key}={value}")).collect();
@@ -162,6 +166,10 @@ fn describe_fault(page: &mut Document, fault: &FaultReport) {
         "Victim",
         format!("broker {} ({roles}): led {led}, followed {}", victim.broker, victim.partitions_followed),
     );
+    if !victim.others.is_empty() {
+        page.fact("Hit", victim.names());
+    }
+    fault.dropped_bytes.inspect(|&bytes| page.fact("Dropped", show_bytes(bytes)));
     let steps = [
         ("detected", anatomy.detection_ms),
         ("new controller", anatomy.controller_ms),

@@ -27,6 +27,7 @@ impl Report {
             self.fail(Outcome::AuditFailed, "what was read is not what was acknowledged".to_owned());
         }
 
+        self.judge_chaos();
         let Records { acked, failed, unsent, .. } = self.records;
         if acked == 0 {
             self.fail(Outcome::Broken, "no record was acknowledged".to_owned());

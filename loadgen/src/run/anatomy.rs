@@ -27,19 +27,16 @@ pub(super) struct Witness {
 }
 
 impl Witness {
-    /// None if there is no other broker.
-    pub async fn call(
-        admin: &Admin,
-        view: &MetadataResponse,
-        victim: BrokerId,
-        wounded: &[BrokerId],
-    ) -> Result<Option<Self>> {
-        let mut others = view.brokers.iter().filter(|broker| broker.id != victim && !wounded.contains(&broker.id));
-        let Some(survivor) = others.next().map(|broker| broker.endpoint.clone()) else { return Ok(None) };
-        let status: QuorumStatusResponse =
-            admin.ask_broker(&survivor, QuorumStatusRequest { timeout_ms: WAIT_MS }).await?;
-        let topics = view.topics.iter().map(|topic| topic.name.clone()).collect();
-        Ok(Some(Self { survivor, revision: status.revision, topics, progress: Progress::new(view, victim) }))
+    /// None if no other broker answers. One that has just been healed may be listed, and still be starting.
+    pub async fn call(admin: &Admin, view: &MetadataResponse, victim: BrokerId, wounded: &[BrokerId]) -> Option<Self> {
+        for broker in view.brokers.iter().filter(|broker| broker.id != victim && !wounded.contains(&broker.id)) {
+            let (survivor, request) = (broker.endpoint.clone(), QuorumStatusRequest { timeout_ms: WAIT_MS });
+            if let Ok(QuorumStatusResponse { revision, .. }) = admin.ask_broker(&survivor, request).await {
+                let topics = view.topics.iter().map(|topic| topic.name.clone()).collect();
+                return Some(Self { survivor, revision, topics, progress: Progress::new(view, victim) });
+            }
+        }
+        None
     }
 
     /// Fills in `anatomy` as things happen, and ends when the brokers have acted on the election.

@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use futures_lite::future::{or, zip};
 use millrace_wire::client::MetadataResponse;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinSet, spawn_local};
 
 use super::accounts::{Accounts, Totals};
@@ -61,6 +61,7 @@ pub(super) async fn conduct(
         report: report.into(),
         aiming: Default::default(),
         restarted: Default::default(),
+        unfinished: watch::Sender::new((0..workload.faults.len()).collect()),
         has_broker_died: Default::default(),
     });
     // Opened before anything is sampled, so that they miss nothing.
@@ -136,9 +137,9 @@ async fn apply_load(
 ) -> Result<(Arc<[Ledger]>, Mark, Mark)> {
     let load = &stage.load;
     let mut episodes = JoinSet::new();
-    for &fault in &load.workload.faults {
+    for place in 0..load.workload.faults.len() {
         let stage = stage.clone();
-        episodes.spawn_local(async move { faults::play(&stage, fault).await });
+        episodes.spawn_local(async move { faults::play(&stage, place).await });
     }
     let disk = stage.report.borrow().host.filesystem.clone();
     let guard =
@@ -164,7 +165,7 @@ async fn apply_load(
     };
     let (start, (ledgers, at, counts)) = or(zip(warm_up, produce), watch).await;
 
-    let mut episodes = episodes.join_all().await;
+    let mut episodes: Vec<_> = episodes.join_all().await.into_iter().flatten().collect();
     episodes.sort_by(|(first, _), (second, _)| first.at_s.total_cmp(&second.at_s));
     for (mut fault, outage) in episodes {
         outage.inspect(|&outage| faults::complete(&mut fault, &load.meter.tally().outages[outage]));

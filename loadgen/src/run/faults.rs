@@ -15,18 +15,29 @@ use super::meter::{Micros, Outage, micros};
 use super::stage::Stage;
 use super::testbed::Wound;
 use super::victim::{self, partitions};
+use super::wipe;
 use crate::report::{Anatomy, FaultReport, Outcome, Phases};
-use crate::workload::{Fault, FaultKind};
+use crate::workload::{Fault, FaultKind, Harm};
 
 /// How much of the calm before and after a fault is measured for comparison.
 const CALM: Micros = 5_000_000;
 /// A broker that takes longer to answer has been harmed.
 const PROBE_LIMIT: Duration = Duration::from_millis(500);
 
-/// The fault's report, and its place among the meter's outages if it was injected.
-pub(super) async fn play(stage: &Stage, fault: Fault) -> (FaultReport, Option<usize>) {
+/// Plays the fault at this place in the schedule. Returns its report, and its place among the meter's outages if it was
+/// injected. A drawn fault whose turn comes after the load has ended is left out.
+pub(super) async fn play(stage: &Stage, place: usize) -> Option<(FaultReport, Option<usize>)> {
+    let (schedule, is_drawn) = (&stage.load.workload.faults, stage.load.workload.chaos_seed.is_some());
+    let fault = schedule[place];
+    let predecessors = fault.predecessors(&schedule[..place], is_drawn);
+    _ = stage.unfinished.subscribe().wait_for(|places| places.range(..predecessors).next().is_none()).await;
+    if is_drawn && stage.load.has_ended() {
+        stage.finish_fault(place);
+        return None;
+    }
     let mut episode = Episode {
         stage,
+        place,
         fault,
         outage: None,
         report: FaultReport {
@@ -34,6 +45,7 @@ pub(super) async fn play(stage: &Stage, fault: Fault) -> (FaultReport, Option<us
             at_s: fault.at.as_secs_f64(),
             victim: None,
             consumer: None,
+            dropped_bytes: None,
             unavailable_ms: 0.0,
             unavailable_from_ms: 0.0,
             anatomy: Anatomy::default(),
@@ -48,8 +60,13 @@ pub(super) async fn play(stage: &Stage, fault: Fault) -> (FaultReport, Option<us
     };
     if let Err(error) = played {
         stage.fail(Outcome::Broken, format!("{fault}: {error:#}"));
+        // The rest of the schedule counts on a whole cluster.
+        if is_drawn {
+            stage.stop(format!("{fault} went wrong"));
+        }
     }
-    (episode.report, episode.outage)
+    stage.finish_fault(place);
+    Some((episode.report, episode.outage))
 }
 
 /// Adds what the producers saw, which is known only once they have finished.
@@ -68,6 +85,7 @@ fn epochs(view: &MetadataResponse) -> i64 {
 
 struct Episode<'a> {
     stage: &'a Stage,
+    place: usize,
     fault: Fault,
     outage: Option<usize>,
     report: FaultReport,
@@ -82,6 +100,9 @@ impl Episode<'_> {
         let before = stage.open_window();
         stage.sleep_within_load(due).await;
         ensure!(load.end() > due, "it hit nothing, because the run stopped before its time");
+        if fault.kind.goes_alone() {
+            self.wait_for_every_copy().await?;
+        }
         let mut round = if fault.kind == FaultKind::Restart { Some(stage.restarted.lock().await) } else { None };
         let (view, wound, witness) = self.aim(round.as_deref().map_or(&[], Vec::as_slice)).await?;
         if let Some(round) = &mut round {
@@ -96,7 +117,7 @@ impl Episode<'_> {
         let from = load.meter.now();
         self.report.at_s = (from - warmup) as f64 / 1e6;
         let outage = *self.outage.insert(load.meter.tally().begin_outage(from));
-        stage.progress.event(format_args!("{} hits broker {}", fault.kind, wound.broker));
+        self.report.victim.as_ref().inspect(|it| stage.progress.event(format_args!("{} hits {}", fault.kind, it.names())));
 
         let clock = || (load.meter.now() - from) as f64 / 1e3;
         let mut anatomy = Anatomy::default();
@@ -117,6 +138,7 @@ impl Episode<'_> {
             self.report.victim = None;
             bail!("it hit nothing: broker {} went on answering, and kept its session and its places", wound.broker);
         }
+        stage.finish_fault(self.place);
         let after = stage.open_window();
         let later = load.workload.faults.iter().map(|other| warmup + micros(other.at)).find(|&at| at > due);
         stage.sleep_within_load((load.meter.now() + CALM).min(later.unwrap_or(Micros::MAX))).await;
@@ -124,13 +146,27 @@ impl Episode<'_> {
         Ok(())
     }
 
+    async fn wait_for_every_copy(&self) -> Result<()> {
+        let brokers = self.stage.report.borrow().cluster.brokers.len();
+        let is_complete = async |view: &MetadataResponse| view.brokers.len() == brokers && self.has_copies(None).await;
+        self.stage.topics.wait_until_whole(Duration::ZERO, is_complete).await
+    }
+
+    /// Only a wipe needs, and destroys, more than the ISRs of the run's own topics show.
+    async fn has_copies(&self, lost_raft_id: Option<u64>) -> bool {
+        match self.stage.topics.admin.native() {
+            Some(admin) if self.fault.kind.harm() == Harm::Wipe => wipe::are_all_copies_whole(admin, lost_raft_id).await,
+            _ => true,
+        }
+    }
+
     async fn aim(&mut self, spared: &[BrokerId]) -> Result<(MetadataResponse, Wound, Option<Witness>)> {
         let Stage { topics, testbed, .. } = self.stage;
         let _turn = self.stage.aiming.lock().await;
         let view = topics.view().await?;
-        let raft_leader = match topics.admin.native() {
-            Some(admin) => admin.quorum_status().await?.leader,
-            None => BrokerId::NONE,
+        let (raft_leader, voters) = match topics.admin.native() {
+            Some(admin) => admin.quorum_status().await.map(|status| (status.leader, status.members))?,
+            None => (BrokerId::NONE, Vec::new()),
         };
         let (kind, wounded) = (self.fault.kind, testbed.wounded());
         let mut spared = [&wounded, spared].concat();
@@ -139,10 +175,14 @@ impl Episode<'_> {
             spared.extend(view.brokers.iter().map(|broker| broker.id).filter(|&id| id != coordinator));
         }
         let victim = kind.target().and_then(|target| victim::choose(target, &view, raft_leader, &spared));
-        let victim = victim.context("it hit nothing, because no unharmed broker had that role")?;
-        let wound = Wound { kind, broker: BrokerId(victim.broker), endpoint: victim.address.parse()? };
+        let others = victim.as_ref().and_then(|it| victim::others(kind, BrokerId(it.broker), &view, raft_leader, &spared));
+        let (mut victim, others) = victim.zip(others).context("it hit nothing, because no unharmed broker had that role")?;
+        victim.others = others.iter().map(|id| id.0).collect();
+        let broker = BrokerId(victim.broker);
+        let lost_raft_id = voters.iter().find(|it| it.broker == broker && kind.harm() == Harm::Wipe).map(|it| it.raft_id);
+        let wound = Wound { kind, broker, endpoint: victim.address.parse()?, others, lost_raft_id };
         let witness = match topics.admin.native() {
-            Some(admin) => Witness::call(admin, &view, wound.broker, &wounded).await?,
+            Some(admin) => Witness::call(admin, &view, broker, &[&wounded[..], &wound.others].concat()).await,
             None => None,
         };
         // Last, since whatever the victim counts after this dies with it.
@@ -153,9 +193,10 @@ impl Episode<'_> {
 
     /// Tells whether the victim was seen to be harmed.
     async fn harm_and_heal(&mut self, wound: &Wound, view: &MetadataResponse, clock: impl Fn() -> f64) -> Result<bool> {
-        let Stage { topics, testbed, progress, .. } = self.stage;
+        let Stage { topics, testbed, progress, load, .. } = self.stage;
         let harmed = testbed.harm(wound).await;
-        let was_late = self.stage.load.has_ended();
+        // A drawn fault may have had to wait for the one before.
+        let was_late = load.has_ended() && load.workload.chaos_seed.is_none();
         // Our own signals are sure to land. The user's command may have done nothing.
         let mut was_felt = testbed.is_local();
         let probe = async {
@@ -170,10 +211,10 @@ impl Episode<'_> {
             pending().await
         };
         or(sleep(if harmed.is_ok() { self.fault.length } else { Duration::ZERO }), probe).await;
-        match (harmed, testbed.heal(wound).await) {
+        self.report.dropped_bytes = match (harmed, testbed.heal(wound).await) {
             (Err(harming), Err(healing)) => bail!("{harming:#}, and then {healing:#}"),
             (harmed, healed) => harmed.and(healed)?,
-        }
+        };
         self.report.anatomy.healed_ms = Some(clock());
 
         // After a quick restart, a view from before the failover would look whole too.
@@ -181,14 +222,16 @@ impl Episode<'_> {
             was_felt && wound.kind.ends_broker() && partitions(view).any(|it| it.isr.contains(&wound.broker));
         let is_back = async |now: &MetadataResponse| {
             (!must_change || epochs(now) > epochs(view))
-                && now.brokers.iter().any(|broker| broker.id == wound.broker)
+                && wound.brokers().all(|id| now.brokers.iter().any(|broker| broker.id == id))
                 && topics.is_current(now, &testbed.wounded()).await
+                && self.has_copies(wound.lost_raft_id).await
         };
+        let lost_bytes = if wound.kind.harm() == Harm::Wipe { load.counts().sent * load.workload.size as u64 } else { 0 };
         let death = async {
             self.stage.broker_death().await;
             bail!("the cluster could not recover without the broker that ended")
         };
-        or(topics.wait_until_whole(is_back), death).await?;
+        or(topics.wait_until_whole(wipe::time_to_refill(lost_bytes), is_back), death).await?;
         self.report.anatomy.full_isr_ms = Some(clock());
         progress.event(format_args!("broker {} is back, and every ISR is full", wound.broker));
         if was_late {

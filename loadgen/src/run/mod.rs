@@ -14,6 +14,7 @@ mod faults;
 mod groups;
 mod intervals;
 mod load;
+mod local;
 mod meter;
 mod produce;
 mod progress;
@@ -23,6 +24,7 @@ mod stage;
 mod testbed;
 mod topics;
 mod victim;
+mod wipe;
 mod workers;
 
 use std::path::PathBuf;
@@ -30,13 +32,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use millrace_client::ClientConfig;
 use tokio::task::LocalSet;
 
 use crate::payload::Payloads;
 use crate::report::Report;
-use crate::workload::Workload;
+use crate::workload::{Workload, chaos};
 use crate::{Interrupt, host, units};
 pub(crate) use progress::Progress;
 use testbed::Testbed;
@@ -89,6 +91,17 @@ pub struct Options {
     keep: bool,
 }
 
+impl Options {
+    /// Under `--chaos`, gives the workload a schedule that suits this cluster.
+    pub(crate) fn draw_faults(&self, workload: &mut Workload) -> Result<()> {
+        if let Some(seed) = workload.chaos_seed {
+            let brokers = self.local.context("--chaos needs --local: the generator harms only its own brokers")?;
+            workload.faults = chaos::draw(seed, workload, brokers, &self.settings)?;
+        }
+        Ok(())
+    }
+}
+
 /// A signal ended the run.
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
@@ -113,7 +126,7 @@ pub(crate) async fn run(plan: Plan<'_>, interrupt: &mut Interrupt) -> Result<Rep
     let names: Vec<_> = (0..workload.topics).map(|number| format!("{name}-{number}")).collect();
 
     options.local.inspect(|brokers| plan.progress.event(format_args!("starting a cluster of {brokers}")));
-    let testbed = Rc::new(unless(interrupt, Testbed::open(options, &name, &names)).await?);
+    let testbed = Rc::new(unless(interrupt, Testbed::open(options, workload, &name, &names)).await?);
     let topics = Rc::new(unless(interrupt, Topics::connect(&testbed.brokers, workload, names)).await?);
     let tasks = LocalSet::new();
     let conducting = tasks.run_until(conduct::conduct(plan, payloads, testbed.clone(), topics.clone()));
@@ -141,6 +154,11 @@ pub(crate) async fn run(plan: Plan<'_>, interrupt: &mut Interrupt) -> Result<Rep
 
 fn check_means(options: &Options, workload: &Workload) -> Result<()> {
     let broker_faults: Vec<_> = workload.faults.iter().filter(|fault| fault.kind.target().is_some()).collect();
+    for kind in broker_faults.iter().map(|fault| fault.kind) {
+        let fewest = kind.fewest_brokers();
+        ensure!(options.local.is_some() || !kind.needs_local_cluster(), "{kind} needs --local");
+        ensure!(fewest == 1 || options.local.is_none_or(|count| count >= fewest), "{kind} needs --local {fewest} or more");
+    }
     if options.local.is_none() {
         match (broker_faults.is_empty(), options.fault_cmd.is_some()) {
             (false, false) => bail!("with -b, a fault needs --fault-cmd: the generator signals only its own brokers"),
@@ -153,7 +171,6 @@ fn check_means(options: &Options, workload: &Workload) -> Result<()> {
         ensure!(host::cpu_time(&pid.to_string()).is_some(), "--broker-pid: there is no process {pid} on this machine");
     }
     for fault in broker_faults {
-        ensure!(!fault.kind.is_cut() || options.local.is_none(), "{} needs -b and a --fault-cmd", fault.kind);
         let can_heal = fault.kind.ends_broker() || options.local.is_some() || options.heal_cmd.is_some();
         ensure!(can_heal, "{} needs a --heal-cmd, or the broker would stay harmed", fault.kind);
     }

@@ -1,6 +1,7 @@
 //! What the main thread's tasks share while the load runs, and the one that watches over it.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -40,12 +41,19 @@ pub(super) struct Stage {
     pub aiming: tokio::sync::Mutex<()>,
     /// Those that this round of restarts has taken. Held for the whole of a restart, so that they go one at a time.
     pub restarted: tokio::sync::Mutex<Vec<BrokerId>>,
+    /// The places in the schedule of the faults that are yet to come, or from which the cluster is yet to recover.
+    pub unfinished: tokio::sync::watch::Sender<BTreeSet<usize>>,
     pub has_broker_died: Cell<bool>,
 }
 
 impl Stage {
     pub fn fail(&self, outcome: Outcome, problem: String) {
         self.report.borrow_mut().fail(outcome, problem);
+    }
+
+    /// Lets the faults go ahead that wait for this one.
+    pub fn finish_fault(&self, place: usize) {
+        self.unfinished.send_if_modified(|places| places.remove(&place));
     }
 
     pub async fn totals(&self) -> Totals {

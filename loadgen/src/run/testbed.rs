@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use millrace_client::{BrokerId, ClientConfig, Endpoint};
-use rustix::process::Signal;
 
-use super::Options;
 use super::disk::Scratch;
+use super::{Options, local};
 use crate::cluster::{Cluster, Spec};
 use crate::host;
 use crate::report::Filesystem;
-use crate::workload::FaultKind;
+use crate::workload::{FaultKind, Harm, Workload};
 
 const COMMAND_LIMIT: Duration = Duration::from_secs(60);
 
@@ -24,11 +23,21 @@ pub(super) struct Wound {
     pub kind: FaultKind,
     pub broker: BrokerId,
     pub endpoint: Endpoint,
+    /// The rest of the cluster for `kill-all`, and the far end for `cut-link`.
+    pub others: Vec<BrokerId>,
+    /// The victim's place in the quorum, if it votes and its disk is wiped.
+    pub lost_raft_id: Option<u64>,
+}
+
+impl Wound {
+    pub fn brokers(&self) -> impl Iterator<Item = BrokerId> {
+        [self.broker].into_iter().chain(self.others.iter().copied())
+    }
 }
 
 enum Means {
     /// The brokers are declared first so that they are gone before their directory is removed.
-    Signals {
+    Local {
         cluster: RefCell<Cluster>,
         scratch: Scratch,
     },
@@ -47,14 +56,17 @@ pub(super) struct Testbed {
 }
 
 impl Testbed {
-    pub async fn open(options: &Options, name: &str, topics: &[String]) -> Result<Self> {
+    pub async fn open(options: &Options, workload: &Workload, name: &str, topics: &[String]) -> Result<Self> {
         let (brokers, means) = match (options.local, &options.brokers) {
             (Some(brokers), _) => {
                 let scratch = Scratch::create(options.dir.as_deref(), &format!("millrace-{name}"), options.keep)?;
                 let binary = std::env::current_exe().context("cannot find this program's own file")?;
-                let spec = Spec { settings: options.settings.clone(), ..Spec::new(binary, &scratch.path, brokers) };
+                // Only a run that needs them pays for the proxy and the faulty disks.
+                let needs = |harm| workload.faults.iter().any(|fault| fault.kind.harm() == harm);
+                let (settings, proxied, faulty_disks) = (options.settings.clone(), needs(Harm::Cut), needs(Harm::Stall));
+                let spec = Spec { settings, proxied, faulty_disks, ..Spec::new(binary, &scratch.path, brokers) };
                 let cluster = Cluster::start(&spec).await?;
-                (ClientConfig::new(cluster.endpoints()), Means::Signals { cluster: cluster.into(), scratch })
+                (ClientConfig::new(cluster.endpoints()), Means::Local { cluster: cluster.into(), scratch })
             }
             (None, brokers) => {
                 let (fault, heal) = (options.fault_cmd.clone(), options.heal_cmd.clone());
@@ -68,26 +80,26 @@ impl Testbed {
     }
 
     pub fn is_local(&self) -> bool {
-        matches!(self.means, Means::Signals { .. })
+        matches!(self.means, Means::Local { .. })
     }
 
     /// Of a local cluster.
     pub fn filesystem(&self) -> Result<Option<Filesystem>> {
-        let Means::Signals { scratch, .. } = &self.means else { return Ok(None) };
+        let Means::Local { scratch, .. } = &self.means else { return Ok(None) };
         host::filesystem(&scratch.path).map(Some)
     }
 
     /// Of a local cluster, or those that the user named.
     pub fn pids(&self) -> Vec<u32> {
         match &self.means {
-            Means::Signals { cluster, .. } => cluster.borrow_mut().brokers().iter().filter_map(|it| it.pid()).collect(),
+            Means::Local { cluster, .. } => cluster.borrow_mut().brokers().iter().filter_map(|it| it.pid()).collect(),
             Means::Commands { pids, .. } => pids.clone(),
         }
     }
 
     /// Fails if a local broker has ended without being killed.
     pub fn check(&self) -> Result<()> {
-        let Means::Signals { cluster, .. } = &self.means else { return Ok(()) };
+        let Means::Local { cluster, .. } = &self.means else { return Ok(()) };
         let wounds = self.wounds.borrow();
         cluster.borrow_mut().check_running_except(|id| wounds.get(&id).is_some_and(|wound| wound.kind.ends_broker()))
     }
@@ -98,50 +110,41 @@ impl Testbed {
 
     pub async fn harm(&self, wound: &Wound) -> Result<()> {
         // Noted first, since a command that fails or is interrupted may have done its harm all the same.
-        self.wounds.borrow_mut().insert(wound.broker, wound.clone());
+        self.wounds.borrow_mut().extend(wound.brokers().map(|id| (id, wound.clone())));
         match &self.means {
-            Means::Signals { cluster, .. } if wound.kind == FaultKind::Restart => stop(cluster, wound.broker).await,
-            Means::Signals { cluster, .. } => {
-                let signal = if wound.kind.ends_broker() { Signal::KILL } else { Signal::STOP };
-                cluster.borrow_mut().broker(wound.broker).signal(signal)
-            }
+            Means::Local { cluster, .. } => local::harm(cluster, wound).await,
             Means::Commands { fault, topics, .. } => run("--fault-cmd", fault.as_deref(), wound, topics).await,
         }
     }
 
-    pub async fn heal(&self, wound: &Wound) -> Result<()> {
-        let outcome = match &self.means {
-            Means::Signals { cluster, .. } => {
-                let mut cluster = cluster.borrow_mut();
-                let broker = cluster.broker(wound.broker);
-                if wound.kind.ends_broker() {
-                    // It has had its signal, so this only waits for it, and fails if it is gone already.
-                    let _ = broker.kill();
-                    broker.start()
-                } else {
-                    broker.thaw()
-                }
+    /// Returns the bytes that a local cut dropped.
+    pub async fn heal(&self, wound: &Wound) -> Result<Option<u64>> {
+        let dropped_bytes = match &self.means {
+            Means::Local { cluster, .. } => local::heal(cluster, wound).await?,
+            Means::Commands { heal, topics, .. } => {
+                run("--heal-cmd", heal.as_deref(), wound, topics).await.map(|()| None)?
             }
-            Means::Commands { heal, topics, .. } => run("--heal-cmd", heal.as_deref(), wound, topics).await,
         };
-        outcome?;
-        self.wounds.borrow_mut().remove(&wound.broker);
-        Ok(())
+        self.wounds.borrow_mut().retain(|&id, _| wound.brokers().all(|healed| healed != id));
+        Ok(dropped_bytes)
     }
 
     /// Heals what an interrupted run or a failed cure has left harmed, and ends a local cluster. Returns what is left behind.
     pub async fn close(&self) -> Vec<String> {
-        let mut left = Vec::new();
+        let (mut left, wounds) = (Vec::new(), self.wounds.borrow().clone());
         match &self.means {
-            Means::Signals { cluster, scratch } if scratch.keep => {
+            Means::Local { cluster, scratch } if scratch.keep => {
+                // A broker that is cut off, or whose disk is stalled, cannot stop cleanly.
+                for wound in wounds.values().filter(|wound| !wound.kind.ends_broker()) {
+                    let _ = self.heal(wound).await;
+                }
                 if let Err(error) = cluster.borrow_mut().stop() {
                     tracing::warn!("{error:#}");
                 }
                 left.push(format!("the directory {}", scratch.path.display()));
             }
-            Means::Signals { .. } => {}
+            Means::Local { .. } => {}
             Means::Commands { .. } => {
-                let wounds = self.wounds.borrow().clone();
                 for wound in wounds.values() {
                     if let Err(error) = self.heal(wound).await {
                         left.push(format!("broker {}, perhaps still harmed: {error:#}", wound.broker));
@@ -151,24 +154,6 @@ impl Testbed {
         }
         left
     }
-}
-
-/// Sends SIGTERM and waits for a clean exit, without holding up the thread that measures.
-async fn stop(cluster: &RefCell<Cluster>, id: BrokerId) -> Result<()> {
-    cluster.borrow_mut().broker(id).signal(Signal::TERM)?;
-    let exit = async {
-        loop {
-            if let Some(status) = cluster.borrow_mut().broker(id).exit_status() {
-                return status;
-            }
-            tokio::time::sleep(Duration::from_millis(2)).await;
-        }
-    };
-    let status = tokio::time::timeout(COMMAND_LIMIT, exit).await.ok();
-    let status = status.with_context(|| format!("broker {id} ignored SIGTERM for {COMMAND_LIMIT:?}"))?;
-    let last_words = || cluster.borrow_mut().broker(id).log_tail();
-    ensure!(status.success(), "broker {id} did not stop cleanly ({status}):\n{}", last_words());
-    Ok(())
 }
 
 async fn run(option: &str, script: Option<&str>, wound: &Wound, topics: &str) -> Result<()> {

@@ -48,7 +48,7 @@ impl Topics {
                 return Err(error).with_context(|| format!("cannot create the topic {name}"));
             }
         }
-        self.wait_until_whole(async |_| true).await?;
+        self.wait_until_whole(Duration::ZERO, async |_| true).await?;
         // Metadata can name a leader that is still opening its logs.
         self.ends_now().await?;
         Ok(())
@@ -62,8 +62,9 @@ impl Topics {
     }
 
     /// Waits until every partition has a leader and a full ISR, in a view that also passes `check`.
-    pub async fn wait_until_whole(&self, check: impl AsyncFn(&MetadataResponse) -> bool) -> Result<()> {
-        let deadline = Instant::now() + RECOVERY_LIMIT;
+    pub async fn wait_until_whole(&self, extra: Duration, check: impl AsyncFn(&MetadataResponse) -> bool) -> Result<()> {
+        let limit = RECOVERY_LIMIT + extra;
+        let deadline = Instant::now() + limit;
         loop {
             let obstacle = match self.view().await {
                 Ok(view) => {
@@ -74,14 +75,14 @@ impl Topics {
                         return Ok(());
                     }
                     match short {
-                        0 => "a broker or a topic is missing".to_owned(),
+                        0 => "a broker, a voter or a topic is missing".to_owned(),
                         _ => format!("{short} partitions lack a leader or a replica"),
                     }
                 }
                 Err(error) => error.to_string(),
             };
             if Instant::now() >= deadline {
-                bail!("the cluster was not whole within {RECOVERY_LIMIT:?}: {obstacle}");
+                bail!("the cluster was not whole within {limit:?}: {obstacle}");
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }

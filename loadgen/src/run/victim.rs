@@ -4,7 +4,7 @@ use millrace_wire::client::MetadataResponse;
 use millrace_wire::{BrokerId, PartitionState};
 
 use crate::report::Victim;
-use crate::workload::Target;
+use crate::workload::{FaultKind, Target};
 
 pub(super) fn partitions(view: &MetadataResponse) -> impl Iterator<Item = &PartitionState> {
     view.topics.iter().flat_map(|topic| &topic.partitions)
@@ -38,9 +38,30 @@ pub(super) fn choose(
         ];
         let roles = roles.into_iter().filter(|(holds, _)| *holds).map(|(_, role)| role.to_owned()).collect();
         let address = broker.endpoint.to_string();
-        Some((rank, Victim { broker: id.0, address, roles, partitions_led: led, partitions_followed: followed }))
+        let (partitions_led, partitions_followed, others) = (led, followed, Vec::new());
+        Some((rank, Victim { broker: id.0, address, roles, partitions_led, partitions_followed, others }))
     });
     candidates.max_by_key(|(rank, _)| *rank).map(|(_, victim)| victim)
+}
+
+/// The brokers that a fault hits besides its victim. None if it needs one, and there is none.
+pub(super) fn others(
+    kind: FaultKind,
+    victim: BrokerId,
+    view: &MetadataResponse,
+    raft_leader: BrokerId,
+    already_hit: &[BrokerId],
+) -> Option<Vec<BrokerId>> {
+    let ids = view.brokers.iter().map(|broker| broker.id);
+    match kind {
+        FaultKind::KillAll => Some(ids.filter(|&id| id != victim).collect()),
+        FaultKind::CutLink => {
+            let feeds_victim = |id| id != victim && partitions(view).any(|it| it.leader == id && it.isr.contains(&victim));
+            let spared: Vec<_> = ids.filter(|&id| !feeds_victim(id) || already_hit.contains(&id)).collect();
+            choose(Target::Leader, view, raft_leader, &spared).map(|leader| vec![BrokerId(leader.broker)])
+        }
+        _ => Some(Vec::new()),
+    }
 }
 
 #[cfg(test)]
@@ -51,19 +72,22 @@ mod tests {
     use super::*;
 
     /// Each partition is its ISR, with the leader first.
-    fn pick(target: Target, isrs: &[&[i32]], controller: i32, raft_leader: i32, hit: &[BrokerId]) -> Option<Victim> {
+    fn view(isrs: &[&[i32]], controller: i32) -> MetadataResponse {
         let state = |isr: &&[i32]| PartitionState {
             leader: BrokerId(isr[0]),
             isr: isr.iter().copied().map(BrokerId).collect(),
             ..PartitionState::default()
         };
-        let view = MetadataResponse {
+        MetadataResponse {
             controller: BrokerId(controller),
             brokers: (0..3).map(|id| BrokerInfo { id: BrokerId(id), ..BrokerInfo::default() }).collect(),
             topics: vec![TopicState { partitions: isrs.iter().map(state).collect(), ..TopicState::default() }],
             ..MetadataResponse::default()
-        };
-        choose(target, &view, BrokerId(raft_leader), hit)
+        }
+    }
+
+    fn pick(target: Target, isrs: &[&[i32]], controller: i32, raft_leader: i32, hit: &[BrokerId]) -> Option<Victim> {
+        choose(target, &view(isrs, controller), BrokerId(raft_leader), hit)
     }
 
     const SPREAD: &[&[i32]] = &[&[0, 1, 2], &[1, 2, 0], &[2, 0, 1]];
@@ -75,6 +99,14 @@ mod tests {
         assert_eq!((victim.broker, victim.partitions_led, victim.partitions_followed), (1, 1, 2));
         assert_eq!(pick(Target::Follower, SPREAD, 2, 1, &[]).unwrap().broker, 0);
         assert_eq!(pick(Target::Controller, SPREAD, 0, 1, &[]).unwrap().broker, 0);
+    }
+
+    #[test]
+    fn a_cut_link_leads_to_a_broker_that_the_victim_follows() {
+        let far_end = |isrs, hit| others(FaultKind::CutLink, BrokerId(0), &view(isrs, 2), BrokerId(2), hit);
+        assert_eq!(far_end(SPREAD, &[]), Some(vec![BrokerId(2)]));
+        assert_eq!(far_end(&[&[1, 0], &[2, 1]], &[]), Some(vec![BrokerId(1)]));
+        assert_eq!(far_end(&[&[1, 0], &[2, 1]], &[BrokerId(1)]), None);
     }
 
     #[test]

@@ -8,6 +8,9 @@ use anyhow::Result;
 use super::{Acks, Compression, Driver, Fault, Keys, Rate, Workload, file};
 use crate::units::{bytes, duration, fraction};
 
+/// Three replicas of half an hour come to 11 GB, and a wiped broker fetches its third of that in seconds.
+const CHAOS_RATE: u64 = 2000;
+
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Workload")]
 pub struct Flags {
@@ -19,7 +22,7 @@ pub struct Flags {
     #[arg(long)]
     name: Option<String>,
 
-    /// Records a second, or max for as many as the cluster can take and deliver [default: 20000]
+    /// Records a second, or max for as many as the cluster can take and deliver [default: 20000; 2000 with --chaos]
     #[arg(long, value_name = "N|max")]
     rate: Option<Rate>,
 
@@ -31,11 +34,15 @@ pub struct Flags {
     #[arg(long, value_parser = duration, value_name = "TIME")]
     warmup: Option<Duration>,
 
-    /// kill-leader, kill-follower, kill-controller, freeze-leader, freeze-follower, cut-leader, cut-follower, restart,
-    /// kill-consumer or kill-coordinator, when to inject it, and when to heal it (3s later; a restart at once):
-    /// kill-leader@8s, freeze-follower@5s+10s. May be repeated
+    /// A fault, when to inject it, and when to heal it (3s later; a stall 8s; a restart at once): kill-leader@8s,
+    /// freeze-follower@5s+10s. The kinds are kill-, freeze-, cut-, wipe- or stall- with leader or follower, and
+    /// kill-controller, kill-all, cut-link, restart, kill-consumer and kill-coordinator. May be repeated
     #[arg(long = "fault", value_name = "KIND@WHEN[+LENGTH]")]
     faults: Vec<Fault>,
+
+    /// With --local, draw faults of every kind from this number, for the whole of --duration
+    #[arg(long, value_name = "SEED", conflicts_with = "faults")]
+    chaos: Option<u64>,
 
     /// The size of a record's value [default: 1024]
     #[arg(long, value_parser = bytes, value_name = "BYTES")]
@@ -146,6 +153,9 @@ impl Flags {
     /// The defaults, under the file, under the options. Also returns warnings about the file.
     pub fn resolve(&self) -> Result<(Workload, Vec<String>)> {
         let (mut workload, warnings) = self.workload.as_deref().map(file::load).transpose()?.unwrap_or_default();
+        if self.chaos.is_some() && self.workload.is_none() {
+            workload.rate = Rate::new(CHAOS_RATE);
+        }
         macro_rules! take {
             ($($field:ident),*) => {$(
                 if let Some(value) = self.$field.clone() {
@@ -173,7 +183,8 @@ impl Flags {
                 settings.insert(key.to_owned(), value.to_owned());
             }
         }
-        if !self.faults.is_empty() {
+        workload.chaos_seed = self.chaos;
+        if !self.faults.is_empty() || self.chaos.is_some() {
             workload.faults.clone_from(&self.faults);
         }
         workload.faults.sort_by_key(|fault| fault.at);

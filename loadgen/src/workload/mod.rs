@@ -1,5 +1,6 @@
 //! What a run sends, reads and breaks.
 
+pub(crate) mod chaos;
 mod fault;
 mod file;
 mod flags;
@@ -19,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::payload::STAMP_BYTES;
 use crate::units::seconds;
-pub use fault::{Fault, FaultKind, Target};
+pub use fault::{Fault, FaultKind, Harm, Target};
 pub use flags::Flags;
 
 const MAX_RECORD_BYTES: usize = 64 << 20;
@@ -82,7 +83,10 @@ pub struct Workload {
     pub linger: Duration,
     #[serde(rename = "delivery_timeout_s", with = "seconds")]
     pub delivery_timeout: Duration,
+    /// In order of time.
     pub faults: Vec<Fault>,
+    /// The seed from which `faults` were drawn.
+    pub chaos_seed: Option<u64>,
 }
 
 impl Default for Workload {
@@ -119,6 +123,7 @@ impl Default for Workload {
             linger: Duration::from_millis(1),
             delivery_timeout: Duration::from_secs(30),
             faults: Vec::new(),
+            chaos_seed: None,
         }
     }
 }
@@ -175,11 +180,14 @@ impl Workload {
         ensure!(!self.groups || self.subscriptions > 0, "--groups needs a subscription");
         ensure!(!self.groups || self.driver == Driver::Native, "--groups needs the native driver");
         for fault in &self.faults {
-            let is_of_groups = matches!(fault.kind, FaultKind::KillConsumer | FaultKind::KillCoordinator);
-            ensure!(self.groups || !is_of_groups, "the fault {fault} needs --groups");
+            ensure!(self.groups || !fault.kind.needs_groups(), "the fault {fault} needs --groups");
             ensure!(
                 self.driver == Driver::Native || fault.kind != FaultKind::KillController,
                 "{fault} needs the native driver: Kafka's protocol does not tell clients which broker is the controller"
+            );
+            ensure!(
+                self.driver == Driver::Native || fault.kind.harm() != Harm::Wipe,
+                "{fault} needs the native driver, to see that the wiped broker is back in the quorum"
             );
             ensure!(
                 fault.at < self.duration,

@@ -40,6 +40,7 @@ fn every_option_reaches_the_workload_and_survives_json() {
         "backlog_bytes": 1 << 30, "backlog_drain_ratio": 0.9, "acks": "1", "compression": "zstd", "batch_bytes": 16384,
         "linger_s": 0.005, "delivery_timeout_s": 9.0, "groups": true, "session_timeout_s": 7.0,
         "prefill": false, "sticky": false, "read_back": true, "driver": "native", "client_settings": {},
+        "chaos_seed": null,
         "faults": [
             {"kind": "kill-leader", "at_s": 8.0, "length_s": 3.0},
             {"kind": "freeze-follower", "at_s": 20.0, "length_s": 1.0},
@@ -80,6 +81,22 @@ fn options_override_the_file() {
 }
 
 #[test]
+fn chaos_has_a_modest_rate_unless_one_is_given_and_replaces_a_files_faults() {
+    let rates = ["--chaos 1", "--chaos 1 --rate 7"].map(|options| resolve(options).unwrap().0.rate);
+    assert_eq!(rates, [2000, 7].map(Rate::new));
+    let workload = resolve_with_file("producerRate: 5\nfaults: [kill-leader@1s]", "--chaos 9").unwrap().0;
+    assert_eq!((workload.rate, workload.chaos_seed, workload.faults), (Rate::new(5), Some(9), Vec::new()));
+}
+
+#[test]
+fn given_faults_keep_to_the_clock_except_around_one_that_goes_alone() {
+    let faults = ["kill-leader@1s", "cut-link@9s", "wipe-leader@10s", "restart@11s", "kill-leader@20s", "kill-all@21s"];
+    let faults = faults.map(|text| text.parse::<Fault>().unwrap());
+    let waits: Vec<_> = (0..faults.len()).map(|index| faults[index].predecessors(&faults[..index], false)).collect();
+    assert_eq!(waits, [0, 0, 2, 3, 3, 5]);
+}
+
+#[test]
 fn a_payload_file_is_found_beside_the_workload_or_missed_aloud() {
     let (workload, warnings) = resolve_with_file("payloadFile: sample.data", "").unwrap();
     assert!(workload.payload_file.unwrap().ends_with("sample.data") && warnings.is_empty());
@@ -111,6 +128,8 @@ fn impossible_workloads_are_refused_by_name() {
         ("--duration 5s --fault kill-leader@8s", "would hit nothing"),
         ("--fault kill-leader", "KIND@WHEN"),
         ("--fault maim@1s", "kill-controller"),
+        ("--fault restart@1s --chaos 1", "cannot be used with"),
+        ("--fault wipe-leader@1s --driver kafka", "needs the native driver"),
         ("--random-ratio 2", "0 to 1"),
         ("--backlog 1MB --subscriptions 0", "needs a subscription"),
         ("--backlog 1MB --rate max", "needs a number for --rate"),

@@ -6,7 +6,7 @@ use super::*;
 
 /// Runs one fault, checks what every fault must show, and returns the report.
 #[track_caller]
-fn survive(fault: &str, options: &str) -> (Report, FaultReport) {
+pub(super) fn survive(fault: &str, options: &str) -> (Report, FaultReport) {
     let report = Bench::new().local(3, &format!("{LIGHT} --duration 4s --fault {fault} {options}"), 0);
     let [fault] = report.faults.clone().try_into().unwrap();
     assert_eq!((report.records.acked, report.records.consumed), (2000, 2000));
@@ -17,12 +17,12 @@ fn survive(fault: &str, options: &str) -> (Report, FaultReport) {
     (report, fault)
 }
 
-fn has_role(fault: &FaultReport, role: &str) -> bool {
+pub(super) fn has_role(fault: &FaultReport, role: &str) -> bool {
     fault.victim.as_ref().unwrap().roles.iter().any(|held| held == role)
 }
 
 /// So that only the kill, and never a busy machine, ends a session.
-const LONG_SESSIONS: &str = "-X broker.session.timeout.ms=120000";
+pub(super) const LONG_SESSIONS: &str = "-X broker.session.timeout.ms=120000";
 
 #[test]
 fn a_killed_leader_loses_nothing_and_its_outage_is_taken_apart() {
@@ -118,7 +118,7 @@ fn a_fault_that_hits_nothing_fails_the_run() {
     assert_eq!((report.outcome, report.audit.passed, &report.faults[0].victim), (Outcome::Broken, true, &None));
     assert!(bench.read("stdout").contains("hit nothing"));
     bench.run("loadgen --local 1 --duration 1s --fault kill-leader@2s").expect_error(1, "would hit nothing");
-    bench.run("loadgen --local 1 --fault cut-leader@2s").expect_error(1, "needs -b");
+    bench.run("loadgen --local 1 --fault cut-leader@2s").expect_error(1, "needs --local 2 or more");
 }
 
 #[test]

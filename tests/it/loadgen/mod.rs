@@ -1,6 +1,7 @@
 //! `millrace loadgen` and `millrace cluster`, run as a user runs them.
 
 mod audit;
+mod chaos;
 mod cluster;
 mod faults;
 mod groups;
