@@ -3,7 +3,7 @@
 pub mod apply;
 pub mod control;
 pub mod data_dir;
-mod groups;
+pub mod groups;
 pub mod link;
 pub mod metadata;
 pub mod ops;

@@ -2,6 +2,8 @@
 //!
 //! A group's coordinator runs on the shard that leads its partition of `__consumer_offsets`.
 
+mod driver;
+mod surroundings;
 mod tenure;
 mod topic;
 
@@ -11,21 +13,25 @@ use std::time::{Duration, Instant};
 
 use millrace_wire::client::Response;
 use millrace_wire::group::*;
-use millrace_wire::{ErrorCode, LeaderEpoch, PartitionId, PartitionState, Refusal};
+use millrace_wire::{ErrorCode, PartitionId, PartitionState, Refusal};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::tenure::Tenure;
+use self::driver::Driver;
+use self::surroundings::not_coordinator;
+pub use self::surroundings::{Surroundings, Term};
+pub use self::tenure::{Tenure, Work};
 use super::shard::{Interest, Shard};
 use crate::config::Share;
-use crate::group::{self, Answer, Request};
+use crate::group::{self, Answer, Now, Request};
+use crate::log::{self, Log};
 use crate::runtime::{self, Task};
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Groups {
-    /// The coordinators that have loaded, by partition. Each belongs to its task.
-    tenures: RefCell<FxHashMap<i32, Weak<Tenure>>>,
+    /// By partition. Each belongs to its task.
+    drivers: RefCell<FxHashMap<i32, Weak<Driver>>>,
     warned_at: Cell<Option<Instant>>,
 }
 
@@ -40,16 +46,12 @@ impl Groups {
 
     fn is_full(&self, shard: &Shard) -> bool {
         let limit = shard.common.config.memory.bytes(Share::GROUPS);
-        let bytes: usize = self.tenures.borrow().values().filter_map(Weak::upgrade).map(|it| it.memory_bytes()).sum();
+        let bytes: usize = self.drivers.borrow().values().filter_map(Weak::upgrade).map(|it| it.memory_bytes()).sum();
         if bytes > limit {
             self.warn(|| format!("a shard's groups take {bytes} bytes: refusing new members and offsets"));
         }
         bytes > limit
     }
-}
-
-fn not_coordinator() -> Refusal {
-    ErrorCode::NOT_COORDINATOR.because("this broker is not the group's coordinator, or cannot be sure that it is")
 }
 
 impl Shard {
@@ -60,7 +62,7 @@ impl Shard {
         let submitted = match home.map(|(partition, state)| (partition, self.owner(state.placement))) {
             Ok((partition, owner)) => {
                 let start = move |shard: Rc<Shard>| {
-                    let answer = shard.tenure(partition).map(|tenure| tenure.ask(&shard, request));
+                    let answer = shard.driver(partition).map(|driver| driver.ask(&shard, request));
                     async move { answer?.recv().await.map_err(|_| not_coordinator())? }
                 };
                 Ok(self.submit(owner, start).await)
@@ -121,9 +123,10 @@ impl Shard {
             return Err(ErrorCode::COORDINATOR_NOT_AVAILABLE.because(cause));
         }
         let mut groups = Vec::new();
-        for (partition, _) in self.coordinated_partitions() {
-            let loading = |Refusal { message, .. }| ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.because(message);
-            groups.extend(self.tenure(partition).map_err(loading)?.list());
+        for (partition, _) in self.terms() {
+            let listed = self.driver(partition).ok().and_then(|driver| driver.drive(self, Tenure::list));
+            let cause = || self.look_around(|around| around.refusal(partition)).message;
+            groups.extend(listed.ok_or_else(|| ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.because(cause()))?);
         }
         Ok(groups)
     }
@@ -133,28 +136,22 @@ impl Shard {
         let watch = self.watchers.watch(vec![Interest::Metadata]);
         let mut tasks = FxHashMap::default();
         loop {
-            let led = self.coordinated_partitions();
-            tasks.retain(|term, _| led.contains(term));
-            for (partition, epoch) in led {
-                let start = || Task::spawn(tenure::run(self.clone(), partition, epoch));
-                tasks.entry((partition, epoch)).or_insert_with(start);
-                // This has it drop the offsets of deleted topics.
-                _ = self.tenure(partition);
+            let terms = self.terms();
+            tasks.retain(|term, _| terms.contains(term));
+            for term in terms {
+                let (driver, _) = tasks.entry(term).or_insert_with(|| {
+                    let driver = Rc::new(Driver::new(term));
+                    self.groups.drivers.borrow_mut().insert(term.0.index, Rc::downgrade(&driver));
+                    (driver.clone(), Task::spawn(driver.run(self.clone())))
+                });
+                driver.drive(&self, Tenure::handle_change);
             }
             watch.changed().await;
         }
     }
 
-    fn coordinated_partitions(&self) -> Vec<(PartitionId, LeaderEpoch)> {
-        let metadata = self.metadata();
-        let Some(topic) = metadata.topic_named(OFFSETS_TOPIC) else { return Vec::new() };
-        let is_ours = |state: &&PartitionState| self.is_leader_in(state) && self.owner(state.placement) == self.index;
-        let term = |state: &PartitionState| (PartitionId { topic: topic.id, index: state.index }, state.leader_epoch);
-        topic.partitions.iter().filter(is_ours).map(term).collect()
-    }
-
-    fn is_leader_in(&self, state: &PartitionState) -> bool {
-        state.leader == self.common.config.broker_id
+    fn terms(&self) -> Vec<Term> {
+        self.look_around(|around| around.terms(|placement| self.owner(placement) == self.index))
     }
 
     fn home_of(&self, group: &str) -> Option<(PartitionId, PartitionState)> {
@@ -164,17 +161,14 @@ impl Shard {
         Some((PartitionId { topic: topic.id, index: state.index }, state.clone()))
     }
 
-    /// The partition's coordinator, if it may answer now.
-    fn tenure(&self, partition: PartitionId) -> Result<Rc<Tenure>, Refusal> {
-        let loaded = self.groups.tenures.borrow().get(&partition.index).and_then(Weak::upgrade);
-        if let Some(tenure) = loaded.filter(|tenure| tenure.confirm(self)) {
-            return Ok(tenure);
-        }
-        let leads = self.metadata().partition(partition).is_some_and(|state| self.is_leader_in(state));
-        if leads && self.replicas.borrow().has_lease(Instant::now()) {
-            let cause = format!("the coordinator is loading {OFFSETS_TOPIC}-{}", partition.index);
-            return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.because(cause));
-        }
-        Err(not_coordinator())
+    fn driver(&self, partition: PartitionId) -> Result<Rc<Driver>, Refusal> {
+        let driver = self.groups.drivers.borrow().get(&partition.index).and_then(Weak::upgrade);
+        driver.ok_or_else(|| self.look_around(|around| around.refusal(partition)))
+    }
+
+    fn look_around<R>(&self, look: impl FnOnce(&Surroundings<Log>) -> R) -> R {
+        let (replicas, metadata, config) = (self.replicas.borrow(), self.metadata(), self.config());
+        let now = Now { instant: Instant::now(), unix_ms: log::now_ms() };
+        look(&Surroundings { replicas: &replicas, metadata: &metadata, config: &config, now })
     }
 }

@@ -1,237 +1,262 @@
-//! One coordinator's time in office: from its replay until its leader epoch or the broker's lease ends.
+//! One partition's coordinator for one leader epoch: when it loads, when it may answer, and how its batches reach the
+//! log. [`Tenure`] does no I/O, so the simulator runs it as it is.
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use async_channel::{Receiver, Sender};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::BytesMut;
-use futures_lite::future;
-use millrace_wire::client::{Acks, ProduceResult};
 use millrace_wire::group::{GroupListing, OFFSETS_TOPIC};
-use millrace_wire::{ErrorCode, LeaderEpoch, PartitionId, Revision, TopicId};
-use rustc_hash::FxHashMap;
+use millrace_wire::{ErrorCode, Offset, Revision};
 
-use crate::broker::metadata::Metadata;
-use crate::broker::shard::{Interest, Shard};
+use super::surroundings::{Surroundings, Term, not_coordinator};
 use crate::group::{Answer, Coordinator, Now, Request, Token};
-use crate::log::{self, Log};
-use crate::runtime::{self, Chunk, Notify};
+use crate::log::Read;
+use crate::replication::{ProduceError, ReplicaLog};
+use crate::runtime::Chunk;
 
-/// The shard does other work between these.
-const REPLAY_BYTES: usize = 256 << 10;
 /// Nothing announces that a lease is back, or that a replica has taken the role that the metadata gives it.
 const OFFICE_POLL: Duration = Duration::from_millis(20);
 const REFUSED_PAUSE: Duration = Duration::from_millis(100);
 const FAILED_PAUSE: Duration = Duration::from_secs(5);
 
-pub(super) struct Tenure {
-    partition: PartitionId,
-    epoch: LeaderEpoch,
-    coordinator: RefCell<Coordinator>,
+/// One at a time, so that no batch can overtake one that was refused. Whatever gathers meanwhile goes as the next.
+pub enum Work<L> {
+    /// Into memory. Answered with `handle_read`.
+    Read(L, Offset),
+    /// With acks=all, and before any other event, or it could land in a later epoch. Answered with `handle_appended`.
+    Append(BytesMut),
+}
+
+/// After any call, drain [`poll_answer`](Self::poll_answer), and look at [`has_work`](Self::has_work) and
+/// [`next_deadline`](Self::next_deadline).
+pub struct Tenure {
+    term: Term,
+    office: Option<Office>,
+    /// While there is no office: when to look for one again, and before when none may begin.
+    look_at: Instant,
+    paused_until: Instant,
+    /// Work is under way. No office begins meanwhile, so none gets the outcome of another's.
+    is_working: bool,
+    waiting: BTreeSet<Token>,
+    refused: VecDeque<(Token, Answer)>,
+    random: fastrand::Rng,
+}
+
+/// From a replay until the leader epoch or the broker's lease ends. Members are turned away after that, and only
+/// another replay gives them new sessions.
+struct Office {
+    coordinator: Coordinator,
+    stage: Stage,
+    /// Taken from the coordinator, and not yet committed.
+    batch: Option<BytesMut>,
     /// Of the metadata that the coordinator has been told of.
-    revision: Cell<Option<Revision>>,
-    /// Dropping one answers its request with `NOT_COORDINATOR`.
-    waiting: RefCell<FxHashMap<Token, Sender<Answer>>>,
-    tokens: Cell<Token>,
-    /// Final: members were turned away meanwhile, and only a replay gives them new sessions.
-    is_over: Cell<bool>,
-    writer: Notify,
-    timer: Notify,
+    revision: Option<Revision>,
 }
 
-/// Coordinates for as long as the caller leaves it running, whenever this shard may.
-pub(super) async fn run(shard: Rc<Shard>, partition: PartitionId, epoch: LeaderEpoch) {
-    loop {
-        if let Some(log) = led_log(&shard, partition, epoch)
-            && let Err(error) = hold_office(&shard, partition, epoch, &log).await
-            && led_log(&shard, partition, epoch).is_some()
-        {
-            tracing::error!("cannot coordinate the groups of {OFFSETS_TOPIC}-{}: {error:#}", partition.index);
-            runtime::sleep(FAILED_PAUSE).await;
-        }
-        runtime::sleep(OFFICE_POLL).await;
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// To the end of the log, because the last leader may have acknowledged more than our high watermark shows.
+    Replaying(Offset),
+    /// Until all that was replayed is committed.
+    Replayed,
+    Writing,
+    /// The log did not take the batch, which is offered again then.
+    Refused(Instant),
+    /// The batch is in the log, and is taking long to commit.
+    Overdue,
+}
+
+impl Office {
+    fn is_open(&self) -> bool {
+        !matches!(self.stage, Stage::Replaying(_) | Stage::Replayed)
     }
-}
 
-/// The metadata must show the same epoch. It is then newer than any under which earlier coordinators wrote, so a topic
-/// that has offsets in the log and is not in the metadata has been deleted.
-fn led_log(shard: &Shard, partition: PartitionId, epoch: LeaderEpoch) -> Option<Log> {
-    let replicas = shard.replicas.borrow();
-    let agrees = shard.metadata().partition(partition).is_some_and(|state| state.leader_epoch == epoch);
-    replicas.led_log(partition, epoch).ok().filter(|_| agrees && replicas.has_lease(Instant::now())).cloned()
-}
-
-fn now() -> Now {
-    Now { instant: Instant::now(), unix_ms: log::now_ms() }
-}
-
-fn find_topic(metadata: &Metadata, name: &str) -> Option<(TopicId, usize)> {
-    metadata.topic_named(name).map(|topic| (topic.id, topic.partitions.len()))
-}
-
-async fn hold_office(shard: &Rc<Shard>, partition: PartitionId, epoch: LeaderEpoch, log: &Log) -> Result<()> {
-    let config = shard.config();
-    let coordinator = Coordinator::new(config.groups, config.topic_defaults.max_message_bytes, fastrand::u64(..));
-    let tenure = Rc::new(Tenure {
-        partition,
-        epoch,
-        coordinator: RefCell::new(coordinator),
-        revision: Cell::new(None),
-        waiting: RefCell::default(),
-        tokens: Cell::new(0),
-        is_over: Cell::new(false),
-        writer: Notify::new(),
-        timer: Notify::new(),
-    });
-    let serve = async {
-        tenure.replay(log).await?;
-        tenure.wait_until_committed(shard, log).await;
-        tenure.coordinator.borrow_mut().start(now());
-        shard.groups.tenures.borrow_mut().insert(partition.index, Rc::downgrade(&tenure));
-        future::or(tenure.keep_time(shard), tenure.write(shard, log)).await
-    };
-    let deposed = async {
-        let watch = shard.watchers.watch(vec![Interest::Partition(partition)]);
-        while shard.replicas.borrow().led_log(partition, epoch).is_ok() {
-            watch.changed().await;
+    fn advance<L: ReplicaLog>(&mut self, (partition, _): Term, log: &L, around: &Surroundings<L>) {
+        if matches!(self.stage, Stage::Replaying(from) if from >= log.end_offset()) {
+            self.stage = Stage::Replayed;
         }
+        // Only the coordinator appends, so the end stands still while it waits.
+        let is_committed = log.high_watermark() >= log.end_offset();
+        match self.stage {
+            Stage::Replayed if is_committed => {
+                self.coordinator.start(around.now);
+                self.stage = Stage::Writing;
+            }
+            Stage::Overdue if is_committed => self.finish_batch(),
+            Stage::Refused(until) if until <= around.now.instant => self.stage = Stage::Writing,
+            _ => {}
+        }
+        let Surroundings { metadata, config, .. } = around;
+        if self.is_open() && self.revision.replace(metadata.revision) != Some(metadata.revision) {
+            let own = config.topic_defaults.with(&metadata.topics[&partition.topic].settings);
+            self.coordinator.set_limits(config.groups, own.unwrap_or(config.topic_defaults).max_message_bytes);
+            self.coordinator.handle_topics(&|name| around.find_topic(name), around.now);
+        }
+    }
+
+    fn replay(&mut self, from: Offset, read: io::Result<Read>, now: Now) -> Result<()> {
+        let read = read?;
+        ensure!(read.next_offset > from, "the log has no batch there or after it");
+        for chunk in read.chunks {
+            let (Chunk::Memory(run) | Chunk::Copied(run)) = chunk else { unreachable!("nothing was spliced") };
+            self.coordinator.replay(run, now)?;
+        }
+        self.stage = Stage::Replaying(read.next_offset);
         Ok(())
-    };
-    future::or(deposed, serve).await
+    }
+
+    fn finish_batch(&mut self) {
+        (self.stage, self.batch) = (Stage::Writing, None);
+        self.coordinator.handle_committed();
+    }
 }
 
 impl Tenure {
-    /// To the end of the log, because the last leader may have acknowledged more than our high watermark shows.
-    async fn replay(&self, log: &Log) -> Result<()> {
-        let mut from = log.start_offset();
-        while from < log.end_offset() {
-            let place = || format!("at offset {from}");
-            let read = log.read_into_memory(from, REPLAY_BYTES).await.with_context(place)?;
-            ensure!(read.next_offset > from, "the log has no batch at or after offset {from}");
-            for chunk in read.chunks {
-                let (Chunk::Memory(run) | Chunk::Copied(run)) = chunk else { unreachable!("nothing was spliced") };
-                self.coordinator.borrow_mut().replay(run, now()).with_context(place)?;
+    /// `seed` must be random in production: member ids come from it.
+    pub fn new(term: Term, seed: u64, now: Instant) -> Self {
+        Self {
+            term,
+            office: None,
+            look_at: now,
+            paused_until: now,
+            is_working: false,
+            waiting: BTreeSet::new(),
+            refused: VecDeque::new(),
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    /// Due when the metadata, or the partition's leader or high watermark, has changed.
+    pub fn handle_change<L: ReplicaLog>(&mut self, around: &Surroundings<L>) {
+        let now = around.now.instant;
+        self.look_at = self.paused_until.max(now + OFFICE_POLL);
+        let Some(log) = around.led_log(self.term) else { return self.vacate() };
+        if self.office.is_none() && !self.is_working && self.paused_until <= now {
+            let (settings, max_batch_bytes) = (around.config.groups, around.config.topic_defaults.max_message_bytes);
+            let coordinator = Coordinator::new(settings, max_batch_bytes, self.random.u64(..));
+            let stage = Stage::Replaying(log.start_offset());
+            self.office = Some(Office { coordinator, stage, batch: None, revision: None });
+        }
+        if let Some(office) = &mut self.office {
+            office.advance(self.term, log, around);
+        }
+    }
+
+    pub fn handle_time<L: ReplicaLog>(&mut self, around: &Surroundings<L>) {
+        if let Some(coordinator) = self.confirm(around) {
+            coordinator.handle_time(around.now);
+        }
+    }
+
+    /// Exactly one answer follows, unless the tenure is dropped first. Nothing may grow while memory `is_full`.
+    pub fn handle_request<L: ReplicaLog>(
+        &mut self,
+        token: Token,
+        request: Request,
+        is_full: bool,
+        around: &Surroundings<L>,
+    ) {
+        let Some(coordinator) = self.confirm(around) else {
+            return self.refused.push_back((token, Err(around.refusal(self.term.0))));
+        };
+        coordinator.set_full(is_full);
+        coordinator.handle_request(token, request, &|name| around.find_topic(name), around.now);
+        self.waiting.insert(token);
+    }
+
+    pub fn handle_read<L: ReplicaLog>(&mut self, read: io::Result<Read>, around: &Surroundings<L>) {
+        // First, because a read that fails for a deposed leader is no fault.
+        self.handle_change(around);
+        self.is_working = false;
+        if let Some(office) = &mut self.office
+            && let Stage::Replaying(from) = office.stage
+            && let Err(error) = office.replay(from, read, around.now).with_context(|| format!("at offset {from}"))
+        {
+            self.fail(&error, around.now);
+        }
+        self.handle_change(around);
+    }
+
+    pub fn handle_appended<L: ReplicaLog>(&mut self, outcome: Result<(), ProduceError>, around: &Surroundings<L>) {
+        self.is_working = false;
+        match (outcome, &mut self.office) {
+            (_, None) => {}
+            (Ok(()), Some(office)) => office.finish_batch(),
+            (Err(error), _) if error.refusal.code == ErrorCode::NOT_LEADER_OR_FOLLOWER => self.vacate(),
+            (Err(error), _) if !error.refusal.code.is_retriable() => {
+                self.fail(&anyhow!("its log refused a batch: {}", error.refusal.message), around.now);
             }
-            from = read.next_offset;
-            runtime::yield_if_needed().await;
+            (Err(ProduceError { refusal, maybe_written }), Some(office)) => {
+                office.coordinator.handle_stalled(&refusal.message);
+                office.stage =
+                    if maybe_written { Stage::Overdue } else { Stage::Refused(around.now.instant + REFUSED_PAUSE) };
+            }
         }
-        Ok(())
+        self.handle_change(around);
     }
 
-    /// The end stands still meanwhile, since only the coordinator appends.
-    async fn wait_until_committed(&self, shard: &Shard, log: &Log) {
-        let watch = shard.watchers.watch(vec![Interest::Partition(self.partition)]);
-        while log.high_watermark() < log.end_offset() {
-            watch.changed().await;
-        }
-    }
-
-    /// Whether it may still act. If so, it has caught up with the shard's metadata.
-    pub fn confirm(&self, shard: &Shard) -> bool {
-        if self.is_over.get() || led_log(shard, self.partition, self.epoch).is_none() {
-            self.is_over.set(true);
-            self.timer.notify();
-            return false;
-        }
-        let metadata = shard.metadata();
-        if self.revision.replace(Some(metadata.revision)) != Some(metadata.revision) {
-            let config = shard.config();
-            let own = config.topic_defaults.with(&metadata.topics[&self.partition.topic].settings);
-            self.drive(|coordinator| {
-                coordinator.set_limits(config.groups, own.unwrap_or(config.topic_defaults).max_message_bytes);
-                coordinator.handle_topics(&|name| find_topic(&metadata, name), now());
-            });
-        }
-        true
-    }
-
-    pub fn ask(&self, shard: &Shard, request: Request) -> Receiver<Answer> {
-        let (reply, replied) = async_channel::bounded(1);
-        let token = self.tokens.replace(self.tokens.get() + 1);
-        self.waiting.borrow_mut().insert(token, reply);
-        let (metadata, is_full) = (shard.metadata(), shard.groups.is_full(shard));
-        self.drive(|coordinator| {
-            coordinator.set_full(is_full);
-            coordinator.handle_request(token, request, &|name| find_topic(&metadata, name), now());
-        });
-        replied
-    }
-
-    pub fn list(&self) -> Vec<GroupListing> {
-        self.coordinator.borrow().list().collect()
+    /// None if it may not answer now.
+    pub fn list<L: ReplicaLog>(&mut self, around: &Surroundings<L>) -> Option<Vec<GroupListing>> {
+        Some(self.confirm(around)?.list().collect())
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.coordinator.borrow().memory_bytes()
+        self.office.as_ref().map_or(0, |office| office.coordinator.memory_bytes())
     }
 
-    /// Hands the coordinator an event, then does what it asks.
-    fn drive(&self, event: impl FnOnce(&mut Coordinator)) {
-        let mut coordinator = self.coordinator.borrow_mut();
-        let deadline = coordinator.next_deadline();
-        event(&mut coordinator);
-        while let Some((token, answer)) = coordinator.poll_answer() {
-            _ = self.waiting.borrow_mut().remove(&token).expect("each request is answered once").try_send(answer);
-        }
-        if coordinator.has_batch() {
-            self.writer.notify();
-        }
-        if coordinator.next_deadline() != deadline {
-            self.timer.notify();
-        }
+    /// When `handle_time` is next due.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let Some(office) = &self.office else { return Some(self.look_at) };
+        let retry_at = if let Stage::Refused(until) = office.stage { Some(until) } else { None };
+        office.coordinator.next_deadline().into_iter().chain(retry_at).min()
     }
 
-    /// Until the tenure is over.
-    async fn keep_time(&self, shard: &Shard) -> Result<()> {
-        while self.confirm(shard) {
-            self.drive(|coordinator| coordinator.handle_time(now()));
-            let deadline = self.coordinator.borrow().next_deadline();
-            match deadline {
-                Some(deadline) => _ = runtime::timeout_at(deadline, self.timer.notified()).await,
-                None => self.timer.notified().await,
-            }
-            runtime::yield_if_needed().await;
-        }
-        Ok(())
+    pub fn poll_answer(&mut self) -> Option<(Token, Answer)> {
+        let answer = self.office.as_mut().and_then(|office| office.coordinator.poll_answer());
+        answer.inspect(|(token, _)| _ = self.waiting.remove(token)).or_else(|| self.refused.pop_front())
     }
 
-    /// One batch at a time, so that none can overtake one that was refused. Whatever gathers meanwhile goes as the next.
-    async fn write(&self, shard: &Rc<Shard>, log: &Log) -> Result<()> {
-        loop {
-            let batch = self.coordinator.borrow_mut().poll_batch();
-            let Some(batch) = batch else {
-                self.writer.notified().await;
-                continue;
-            };
-            if !self.commit(shard, log, &batch).await? {
-                return Ok(());
-            }
-            self.drive(Coordinator::handle_committed);
-        }
+    pub fn has_work(&self) -> bool {
+        let wants = |office: &Office| match office.stage {
+            Stage::Replaying(_) => true,
+            Stage::Writing => office.batch.is_some() || office.coordinator.has_batch(),
+            Stage::Replayed | Stage::Refused(_) | Stage::Overdue => false,
+        };
+        !self.is_working && self.office.as_ref().is_some_and(wants)
     }
 
-    /// False if the tenure ended first.
-    async fn commit(&self, shard: &Rc<Shard>, log: &Log, batch: &BytesMut) -> Result<bool> {
-        // Nothing comes between this check and the append, which could otherwise land in a later epoch.
-        while self.confirm(shard) {
-            let deadline = Instant::now() + shard.config().groups.commit_timeout;
-            let appended = shard.clone().append(vec![(self.partition, batch.clone())], Acks::All, deadline);
-            let ProduceResult { code, message, maybe_written, .. } = appended.await.remove(0);
-            match code {
-                ErrorCode::NONE => return Ok(true),
-                ErrorCode::NOT_LEADER_OR_FOLLOWER => break,
-                _ => ensure!(code.is_retriable(), "its log refused a batch: {message}"),
-            }
-            shard.groups.warn(|| format!("cannot commit to {OFFSETS_TOPIC}-{}: {message}", self.partition.index));
-            self.drive(|coordinator| coordinator.handle_stalled(&message));
-            if maybe_written {
-                self.wait_until_committed(shard, log).await;
-                return Ok(self.confirm(shard));
-            }
-            runtime::sleep(REFUSED_PAUSE).await;
+    pub fn poll_work<L: ReplicaLog + Clone>(&mut self, around: &Surroundings<L>) -> Option<Work<L>> {
+        self.handle_change(around);
+        if !self.has_work() {
+            return None;
         }
-        Ok(false)
+        let office = self.office.as_mut()?;
+        let work = if let Stage::Replaying(from) = office.stage {
+            Work::Read(around.led_log(self.term)?.clone(), from)
+        } else {
+            office.batch = office.batch.take().or_else(|| office.coordinator.poll_batch());
+            Work::Append(office.batch.clone()?)
+        };
+        self.is_working = true;
+        Some(work)
+    }
+
+    /// The coordinator, if it may act now. It has then caught up with the metadata.
+    fn confirm<L: ReplicaLog>(&mut self, around: &Surroundings<L>) -> Option<&mut Coordinator> {
+        self.handle_change(around);
+        self.office.as_mut().filter(|office| office.is_open()).map(|office| &mut office.coordinator)
+    }
+
+    fn vacate(&mut self) {
+        self.office = None;
+        self.refused.extend(std::mem::take(&mut self.waiting).into_iter().map(|token| (token, Err(not_coordinator()))));
+    }
+
+    fn fail(&mut self, error: &anyhow::Error, now: Now) {
+        tracing::error!("cannot coordinate the groups of {OFFSETS_TOPIC}-{}: {error:#}", self.term.0.index);
+        self.paused_until = now.instant + FAILED_PAUSE;
+        self.vacate();
     }
 }
