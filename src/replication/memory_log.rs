@@ -36,6 +36,22 @@ struct Contents {
     damaged: Option<Offset>,
 }
 
+impl Contents {
+    fn end(&self) -> Offset {
+        self.batches.last().map_or(self.base, |(header, _)| header.next_offset())
+    }
+
+    /// How many batches lie wholly below `offset`.
+    fn count_below(&self, offset: Offset) -> usize {
+        self.batches.partition_point(|(header, _)| header.next_offset() <= offset)
+    }
+
+    fn rebuild_producers(&mut self) {
+        self.producers = Producers::default();
+        self.batches.iter().for_each(|(header, _)| self.producers.record(header, 0));
+    }
+}
+
 impl MemoryLog {
     pub fn batches(&self) -> Vec<(BatchHeader, Bytes)> {
         self.0.borrow().batches.clone()
@@ -43,8 +59,15 @@ impl MemoryLog {
 
     /// Makes everything durable, and says whether anything was not.
     pub fn sync(&self) -> bool {
-        let end = self.end_offset();
-        let Contents { durable, durable_start, start, .. } = &mut *self.0.borrow_mut();
+        self.sync_below(self.end_offset())
+    }
+
+    /// The same for the start, and for the batches that lie wholly below `offset`.
+    pub fn sync_below(&self, offset: Offset) -> bool {
+        let contents = &mut *self.0.borrow_mut();
+        let last = contents.batches[..contents.count_below(offset)].last();
+        let end = last.map_or(contents.base, |(header, _)| header.next_offset()).max(contents.durable);
+        let Contents { durable, durable_start, start, .. } = contents;
         (std::mem::replace(durable, end), std::mem::replace(durable_start, *start)) != (end, *start)
     }
 
@@ -90,13 +113,14 @@ impl MemoryLog {
         self.evict();
         let contents = &mut *self.0.borrow_mut();
         (contents.start, contents.cleaned_everywhere) = (contents.durable_start, Offset(0));
+        contents.rebuild_producers();
     }
 
     /// At least one batch, cached or not.
     pub fn read(&self, from: Offset, max_bytes: usize) -> Read {
         let mut read = Read { chunks: Vec::new(), bytes: 0, next_offset: from };
-        let batches = &self.0.borrow().batches;
-        for (header, batch) in &batches[batches.partition_point(|(header, _)| header.next_offset() <= from)..] {
+        let contents = self.0.borrow();
+        for (header, batch) in &contents.batches[contents.count_below(from)..] {
             if read.bytes > 0 && read.bytes + batch.len() > max_bytes {
                 break;
             }
@@ -114,8 +138,7 @@ impl ReplicaLog for MemoryLog {
     }
 
     fn end_offset(&self) -> Offset {
-        let contents = self.0.borrow();
-        contents.batches.last().map_or(contents.base, |(header, _)| header.next_offset())
+        self.0.borrow().end()
     }
 
     fn durable_offset(&self) -> Offset {
@@ -127,7 +150,9 @@ impl ReplicaLog for MemoryLog {
     }
 
     fn set_high_watermark(&mut self, offset: Offset) {
-        self.0.borrow_mut().high_watermark = offset;
+        let contents = &mut *self.0.borrow_mut();
+        contents.high_watermark = offset;
+        contents.producers.commit(offset);
     }
 
     fn last_epoch(&self) -> LeaderEpoch {
@@ -153,18 +178,14 @@ impl ReplicaLog for MemoryLog {
     }
 
     fn truncate(&mut self, offset: Offset) {
-        let mut old = self.0.take();
-        let batches = std::mem::take(&mut old.batches);
-        self.0.replace(Contents {
-            epochs: Epochs::default(),
-            producers: Producers::default(),
-            truncating: false,
-            ..old
-        });
-        let kept = batches.into_iter().take_while(|(header, _)| header.next_offset() <= offset);
-        kept.for_each(|(_, batch)| self.append(batch));
-        let end = self.end_offset();
         let contents = &mut *self.0.borrow_mut();
+        contents.batches.truncate(contents.count_below(offset));
+        let end = contents.end();
+        // A first batch may start below the base.
+        contents.epochs.truncate(if contents.batches.is_empty() { Offset(0) } else { end });
+        if !contents.producers.truncate(end) {
+            contents.rebuild_producers();
+        }
         for mark in [&mut contents.durable, &mut contents.high_watermark, &mut contents.cached_from] {
             *mark = end.min(*mark);
         }
