@@ -163,7 +163,7 @@ impl Client {
         while let Some((token, sent)) = self.heartbeats.pop_front_if(|(token, _)| *token <= confirm.token) {
             if let Some(session) = self.session.as_mut().filter(|it| it.id == confirm.session && token == confirm.token)
             {
-                session.lease_until = session.lease_until.max(sent + context.settings.session_timeout);
+                session.lease_until = session.lease_until.max(sent + lease(context.settings.session_timeout));
             }
         }
         for barrier in self.barriers.iter_mut().take_while(|barrier| barrier.token <= confirm.token) {
@@ -182,7 +182,7 @@ impl Client {
             (None, None) => {}
             (None, Some(state)) => {
                 let id = state.id;
-                let lease_until = self.attempt_began + settings.session_timeout;
+                let lease_until = self.attempt_began + lease(settings.session_timeout);
                 let closing = !self.wanted;
                 self.session = Some(Session { id, lease_until, closing, first_sequence: 0, writes: VecDeque::new() });
                 context.outputs.push_back(Output::SessionOpened(id));
@@ -301,6 +301,11 @@ impl Session {
         }
         self.first_sequence > before
     }
+}
+
+/// The leader times the session by its own clock, which may run faster than this broker's.
+fn lease(session_timeout: Duration) -> Duration {
+    session_timeout - session_timeout / 16
 }
 
 fn push_bounded<T>(queue: &mut VecDeque<T>, item: T) {

@@ -220,6 +220,10 @@ impl Requests {
     pub fn step(&mut self, metadata: &Metadata, context: &mut Context) -> Result<(), BadNode> {
         let mut outcome = Ok(());
         self.waiting.retain_mut(|Waiting { token, deadline, stage }| {
+            // After a pause of this process the controller may have forgotten its answer, and would do the work again.
+            if matches!(stage, Stage::Forwarded { .. }) && *deadline + RESEND <= context.now {
+                *stage = Stage::Finished(stage.at_deadline());
+            }
             let result = advance(stage, &mut self.producer_ids, metadata, context).unwrap_or_else(|error| {
                 outcome = Err(error);
                 None

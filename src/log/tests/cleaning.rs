@@ -401,3 +401,17 @@ fn segments_expire_by_their_latest_record_or_by_the_bytes_after_them() {
         assert_eq!(log.read(Offset(2), ANY, 1, true).await.unwrap_err().kind(), io::ErrorKind::NotFound);
     });
 }
+
+#[test]
+fn producers_are_remembered_after_retention_has_taken_their_batches() {
+    in_memory(async |broker| {
+        let log = broker.compacted_log(1 << 20).await;
+        let written = fill(&log, 60, 30).await;
+        log.advance_start(log.end_offset());
+        rest(&log).await.unwrap();
+        assert_eq!(log.size_bytes(), 0);
+        broker.stop().await;
+        broker.start().await;
+        written.check_history(&broker.log(0));
+    });
+}

@@ -1,6 +1,6 @@
 //! Following, truncation and flow control.
 
-use millrace_wire::peer::{Replicate, ReplicatePartition};
+use millrace_wire::peer::{Refuse, RefusedPartition, Replicate, ReplicatePartition};
 
 use super::*;
 
@@ -125,5 +125,36 @@ fn a_damaged_or_misplaced_batch_is_not_appended_and_the_stream_recovers() {
         trio.run();
     }
     trio.produce(0);
+    trio.assert_logs_match(2);
+}
+
+#[test]
+fn batches_and_refusals_left_over_from_an_earlier_epoch_are_discarded() {
+    let mut trio = Trio::new();
+    trio.produce(0);
+    trio.elect(0, &[0, 1, 2]);
+    let source = trio.links.iter().rfind(|(follower, _)| follower.0 == 1).unwrap().0.1;
+    let (mut next, leader_epoch) = (trio.logs[0].batches()[0].1.to_vec(), LeaderEpoch(1));
+    batch::stamp(&mut next, Offset(1), leader_epoch);
+    let (length, from_offset) = (next.len() as u32, Offset(1));
+    let part = ReplicatePartition { partition: ID, leader_epoch, length, from_offset, ..Default::default() };
+    trio.nodes[1].handle_from_leader(source, Replicate { partitions: vec![part] }.into(), next.into());
+    assert_eq!(trio.logs[1].end_offset(), Offset(1));
+    let refused = RefusedPartition { partition: ID, leader_epoch, last_epoch: LeaderEpoch::NONE, ..Default::default() };
+    trio.nodes[1].handle_from_leader(source, Refuse { partitions: vec![refused] }.into(), Bytes::new());
+    assert_eq!(trio.logs[1].end_offset(), Offset(1));
+}
+
+#[test]
+fn elections_without_writes_leave_nothing_that_a_truncation_could_stick_on() {
+    let mut trio = Trio::new();
+    trio.produce(0);
+    trio.cut_off.insert(0);
+    trio.produce(0);
+    [1, 2, 1, 2].into_iter().for_each(|leader| trio.elect(leader, &[1, 2]));
+    trio.cut_off.clear();
+    [1, 0, 2].into_iter().for_each(|leader| trio.elect(leader, &[0, 1, 2]));
+    let token = trio.produce(2);
+    assert_eq!(trio.answer(token), Some(Ok(1)));
     trio.assert_logs_match(2);
 }

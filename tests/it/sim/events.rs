@@ -5,11 +5,17 @@ use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use millrace::broker::control::Message;
+use millrace::broker::groups::Term;
 use millrace::broker::link::{FromShard, ToShards};
-use millrace::quorum::{LinkEvent, Store};
+use millrace::group::{Answer, Request};
+use millrace::quorum::LinkEvent;
 use millrace::replication::{CatchUp, ProduceError, StreamId};
+use millrace_wire::batch::BatchHeader;
 use millrace_wire::peer::{ToFollower, ToLeader};
 use millrace_wire::{Offset, PartitionId};
+
+use super::consumer::Fetch;
+use super::coordinator::CoordinatorInput;
 
 pub fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -33,7 +39,8 @@ pub struct End {
 pub enum Input {
     Message(usize, Message),
     Link(usize, LinkEvent),
-    Stored(Store),
+    /// The oldest write of the quorum's log is durable.
+    Stored,
     FromShard(FromShard),
     ClearLossyMarks,
     /// Its clean stop is complete.
@@ -44,8 +51,8 @@ pub enum Input {
 pub enum ShardInput {
     Control(ToShards),
     Tick,
-    /// The disk has finished what it was given for this log.
-    DiskDone(PartitionId),
+    /// The disk has finished what it was given for this log, which then ended here.
+    DiskDone(PartitionId, Offset),
     CaughtUp(CatchUp),
     Accept(End),
     Connected(StreamId),
@@ -57,13 +64,25 @@ pub enum ShardInput {
         partition: PartitionId,
         batch: BytesMut,
     },
+    Fetch(Fetch),
+    Group {
+        token: u64,
+        partition: PartitionId,
+        request: Request,
+    },
+    Coordinator(Term, CoordinatorInput),
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly every event is the large one")]
 pub enum Event {
     Broker(Life, Input),
     Produced { token: u64, result: Result<Offset, ProduceError> },
+    Fetched { consumer: usize, batches: Vec<(BatchHeader, Bytes)> },
+    Answered { token: u64, answer: Answer },
     ProducerTurn(usize),
+    ConsumerTurn(usize),
+    MemberTurn(usize),
+    ScribeTurn,
 }
 
 /// Something that keeps its events in order.
@@ -83,6 +102,8 @@ pub struct Schedule {
     pub now: Instant,
     /// The chance that something takes twenty times as long as usual.
     pub hiccups: f64,
+    /// Differs between two runs that have differed at any point.
+    pub digest: crc32fast::Hasher,
     events: BTreeMap<(Instant, u64), Event>,
     scheduled: u64,
     lanes: BTreeMap<Lane, Instant>,
@@ -91,7 +112,8 @@ pub struct Schedule {
 impl Schedule {
     pub fn new(seed: u64) -> Self {
         let (random, start) = (fastrand::Rng::with_seed(seed), Instant::now());
-        Self { random, start, now: start, hiccups: 0.02, events: BTreeMap::new(), scheduled: 0, lanes: BTreeMap::new() }
+        let (digest, events, lanes) = Default::default();
+        Self { random, start, now: start, hiccups: 0.02, digest, events, scheduled: 0, lanes }
     }
 
     pub fn chance(&mut self, probability: f64) -> bool {
@@ -110,7 +132,12 @@ impl Schedule {
     }
 
     pub fn in_lane(&mut self, lane: Lane, usual: Duration, event: Event) {
-        let arrival = self.now + self.jitter(usual);
+        let delay = self.jitter(usual);
+        self.in_lane_after(lane, delay, event);
+    }
+
+    pub fn in_lane_after(&mut self, lane: Lane, delay: Duration, event: Event) {
+        let arrival = self.now + delay;
         let last = self.lanes.entry(lane).or_insert(arrival);
         *last = arrival.max(*last);
         let delay = *last - self.now;
@@ -121,6 +148,7 @@ impl Schedule {
     pub fn pop(&mut self, limit: Instant) -> Option<Event> {
         let ((at, _), event) = self.events.first_entry().filter(|first| first.key().0 <= limit)?.remove_entry();
         self.now = at;
+        self.digest.update(&(at - self.start).as_nanos().to_le_bytes());
         Some(event)
     }
 }

@@ -8,6 +8,8 @@ use millrace::replication::ReplicaLog;
 use millrace_wire::controller::{FromController, ToController};
 use millrace_wire::{BrokerId, Incarnation, LeaderEpoch, Offset, PartitionId, PartitionState};
 
+use super::chaos::MAX_DRIFT;
+use super::clock::TRUE_RATE;
 use super::events::{Life, ms};
 use super::machine::{Disk, Machine};
 use super::world::{World, new_topic};
@@ -318,7 +320,7 @@ fn a_second_process_with_a_live_brokers_id_is_told_to_stop_and_one_that_has_move
     assert_eq!(to, endpoint);
 
     let (random, now) = (&mut world.schedule.random, world.schedule.now);
-    let mut second = Machine::new(config, Disk::empty(random));
+    let mut second = Machine::new(config, Disk::empty(random), now);
     second.boot(Life { broker: 3, number: 0 }, random, now);
     let mut plane = second.process.unwrap().plane;
     plane.handle_message(BrokerId(0), notice, now);
@@ -330,4 +332,34 @@ fn a_second_process_with_a_live_brokers_id_is_told_to_stop_and_one_that_has_move
     world.await_live(3, false);
     world.audit();
     assert_eq!(world.network.strays, []);
+}
+
+#[test]
+fn commands_that_outrun_a_brokers_registration_are_kept_until_its_mirror_shows_it() {
+    let (mut world, id) = cluster();
+    world.withdraw(5);
+    world.await_state(id, 3, &[3, 4], &[]);
+    world.repair(5);
+    world.run_until("it has a session", |world| world.quorum_of(5).session().is_some());
+    world.network.filter = Some(Box::new(|_, to, message| to == 5 && matches!(message, Message::Quorum(_))));
+    world.await_live(5, true);
+    world.run_for(ms(50));
+    assert!(!world.process(5).metadata.brokers.contains_key(&BrokerId(5)), "its mirror is not behind");
+    let news = std::mem::take(&mut world.network.held);
+    world.network.filter = Some(Box::new(|_, to, message| to == 5 && is_commands(message)));
+    news.into_iter().for_each(|(from, to, message)| world.send(from, to, message));
+    world.await_state(id, 3, &[3, 4, 5], &[]);
+    world.audit();
+}
+
+#[test]
+fn a_lease_on_a_slow_clock_ends_before_a_fast_one_times_its_session_out() {
+    let (mut world, _) = cluster();
+    (0..3).for_each(|voter| world.skew(voter, TRUE_RATE + MAX_DRIFT, 0));
+    world.skew(3, TRUE_RATE - MAX_DRIFT, 0);
+    world.run_for(ms(500));
+    world.isolate(3);
+    world.await_live(3, false);
+    assert!(world.quorum_of(3).lease_until().unwrap() <= world.clock_of(3));
+    world.audit();
 }

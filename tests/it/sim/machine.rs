@@ -1,21 +1,25 @@
 //! One broker's machine: what its disk holds, and the process that runs on it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use millrace::broker::apply::Logs;
 use millrace::broker::control::{ControlPlane, Identity};
+use millrace::broker::groups::Term;
 use millrace::broker::metadata::Metadata;
 use millrace::config::{Config, TopicSettings};
 use millrace::log::LogIdentity;
-use millrace::quorum::{Quorum, Settings, Stored};
+use millrace::quorum::{Quorum, Settings, Store, Stored};
 use millrace::replication::{MemoryLog, Replicas, Throttle};
 use millrace_wire::{BrokerEpoch, ClusterId, DirectoryId, Incarnation, LeaderEpoch, PartitionId, Placement};
 
+use super::clock::Clock;
+use super::coordinator::Coordinator;
 use super::events::{Input, Life};
 
 pub const WRITE_TIME: Duration = Duration::from_millis(4);
+pub const QUORUM_WRITE_TIME: Duration = Duration::from_millis(2);
 
 pub struct Disk {
     pub directory: DirectoryId,
@@ -44,16 +48,24 @@ pub struct Shard {
     pub replicas: Replicas<MemoryLog>,
     /// With what was set at run time.
     pub config: Config,
+    pub metadata: Arc<Metadata>,
     pub registration: BrokerEpoch,
     /// The leader epoch that each replica was last told.
     pub epochs: BTreeMap<PartitionId, LeaderEpoch>,
     pub tick_is_due: bool,
     pub disk_is_busy: BTreeSet<PartitionId>,
+    pub coordinators: BTreeMap<Term, Coordinator>,
+    /// Their batches that await an answer, by token.
+    pub appends: BTreeMap<u64, Term>,
 }
 
 pub struct Process {
     pub life: Life,
     pub plane: ControlPlane,
+    /// The true time of its next deadline.
+    pub tick_at: Instant,
+    /// Its writes of the quorum's log that are under way.
+    pub storing: VecDeque<Store>,
     pub shards: Vec<Shard>,
     pub metadata: Arc<Metadata>,
     pub throttle: Throttle,
@@ -64,20 +76,24 @@ pub struct Process {
 
 pub struct Machine {
     pub config: Config,
+    pub clock: Clock,
     pub disk: Disk,
     pub process: Option<Process>,
     /// Whether a dial to a stopped broker is refused. A machine without power stays silent.
     pub powered: bool,
     /// How long a write to a log usually takes.
     pub write_time: Duration,
+    pub quorum_write_time: Duration,
 }
 
 impl Machine {
-    pub fn new(config: Config, disk: Disk) -> Self {
-        Self { config, disk, process: None, powered: true, write_time: WRITE_TIME }
+    pub fn new(config: Config, disk: Disk, now: Instant) -> Self {
+        let (write_time, quorum_write_time) = (WRITE_TIME, QUORUM_WRITE_TIME);
+        Self { config, clock: Clock::new(now), disk, process: None, powered: true, write_time, quorum_write_time }
     }
 
     pub fn boot(&mut self, life: Life, random: &mut fastrand::Rng, now: Instant) {
+        let (tick_at, now) = (now, self.clock.read(now));
         let Self { config, disk, .. } = self;
         let settings = Settings {
             broker: config.broker_id,
@@ -97,15 +113,20 @@ impl Machine {
         let shard = |_| Shard {
             replicas: Replicas::new(config.broker_id, config.replica_lag_max),
             config: config.clone(),
+            metadata: Arc::default(),
             registration: BrokerEpoch(0),
             epochs: BTreeMap::new(),
             tick_is_due: false,
             disk_is_busy: BTreeSet::new(),
+            coordinators: BTreeMap::new(),
+            appends: BTreeMap::new(),
         };
         self.powered = true;
         self.process = Some(Process {
             life,
             plane: ControlPlane::new(config, &identity, quorum, random.u64(..), now),
+            tick_at,
+            storing: VecDeque::new(),
             shards: (0..identity.shards).map(shard).collect(),
             metadata: Arc::default(),
             throttle: Throttle::default(),

@@ -85,7 +85,7 @@ fn a_replica_that_left_and_returned_while_its_broker_was_down_is_not_removed() {
     assert_eq!(world.tree().subtree(nodes::DELETE_REPLICAS).count(), 1);
     world.orphan(reassign("t", 0, &[3, 4, 5]));
     world.audit();
-    assert_eq!((world.history.removals, world.holders(id)), (0, vec![3, 4, 5]));
+    assert_eq!((world.history.logs.removals, world.holders(id)), (0, vec![3, 4, 5]));
 }
 
 #[test]
@@ -110,4 +110,16 @@ fn a_throttle_sets_the_pace_of_a_move_and_holds_back_no_commit() {
     assert!((ms(3500)..ms(5000)).contains(&took), "four seconds' worth took {took:?}");
     world.producers[0].stopped = false;
     world.audit();
+}
+
+#[test]
+fn a_new_leader_epoch_reaches_every_broker_even_if_the_leader_stays() {
+    let (mut world, id) = cluster(&[]);
+    let before = world.state(id);
+    world.administer(reassign("t", 0, &[3, 4])).unwrap();
+    world.run_for(ms(100));
+    for broker in 0..7 {
+        let state = world.process(broker).metadata.partition(id).unwrap();
+        assert_eq!((state.leader, state.leader_epoch), (before.leader, before.leader_epoch.next()), "broker {broker}");
+    }
 }

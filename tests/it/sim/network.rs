@@ -1,11 +1,12 @@
-//! Control links, which lose, repeat and delay messages, and replication streams, which only break.
+//! Control links, which lose, repeat and delay messages; replication streams, which lag and break; and clients' routes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use millrace::broker::control::Message;
 use millrace::quorum::LinkEvent;
-use millrace_wire::quorum::{pack, unpack};
-use millrace_wire::{Endpoint, Incarnation};
+use millrace_wire::quorum::{QuorumMessage, pack, unpack};
+use millrace_wire::{Endpoint, Incarnation, LeaderEpoch, PartitionId};
 
 use super::events::{End, Event, Input, Lane, Life, ShardInput, ms};
 use super::world::World;
@@ -13,11 +14,23 @@ use super::world::World;
 /// Given the sender, the receiver and a message, says whether to hold it back.
 pub type Filter = Box<dyn Fn(usize, usize, &Message) -> bool>;
 
+/// A client's way to what some broker took for a partition's leader.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub life: Life,
+    pub shard: usize,
+    pub leader_epoch: LeaderEpoch,
+}
+
 #[derive(Default)]
 pub struct Network {
-    /// Pairs of brokers that cannot reach each other, the lower first.
+    /// The first of each pair can neither send to the second nor dial it.
     pub cuts: BTreeSet<(usize, usize)>,
-    /// The chance that a control message is lost, and that it comes again much later.
+    /// How much longer everything takes from the first to the second.
+    pub lags: BTreeMap<(usize, usize), Duration>,
+    /// Brokers whose session heartbeats are lost, and nothing else.
+    pub muted: BTreeSet<usize>,
+    /// The chance that a control message or an answer to a client is lost, and that the message comes again much later.
     pub unreliability: f64,
     pub filter: Option<Filter>,
     /// What the filter has held back, with its sender and receiver.
@@ -29,8 +42,8 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn is_cut(&self, one: usize, other: usize) -> bool {
-        self.cuts.contains(&(one.min(other), one.max(other)))
+    pub fn is_cut(&self, from: usize, to: usize) -> bool {
+        self.cuts.contains(&(from, to))
     }
 }
 
@@ -41,18 +54,24 @@ impl World {
             return self.network.held.push((from, to, message));
         }
         let Some(life) = self.life(to).filter(|_| !self.network.is_cut(from, to)) else { return };
-        let message = unpack(&pack(&message)).expect("a message survives the wire");
+        if self.network.muted.contains(&from) && matches!(message, Message::Quorum(QuorumMessage::Heartbeat(_))) {
+            return;
+        }
+        let packed = pack(&message);
+        self.schedule.digest.update(&packed);
+        let message = unpack(&packed).expect("a message survives the wire");
         if self.schedule.chance(self.network.unreliability / 2.0) {
             let delay = ms(self.schedule.random.u64(..2000));
             self.schedule.after(delay, Event::Broker(life, Input::Message(from, Message::clone(&message))));
         }
         if !self.schedule.chance(self.network.unreliability) {
-            self.schedule.in_lane(
-                Lane::Link { from, to },
-                ms(1) / 2,
-                Event::Broker(life, Input::Message(from, message)),
-            );
+            let (delay, event) = (self.delay(from, to, ms(1) / 2), Event::Broker(life, Input::Message(from, message)));
+            self.schedule.in_lane_after(Lane::Link { from, to }, delay, event);
         }
+    }
+
+    fn delay(&mut self, from: usize, to: usize, usual: Duration) -> Duration {
+        self.schedule.jitter(usual) + self.network.lags.get(&(from, to)).copied().unwrap_or_default()
     }
 
     pub fn probe(&mut self, life: Life, peer: usize) {
@@ -99,8 +118,9 @@ impl World {
         self.schedule.after(pause, event);
     }
 
-    pub fn send_on_stream(&mut self, to: End, input: ShardInput) {
-        self.schedule.in_lane(Lane::StreamTo(to), ms(1), Event::Broker(to.life, Input::Shard(to.shard, input)));
+    pub fn send_on_stream(&mut self, from: usize, to: End, input: ShardInput) {
+        let delay = self.delay(from, to.life.broker, ms(1));
+        self.schedule.in_lane_after(Lane::StreamTo(to), delay, Event::Broker(to.life, Input::Shard(to.shard, input)));
     }
 
     /// Each end learns of it in its own time, and what was on its way may still arrive.
@@ -114,9 +134,34 @@ impl World {
     }
 
     /// An input has missed its process. Only a dialler would notice.
-    pub fn bounce(&mut self, input: Input) {
+    pub fn bounce(&mut self, broker: usize, input: Input) {
         if let Input::Shard(_, ShardInput::Accept(from)) = input {
-            self.send_on_stream(from, ShardInput::Closed(from.stream));
+            self.send_on_stream(broker, from, ShardInput::Closed(from.stream));
+        }
+    }
+
+    /// Believes whichever broker it asks, however stale.
+    pub fn route(&mut self, partition: PartitionId) -> Option<Route> {
+        let broker = self.schedule.random.usize(..self.machines.len());
+        self.route_by(broker, partition)
+    }
+
+    pub fn route_by(&self, broker: usize, partition: PartitionId) -> Option<Route> {
+        let state = self.machines[broker].running()?.metadata.partition(partition)?;
+        let leader = self.machines.get(state.leader.0 as usize)?.process.as_ref()?;
+        let shard = state.placement.shard(leader.shards.len() as u16).into();
+        Some(Route { life: leader.life, shard, leader_epoch: state.leader_epoch })
+    }
+
+    /// A machine that has power resets the connections of a process that has ended.
+    pub fn is_reset(&self, Route { life, .. }: Route) -> bool {
+        self.machines[life.broker].powered && self.life(life.broker) != Some(life)
+    }
+
+    pub fn answer_client(&mut self, answer: Event) {
+        if !self.schedule.chance(self.network.unreliability) {
+            let delay = self.schedule.jitter(ms(1));
+            self.schedule.after(delay, answer);
         }
     }
 }

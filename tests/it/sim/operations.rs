@@ -63,7 +63,7 @@ fn an_unclean_election_outlives_its_controller_takes_the_most_complete_replica_a
         let stored = |world: &World, broker: usize| world.machines[broker].disk.logs[&id].batches();
         let kept = stored(&world, 5);
         assert!(stored(&world, 4).len() < kept.len() && kept.len() < stored(&world, 3).len());
-        world.history.forget(id);
+        world.history.logs.forget(id);
         world.orphan(request);
         world.await_state(id, 5, &[4, 5], &[]);
         world.heal();
@@ -211,4 +211,31 @@ fn ten_thousand_partitions_are_made_and_fail_over_in_a_few_writes() {
     assert!(states.len() == 10_000 && states.iter().all(|state| state.isr.len() == 2));
     let writes = world.tree().revision().0 - before.0;
     assert!(writes < 20, "{writes} writes");
+}
+
+#[test]
+fn a_broker_that_wakes_past_a_requests_deadline_does_not_have_it_carried_out_again() {
+    let mut world = World::start(2, 4, 3);
+    world.create_register();
+    let (controller, sleeper) = (world.controller(), if world.controller() == 3 { 2 } else { 3 });
+    world.network.filter =
+        Some(Box::new(|_, _, message| matches!(message, Message::FromController(FromController::Administered(_)))));
+    world.write_register(sleeper);
+    world.run_until("the controller answers", |world| !world.network.held.is_empty());
+    world.freeze(sleeper);
+    world.network.filter = None;
+    world.run_for(ms(2000));
+    let read = |world: &mut World| {
+        let token = world.read_register(controller);
+        let Ok(ControlReply::QuorumRead(read)) = world.reply(token) else { panic!("the read failed") };
+        read.value
+    };
+    // More than the controller keeps answers for.
+    for _ in 0..70 {
+        let token = world.write_register(controller);
+        world.reply(token).unwrap();
+    }
+    let last = read(&mut world);
+    world.heal();
+    assert_eq!(read(&mut world), last);
 }

@@ -4,9 +4,10 @@ use millrace::broker::control::Message;
 use millrace::broker::link::{ControlReply, ControlRequest};
 use millrace::config::Config;
 use millrace::controller::nodes;
-use millrace::quorum::Tree;
+use millrace::quorum::{Quorum, Tree};
 use millrace_wire::admin::*;
 use millrace_wire::common::ReplicaSet;
+use millrace_wire::group::OFFSETS_TOPIC;
 use millrace_wire::{BrokerId, NewTopic, PartitionId, Refusal};
 
 use super::events::ms;
@@ -104,7 +105,7 @@ impl World {
             world.tree().subtree(nodes::ANSWERS).any(|(_, node)| node.created > before)
         });
         let is_untouched = |(path, node): (&str, &millrace::quorum::Node)| {
-            !path.ends_with("/state") || self.mirror_of(controller).get(path) == Some(node)
+            !path.ends_with("/state") || self.quorum_of(controller).tree().get(path) == Some(node)
         };
         assert!(self.tree().subtree(nodes::TOPICS).all(is_untouched), "the request is no longer pending");
         self.kill(controller);
@@ -114,31 +115,40 @@ impl World {
         self.await_live(controller as i32, true);
     }
 
-    fn mirror_of(&self, broker: usize) -> &Tree {
-        self.machines[broker].running().expect("the broker is running").plane.quorum().tree()
+    pub fn quorum_of(&self, broker: usize) -> &Quorum {
+        self.machines[broker].running().expect("the broker is running").plane.quorum()
     }
 
-    /// Makes the topic that `random_operation` works on.
+    /// A broker that every random move keeps as a replica. No move can take its copies, so only they count as spares.
+    pub fn anchor(&self) -> usize {
+        self.machines.len() - 1
+    }
+
+    /// Makes the topics that `random_operation` works on: one with producers, and the one with the groups.
     pub fn start_roaming(&mut self) {
-        let anchor = self.machines.len() - 1;
-        self.anchor = Some(anchor);
-        let assignments = [0, 1].map(|first| ReplicaSet { brokers: ids(&[first, anchor as i32]) }).into();
-        let topic = self.create(NewTopic { assignments, ..new_topic(ROAMING, -1, -1, &[]) });
-        self.produce_to(topic);
+        for name in [ROAMING, OFFSETS_TOPIC] {
+            let assignments = [0, 1].map(|first| ReplicaSet { brokers: ids(&[first, self.anchor() as i32]) }).into();
+            let topic = self.create(NewTopic { assignments, ..new_topic(name, -1, -1, &[]) });
+            self.roaming.push(topic);
+        }
+        self.produce_to(self.roaming[0]);
     }
 
     pub fn random_operation(&mut self) {
-        let Some(anchor) = self.anchor else { return };
-        let random = &mut self.schedule.random;
+        if self.roaming.is_empty() {
+            return;
+        }
+        let (anchor, random) = (self.anchor(), &mut self.schedule.random);
         let (broker, index) = (random.usize(..self.machines.len()), random.i32(0..2));
+        let topic = random.choice([ROAMING, ROAMING, OFFSETS_TOPIC]).unwrap();
         let request = match random.u8(..12) {
             0..6 => {
                 let mut replicas: Vec<_> =
                     (0..=anchor as i32).filter(|&id| id == anchor as i32 || random.bool()).collect();
                 random.shuffle(&mut replicas);
-                reassign(ROAMING, index, &replicas)
+                reassign(topic, index, &replicas)
             }
-            6 => reassign(ROAMING, index, &[]),
+            6 => reassign(topic, index, &[]),
             7 => AdminRequest { elect: Some(Election { all: true, ..Default::default() }), ..Default::default() },
             8 => configure(Some(ROAMING), &[("min.insync.replicas", ["1", "2", "3"][random.usize(..3)])]),
             9 => configure(None, &[("leader.replication.throttled.rate", "20000")][..random.usize(..2)]),

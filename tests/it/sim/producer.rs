@@ -1,4 +1,5 @@
 //! An idempotent acks=all producer for one partition. It pipelines, and after any failure resends in order.
+//! Now and then it begins a new producer epoch.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -6,10 +7,11 @@ use std::time::{Duration, Instant};
 use bytes::BytesMut;
 use millrace::broker::link::{ControlReply, ControlRequest};
 use millrace::replication::ProduceError;
-use millrace_wire::batch::{BatchBuilder, Compression, Origin};
-use millrace_wire::{ErrorCode, Offset, PartitionId, ProducerEpoch, ProducerId, TopicId};
+use millrace_wire::batch::{BatchBuilder, BatchHeader, Compression, Origin};
+use millrace_wire::{ErrorCode, Offset, PartitionId, ProducerEpoch, ProducerId, TopicId, TopicState};
 
-use super::events::{Event, Input, Lane, Life, ShardInput, ms};
+use super::events::{Event, Input, Lane, ShardInput, ms};
+use super::network::Route;
 use super::world::World;
 
 pub const RECORDS_PER_BATCH: i32 = 2;
@@ -18,8 +20,7 @@ const WINDOW: usize = 5;
 
 /// A connection to what was the leader when it was made.
 struct Connection {
-    life: Life,
-    shard: usize,
+    route: Route,
     /// Each request's token, and its batch's number.
     unanswered: BTreeMap<u64, i32>,
     next_to_send: i32,
@@ -29,6 +30,9 @@ struct Connection {
 pub struct Producer {
     pub id: ProducerId,
     pub partition: PartitionId,
+    epoch: ProducerEpoch,
+    /// The number of that epoch's first batch.
+    epoch_start: i32,
     pub stopped: bool,
     /// Where each batch is said to be, by number, up to the first that is not acknowledged.
     pub acknowledged: Vec<Offset>,
@@ -41,25 +45,30 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub fn is_drained(&self) -> bool {
+    fn is_drained(&self) -> bool {
         self.window.is_empty()
     }
 
-    fn batch(id: ProducerId, number: i32) -> BytesMut {
+    fn batch(&self, number: i32) -> BytesMut {
         let mut builder = BatchBuilder::new();
-        let base_sequence = number * RECORDS_PER_BATCH;
-        for sequence in base_sequence..base_sequence + RECORDS_PER_BATCH {
-            builder.push(0, None, Some(&sequence.to_be_bytes()), &[]);
-        }
-        builder.finish(Compression::None, Origin { producer_id: id, producer_epoch: ProducerEpoch(0), base_sequence })
+        (0..RECORDS_PER_BATCH).for_each(|record| builder.push(number.into(), None, Some(&record.to_be_bytes()), &[]));
+        let base_sequence = (number - self.epoch_start) * RECORDS_PER_BATCH;
+        builder.finish(Compression::None, Origin { producer_id: self.id, producer_epoch: self.epoch, base_sequence })
     }
+}
+
+/// A batch's timestamp counts its producer's batches, so that the checks need not rely on sequences.
+pub fn number_of(header: &BatchHeader) -> i32 {
+    header.base_timestamp as i32
 }
 
 impl World {
     /// Stops the producers, and waits for what they have in flight.
     pub fn drain(&mut self) {
         self.producers.iter_mut().for_each(|producer| producer.stopped = true);
-        self.run_until("every batch is acknowledged", |world| world.producers.iter().all(Producer::is_drained));
+        self.run_until("every batch is acknowledged", |world| {
+            world.producers.iter().all(|producer| producer.is_drained() || !world.has_topic(producer))
+        });
     }
 
     /// Starts one producer for each partition of the topic.
@@ -69,18 +78,37 @@ impl World {
             let Ok(ControlReply::ProducerId(id)) = self.ask(broker, ControlRequest::NewProducerId) else {
                 panic!("broker {broker} gave no producer id")
             };
-            self.schedule.after(ms(1), Event::ProducerTurn(self.producers.len()));
-            self.producers.push(Producer {
-                id,
-                partition: PartitionId { topic, index },
-                stopped: false,
-                acknowledged: Vec::new(),
-                acknowledged_at: self.schedule.now,
-                longest_gap: Duration::ZERO,
-                window: VecDeque::new(),
-                connection: None,
-            });
+            self.start_producer(id, PartitionId { topic, index });
         }
+    }
+
+    /// Starts producers for a topic that has none yet. They share another's id, since none may be had just now.
+    pub fn adopt(&mut self, topic: &TopicState) {
+        if self.producers.iter().all(|producer| producer.partition.topic != topic.id) {
+            for state in &topic.partitions {
+                self.start_producer(self.producers[0].id, PartitionId { topic: topic.id, index: state.index });
+            }
+        }
+    }
+
+    fn start_producer(&mut self, id: ProducerId, partition: PartitionId) {
+        self.schedule.after(ms(1), Event::ProducerTurn(self.producers.len()));
+        self.producers.push(Producer {
+            id,
+            partition,
+            epoch: ProducerEpoch(0),
+            epoch_start: 0,
+            stopped: false,
+            acknowledged: Vec::new(),
+            acknowledged_at: self.schedule.now,
+            longest_gap: Duration::ZERO,
+            window: VecDeque::new(),
+            connection: None,
+        });
+    }
+
+    pub fn has_topic(&self, producer: &Producer) -> bool {
+        self.metadata().topics.contains_key(&producer.partition.topic)
     }
 
     pub fn acknowledged(&self) -> usize {
@@ -90,47 +118,33 @@ impl World {
     pub fn run_producer(&mut self, index: usize) {
         let (now, pause) = (self.schedule.now, ms(self.schedule.random.u64(1..self.producer_pause_ms)));
         self.schedule.after(pause, Event::ProducerTurn(index));
-        let fresh = self.connect_producer(index);
-        let wanted = if self.producers[index].stopped { 0 } else { self.schedule.random.usize(1..=2) };
+        let fresh = self.route(self.producers[index].partition);
+        let is_reset = self.producers[index].connection.as_ref().is_some_and(|it| self.is_reset(it.route));
         let producer = &mut self.producers[index];
+        let next_to_send = producer.acknowledged.len() as i32;
+        if producer.is_drained() && next_to_send > 0 && self.schedule.chance(0.02) {
+            (producer.epoch, producer.epoch_start) = (producer.epoch.next(), next_to_send);
+            producer.connection = None;
+        }
+        let wanted = if producer.stopped { 0 } else { self.schedule.random.usize(1..=2) };
         producer.window.resize((producer.window.len() + wanted).min(WINDOW), None);
-        producer.connection.take_if(|it| !it.unanswered.is_empty() && now > it.heard_at + ms(400));
-        // A machine that has power resets the connections of a process that has ended.
-        producer.connection.take_if(|it| {
-            let machine = &self.machines[it.life.broker];
-            machine.powered && machine.process.as_ref().is_none_or(|process| process.life != it.life)
-        });
-        producer.connection = producer.connection.take().or(fresh);
+        producer.connection.take_if(|it| is_reset || (!it.unanswered.is_empty() && now > it.heard_at + ms(400)));
+        let connect = |route| Connection { route, unanswered: BTreeMap::new(), next_to_send, heard_at: now };
+        producer.connection = producer.connection.take().or(fresh.map(connect));
 
-        let (id, partition, end) =
-            (producer.id, producer.partition, producer.acknowledged.len() + producer.window.len());
-        while self.producers[index].connection.as_ref().is_some_and(|it| (it.next_to_send as usize) < end) {
+        let (partition, end) = (producer.partition, next_to_send + producer.window.len() as i32);
+        while let Some(number) = self.producers[index].connection.as_ref().map(|it| it.next_to_send).filter(|&it| it < end) {
             let token = self.next_token();
+            let input = ShardInput::Produce { token, partition, batch: self.producers[index].batch(number) };
             let connection = self.producers[index].connection.as_mut().unwrap();
             if connection.unanswered.is_empty() {
                 connection.heard_at = now;
             }
-            connection.unanswered.insert(token, connection.next_to_send);
-            let input = ShardInput::Produce { token, partition, batch: Producer::batch(id, connection.next_to_send) };
+            connection.unanswered.insert(token, number);
             connection.next_to_send += 1;
-            let event = Event::Broker(connection.life, Input::Shard(connection.shard, input));
+            let event = Event::Broker(connection.route.life, Input::Shard(connection.route.shard, input));
             self.schedule.in_lane(Lane::Producer(index), ms(1), event);
         }
-    }
-
-    /// Believes whichever broker it asks, however stale.
-    fn connect_producer(&mut self, index: usize) -> Option<Connection> {
-        let producer = &self.producers[index];
-        let asked = self.machines[self.schedule.random.usize(..self.machines.len())].running()?;
-        let state = asked.metadata.partition(producer.partition)?;
-        let leader = self.machines.get(state.leader.0 as usize)?.process.as_ref()?;
-        Some(Connection {
-            life: leader.life,
-            shard: state.placement.shard(leader.shards.len() as u16).into(),
-            unanswered: BTreeMap::new(),
-            next_to_send: producer.acknowledged.len() as i32,
-            heard_at: self.schedule.now,
-        })
     }
 
     pub fn answer_producer(&mut self, token: u64, result: Result<Offset, ProduceError>) {
@@ -140,7 +154,7 @@ impl World {
             connection.heard_at = self.schedule.now;
             match &result {
                 Ok(offset) => {
-                    self.history.observe_ack(producer, number, *offset);
+                    self.history.logs.observe_ack(producer, number, *offset);
                     let last = std::mem::replace(&mut producer.acknowledged_at, self.schedule.now);
                     producer.longest_gap = producer.longest_gap.max(self.schedule.now - last);
                     if let Some(place) = (number as usize).checked_sub(producer.acknowledged.len()) {

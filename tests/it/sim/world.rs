@@ -1,17 +1,22 @@
 //! The cluster as a whole: its main loop, and what drives each control plane.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use millrace::broker::control::Output;
+use millrace::broker::control::{ControlPlane, Output};
 use millrace::broker::link::{ControlReply, ControlRequest, ControlResult, ToShards};
 use millrace::broker::metadata::Metadata;
-use millrace::config::{Config, Listener};
+use millrace::config::{Config, GroupSettings, Listener};
+use millrace::group::Answer;
+use millrace::quorum::LinkEvent;
+use millrace_wire::group::OFFSETS_TOPIC;
 use millrace_wire::{BrokerId, Endpoint, NewTopic, Setting, TopicId};
 
 use super::checks::History;
+use super::consumer::Consumer;
 use super::events::{Event, Input, Lane, Life, Schedule, ShardInput, ms};
 use super::machine::{Disk, Machine, Process};
+use super::member::Member;
 use super::network::Network;
 use super::producer::Producer;
 use super::trace;
@@ -26,10 +31,15 @@ pub struct World {
     pub producers: Vec<Producer>,
     /// The longest that a producer pauses between its batches.
     pub producer_pause_ms: u64,
-    /// A broker that every random move keeps as a replica. No move can take its copies, so only they count as spares.
-    pub anchor: Option<usize>,
+    pub consumers: Vec<Consumer>,
+    pub members: Vec<Member>,
+    pub offsets_topic: Option<TopicId>,
+    /// The topics that are moved at random.
+    pub roaming: Vec<TopicId>,
     pub history: History,
     pub replies: BTreeMap<u64, ControlResult>,
+    /// From coordinators, for which no member waits.
+    pub answers: BTreeMap<u64, Answer>,
     tokens: u64,
 }
 
@@ -47,6 +57,14 @@ impl World {
     pub fn start_with(seed: u64, brokers: usize, voters: usize, adjust: impl Fn(usize, Config) -> Config) -> Self {
         let mut schedule = Schedule::new(seed);
         let endpoint = |broker, port| Endpoint { host: format!("broker-{broker}"), port };
+        let defaults = Config::default();
+        let groups = GroupSettings {
+            min_session_timeout: ms(100),
+            initial_rebalance_delay: ms(100),
+            commit_timeout: ms(700),
+            offsets_retention_check_interval: ms(1000),
+            ..defaults.groups
+        };
         let config = |broker| Config {
             broker_id: BrokerId(broker as i32),
             listeners: vec![Listener {
@@ -58,18 +76,23 @@ impl World {
             voters: (0..voters).map(|voter| (BrokerId(voter as i32), endpoint(voter, 9093))).collect(),
             replica_lag_max: ms(800),
             delete_topic_enable: true,
-            ..Config::default()
+            groups,
+            ..defaults.clone()
         };
-        let machine = |broker| Machine::new(adjust(broker, config(broker)), Disk::empty(&mut schedule.random));
+        let machine = |broker| Machine::new(adjust(broker, config(broker)), Disk::empty(&mut schedule.random), schedule.now);
         let mut world = Self {
             machines: (0..brokers).map(machine).collect(),
             schedule,
             network: Network::default(),
             producers: Vec::new(),
             producer_pause_ms: 120,
-            anchor: None,
+            consumers: Vec::new(),
+            members: Vec::new(),
+            offsets_topic: None,
+            roaming: Vec::new(),
             history: History::default(),
             replies: BTreeMap::new(),
+            answers: BTreeMap::new(),
             tokens: 0,
         };
         world.heal();
@@ -89,6 +112,11 @@ impl World {
         self.machines[broker].process.as_ref().map(|process| process.life)
     }
 
+    /// What that machine's monotonic clock reads now.
+    pub fn clock_of(&self, broker: usize) -> Instant {
+        self.machines[broker].clock.read(self.schedule.now)
+    }
+
     /// The newest metadata that a running broker has.
     pub fn metadata(&self) -> &Metadata {
         let known = self.machines.iter().filter_map(Machine::running).map(|process| &process.metadata);
@@ -99,19 +127,15 @@ impl World {
         let end = self.schedule.now + duration;
         loop {
             let deadlines = self.machines.iter().filter_map(Machine::running);
-            let tick = deadlines.map(|process| (process.plane.next_deadline(), process.life)).min();
+            let tick = deadlines.map(|process| (process.tick_at, process.life)).min();
             let tick = tick.map(|(at, life)| (at.max(self.schedule.now), life)).filter(|(at, _)| *at <= end);
             if let Some(event) = self.schedule.pop(tick.map_or(end, |(at, _)| at)) {
                 self.dispatch(event);
             } else if let Some((at, Life { broker, .. })) = tick {
                 self.schedule.now = at;
                 trace::enter(at - self.schedule.start, broker);
-                self.process(broker).plane.handle_tick(at);
-                self.drain_plane(broker);
-                assert!(
-                    self.process(broker).plane.next_deadline() > at,
-                    "broker {broker} would spin: its deadline stays due"
-                );
+                self.with_plane(broker, ControlPlane::handle_tick);
+                assert!(self.process(broker).tick_at > at, "broker {broker} would spin: its deadline stays due");
             } else {
                 return self.schedule.now = end;
             }
@@ -127,10 +151,13 @@ impl World {
     }
 
     pub fn submit(&mut self, broker: usize, request: ControlRequest, timeout: Duration) -> u64 {
-        let (token, now) = (self.next_token(), self.schedule.now);
-        self.process(broker).plane.handle_request(token, request, now + timeout, now);
-        self.drain_plane(broker);
+        let token = self.next_token();
+        self.submit_as(token, broker, request, timeout);
         token
+    }
+
+    pub fn submit_as(&mut self, token: u64, broker: usize, request: ControlRequest, timeout: Duration) {
+        self.with_plane(broker, |plane, now| plane.handle_request(token, request, now + timeout, now));
     }
 
     pub fn reply(&mut self, token: u64) -> ControlResult {
@@ -146,37 +173,48 @@ impl World {
     /// Returns once every running broker knows the topic.
     pub fn create(&mut self, topic: NewTopic) -> TopicId {
         let broker = self.machines.iter().position(|machine| machine.running().is_some()).expect("a broker is running");
+        let is_for_offsets = topic.name == OFFSETS_TOPIC;
         let Ok(ControlReply::Topic(id, _)) = self.ask(broker, ControlRequest::CreateTopic(topic)) else {
             panic!("the topic was not created: {:?}", self.replies.last_key_value())
         };
         self.run_until("all know the topic", |world| {
             world.machines.iter().filter_map(Machine::running).all(|process| process.metadata.topics.contains_key(&id))
         });
+        self.offsets_topic = self.offsets_topic.or(is_for_offsets.then_some(id));
         id
     }
 
     fn dispatch(&mut self, event: Event) {
         match event {
+            // It waited behind slow messages, and no handshake can complete with a process that has been replaced.
+            Event::Broker(_, Input::Link(peer, LinkEvent::Up { incarnation, .. }))
+                if self.life(peer).is_some_and(|life| life.number != incarnation.0) => {}
             Event::Broker(life, input) => self.deliver(life, input),
             Event::Produced { token, result } => self.answer_producer(token, result),
+            Event::Fetched { consumer, batches } => self.answer_consumer(consumer, batches),
+            Event::Answered { token, answer } => self.answer_member(token, answer),
             Event::ProducerTurn(index) => self.run_producer(index),
+            Event::ConsumerTurn(index) => self.run_consumer(index),
+            Event::MemberTurn(index) => self.run_member(index),
+            Event::ScribeTurn => self.run_scribe(),
         }
     }
 
     pub fn deliver(&mut self, life: Life, input: Input) {
-        let now = self.schedule.now;
+        let now = self.clock_of(life.broker);
         let Machine { process, disk, .. } = &mut self.machines[life.broker];
-        let Some(Process { plane, frozen, .. }) = process.as_mut().filter(|process| process.life == life) else {
-            return self.bounce(input);
+        let Some(Process { plane, storing, frozen, .. }) = process.as_mut().filter(|process| process.life == life) else {
+            return self.bounce(life.broker, input);
         };
         if let Some(backlog) = frozen {
             return backlog.push(input);
         }
-        trace::enter(now - self.schedule.start, life.broker);
+        trace::enter(self.schedule.now - self.schedule.start, life.broker);
         match input {
             Input::Message(from, message) => plane.handle_message(BrokerId(from as i32), message, now),
             Input::Link(peer, event) => plane.handle_link(BrokerId(peer as i32), event, now),
-            Input::Stored(store) => {
+            Input::Stored => {
+                let store = storing.pop_front().expect("a write is under way");
                 disk.quorum.apply(store.record).expect("each record continues the stored ones");
                 plane.handle_stored(store.id, now);
             }
@@ -188,20 +226,34 @@ impl World {
         self.drain_plane(life.broker);
     }
 
+    /// Hands a control plane an event and its machine's time, then does what it asks.
+    pub fn with_plane(&mut self, broker: usize, event: impl FnOnce(&mut ControlPlane, Instant)) {
+        let now = self.clock_of(broker);
+        event(&mut self.process(broker).plane, now);
+        self.drain_plane(broker);
+    }
+
     pub fn drain_plane(&mut self, broker: usize) {
         let life = self.process(broker).life;
+        self.history.quorum.observe_mirror(life, &self.machines, self.schedule.now);
         while let Some(output) = self.process(broker).plane.poll_output() {
             match output {
-                Output::Send { to, message } => self.send(broker, to.0 as usize, message),
+                Output::Send { to, message } => {
+                    self.history.quorum.observe_sent(life, &message);
+                    self.send(broker, to.0 as usize, message);
+                }
                 Output::SendOnce { endpoint, message, .. } => self.network.strays.push((endpoint, message)),
                 Output::Probe(peer) => self.probe(life, peer.0 as usize),
                 Output::Discover(endpoint) => panic!("broker {broker} tries {endpoint}, though no voter has moved"),
                 Output::Store(store) => {
-                    self.schedule.in_lane(Lane::QuorumDisk(life), ms(2), Event::Broker(life, Input::Stored(store)));
+                    self.process(broker).storing.push_back(store);
+                    let usual = self.machines[broker].quorum_write_time;
+                    self.schedule.in_lane(Lane::QuorumDisk(life), usual, Event::Broker(life, Input::Stored));
                 }
                 Output::ToShards(message) => self.tell_shards(life, &message),
                 Output::Reply(token, result) => {
-                    self.history.observe_reply(&result);
+                    self.history.quorum.observe_reply(&result);
+                    self.answer_scribe(token, &result);
                     assert!(self.replies.insert(token, result).is_none(), "request {token} was answered twice");
                 }
                 Output::Joined(cluster_id) => self.machines[broker].disk.cluster_id = cluster_id,
@@ -209,6 +261,8 @@ impl World {
                 Output::Fatal(cause) => panic!("broker {broker} gave up: {cause}"),
             }
         }
+        let deadline = self.process(broker).plane.next_deadline();
+        self.process(broker).tick_at = self.machines[broker].clock.when(deadline);
         if self.process(broker).plane.has_stopped() {
             self.schedule.after(ms(1), Event::Broker(life, Input::Exit));
         }
@@ -217,7 +271,7 @@ impl World {
     fn tell_shards(&mut self, life: Life, message: &ToShards) {
         if let ToShards::Metadata(metadata) = message {
             let previous = std::mem::replace(&mut self.process(life.broker).metadata, metadata.clone());
-            self.history.observe_metadata(&previous, metadata);
+            self.history.logs.observe_metadata(&previous, metadata);
         }
         for shard in 0..self.process(life.broker).shards.len() {
             let input = Input::Shard(shard, ShardInput::Control(message.clone()));

@@ -1,9 +1,8 @@
-//! What must hold, judged only from what brokers store and say.
+//! Partitions: replicas agree on what is committed, nothing is repeated or skipped, and an epoch has one leader.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use millrace::broker::link::{ControlReply, ControlResult};
 use millrace::broker::metadata::Metadata;
 use millrace::replication::{MemoryLog, ReplicaLog};
 use millrace::runtime::Chunk;
@@ -12,27 +11,27 @@ use millrace_wire::{
     BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionEpoch, PartitionId, PartitionState, ProducerId,
 };
 
-use super::events::Life;
-use super::machine::{Machine, Shard};
-use super::producer::{Producer, RECORDS_PER_BATCH};
-use super::world::World;
+use super::Floors;
+use crate::sim::events::Life;
+use crate::sim::machine::Shard;
+use crate::sim::producer::{Producer, number_of};
 
 /// The batches that have been below some replica's high watermark.
 #[derive(Default)]
 struct Committed {
     batches: BTreeMap<Offset, (BatchHeader, Bytes)>,
     end: Offset,
-    next_sequences: BTreeMap<ProducerId, i32>,
+    next_numbers: BTreeMap<ProducerId, i32>,
 }
 
 #[derive(Default)]
-pub struct History {
+pub struct Logs {
     committed: BTreeMap<PartitionId, Committed>,
     /// How far each process's log has been compared with `committed`.
     compared: BTreeMap<(Life, PartitionId), Offset>,
     leaders: BTreeMap<PartitionId, BTreeMap<LeaderEpoch, (Life, BrokerEpoch)>>,
     states: BTreeMap<(PartitionId, PartitionEpoch), PartitionState>,
-    producer_ids: BTreeSet<ProducerId>,
+    latest_offsets: BTreeMap<PartitionId, Floors<Offset>>,
     pub elections: u64,
     pub truncations: u64,
     /// Queries for log ends.
@@ -44,9 +43,11 @@ impl Committed {
     fn agree(&mut self, id: PartitionId, batch: Bytes) -> Offset {
         let header = BatchHeader::parse_whole(&batch).expect("logs hold whole batches");
         if header.base_offset == self.end {
-            let next = self.next_sequences.entry(header.producer_id).or_default();
-            assert_eq!(header.base_sequence, *next, "{id}: a batch at {} is repeated or out of order", self.end);
-            *next += header.record_count;
+            if header.producer_id != ProducerId::NONE {
+                let next = self.next_numbers.entry(header.producer_id).or_default();
+                assert_eq!(number_of(&header), *next, "{id}: a batch at {} is repeated or out of order", self.end);
+                *next += 1;
+            }
             self.end = header.next_offset();
             self.batches.insert(header.base_offset, (header, batch));
         } else {
@@ -57,7 +58,7 @@ impl Committed {
     }
 }
 
-impl History {
+impl Logs {
     pub fn observe_shard(&mut self, life: Life, shard: &Shard) {
         for (id, log, leading) in shard.replicas.logs() {
             self.observe_log(life, id, log);
@@ -89,6 +90,21 @@ impl History {
         }
     }
 
+    /// Whether a later leader than this one has taken up its role.
+    pub fn is_superseded(&self, id: PartitionId, epoch: LeaderEpoch) -> bool {
+        self.leaders.get(&id).and_then(BTreeMap::last_key_value).is_some_and(|(newest, _)| *newest > epoch)
+    }
+
+    pub fn observe_latest(&mut self, id: PartitionId, epoch: LeaderEpoch, offset: Offset) {
+        let floors = self.latest_offsets.entry(id).or_default();
+        assert!(Some(offset) >= floors.at(epoch), "{id}: the latest offset went back to {offset} in epoch {epoch}");
+        floors.raise(epoch, offset);
+    }
+
+    pub fn committed_batches(&self) -> impl Iterator<Item = &Bytes> {
+        self.committed.values().flat_map(|committed| committed.batches.values()).map(|(_, batch)| batch)
+    }
+
     pub fn observe_removal(&mut self, life: Life, id: PartitionId) {
         self.removals += u64::from(self.compared.remove(&(life, id)).is_some());
     }
@@ -111,8 +127,8 @@ impl History {
     pub fn observe_ack(&self, producer: &Producer, number: i32, offset: Offset) {
         let Producer { id, partition, .. } = producer;
         let found = self.committed.get(partition).and_then(|committed| committed.batches.get(&offset));
-        let found = found.map(|(header, _)| (header.producer_id, header.base_sequence));
-        assert_eq!(found, Some((*id, number * RECORDS_PER_BATCH)), "{partition}: a false acknowledgement of {offset}");
+        let found = found.map(|(header, _)| (header.producer_id, number_of(header)));
+        assert_eq!(found, Some((*id, number)), "{partition}: a false acknowledgement of {offset}");
     }
 
     pub fn observe_metadata(&mut self, previous: &Metadata, metadata: &Metadata) {
@@ -125,80 +141,5 @@ impl History {
                 assert_eq!(state.isr.contains(&state.leader), state.leader != BrokerId::NONE, "{state:?}");
             }
         }
-    }
-
-    pub fn observe_reply(&mut self, result: &ControlResult) {
-        if let Ok(ControlReply::ProducerId(id)) = result {
-            assert!(self.producer_ids.insert(*id), "the producer id {id} was handed out twice");
-        }
-    }
-}
-
-impl World {
-    /// Every broker is live and has the same metadata, in which every partition has a leader and a full ISR.
-    pub fn is_whole(&self) -> bool {
-        let newest = self.metadata();
-        let informed = |machine: &Machine| {
-            machine.running().is_some_and(|process| {
-                process.metadata.brokers.len() == self.machines.len() && process.metadata.topics == newest.topics
-            })
-        };
-        let mut states = newest.topics.values().flat_map(|topic| &topic.partitions);
-        self.machines.iter().all(informed)
-            && states.all(|state| state.isr == state.replicas && state.adding.is_empty() && state.removing.is_empty())
-    }
-
-    /// Ends all faults and all producing, and checks that every replica ends up with exactly what was acknowledged.
-    pub fn audit(&mut self) {
-        self.heal();
-        let before: Vec<_> = self.producers.iter().map(|producer| producer.acknowledged.len()).collect();
-        self.run_until("every partition takes writes", |world| {
-            world.producers.iter().zip(&before).all(|(producer, &before)| producer.acknowledged.len() > before)
-        });
-        self.producers.iter_mut().for_each(|producer| producer.stopped = true);
-        self.run_until("every batch is acknowledged and every deleted replica is gone", |world| {
-            let is_tidy = |Machine { config, disk, .. }: &Machine| {
-                let state = |&id| world.metadata().partition(id);
-                disk.logs.keys().all(|id| state(id).is_some_and(|state| state.replicas.contains(&config.broker_id)))
-            };
-            let drained = world.producers.iter().all(Producer::is_drained);
-            drained && world.is_whole() && world.machines.iter().all(is_tidy)
-        });
-
-        let mut expected = BTreeMap::<_, BTreeSet<_>>::new();
-        for Producer { id, partition, acknowledged, .. } in &self.producers {
-            let batches =
-                acknowledged.iter().zip(0..).map(|(&offset, number)| (offset, *id, number * RECORDS_PER_BATCH));
-            expected.entry(*partition).or_default().extend(batches);
-        }
-        for (id, expected) in expected {
-            for broker in &self.metadata().partition(id).expect("the topic exists").replicas {
-                let stored = self.machines[broker.0 as usize].disk.logs[&id].batches();
-                let stored =
-                    stored.iter().map(|(header, _)| (header.base_offset, header.producer_id, header.base_sequence));
-                assert!(
-                    stored.eq(expected.iter().copied()),
-                    "{id}: broker {broker} differs from what was acknowledged"
-                );
-            }
-        }
-    }
-
-    pub fn describe(&self) -> String {
-        let mut lines = Vec::new();
-        for (broker, Machine { process, disk, .. }) in self.machines.iter().enumerate() {
-            let Some(process) = process else { continue };
-            let (status, Metadata { controller, revision, brokers, .. }) =
-                (process.plane.quorum().status(), &*process.metadata);
-            lines.push(format!(
-                "broker {broker}: {status:?}, controller {controller:?} at {revision}, {:?}",
-                brokers.keys()
-            ));
-            for (&id, log) in &disk.logs {
-                let (watermark, end, state) = (log.high_watermark(), log.end_offset(), process.metadata.partition(id));
-                lines.push(format!("  {id}: committed {watermark} of {end}, {state:?}"));
-            }
-        }
-        lines.join("\n")
     }
 }

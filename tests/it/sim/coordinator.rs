@@ -1,0 +1,158 @@
+//! Drives one shard's group coordinators. Each is woken only by what wakes it in a broker, and a little later.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use millrace::broker::groups::{Surroundings, Tenure, Term, Work};
+use millrace::group::Request;
+use millrace::log::Read;
+use millrace::replication::{Append, MemoryLog, ProduceError};
+use millrace_wire::PartitionId;
+use millrace_wire::client::Acks;
+
+use super::events::{Event, Input, Life, ShardInput, ms};
+use super::machine::{Machine, Shard};
+use super::world::World;
+
+/// Small, so that a replay takes many reads.
+const REPLAY_BYTES: usize = 4096;
+
+pub struct Coordinator {
+    tenure: Tenure,
+    /// When its timer is set for, by the machine's clock.
+    alarm: Option<Instant>,
+}
+
+pub enum CoordinatorInput {
+    Change,
+    Alarm(Instant),
+    Work,
+    Read(Read),
+    Appended(Result<(), ProduceError>),
+}
+
+impl World {
+    /// Keeps a coordinator for each partition that the metadata gives to the shard.
+    pub fn appoint_coordinators(&mut self, life: Life, index: usize) {
+        let shards = self.process(life.broker).shards.len() as u16;
+        let (seed, now) = (self.schedule.random.u64(..), self.clock_of(life.broker));
+        let terms = self.look_around(life, index, |_, around| {
+            around.terms(|placement| usize::from(placement.shard(shards)) == index)
+        });
+        let coordinators = &mut self.shard(life, index).coordinators;
+        for (&term, seed) in terms.iter().zip(seed..) {
+            coordinators.entry(term).or_insert_with(|| Coordinator { tenure: Tenure::new(term, seed, now), alarm: None });
+        }
+        for term in Vec::from_iter(coordinators.keys().copied()) {
+            self.drive(life, index, term, Tenure::handle_change);
+        }
+        self.shard(life, index).coordinators.retain(|term, _| terms.contains(term));
+    }
+
+    /// The partition's high watermark or leader has changed.
+    pub fn wake_coordinator(&mut self, life: Life, index: usize, partition: PartitionId) {
+        if let Some(term) = self.term_of(life, index, partition) {
+            self.tell_coordinator(life, index, term, CoordinatorInput::Change);
+        }
+    }
+
+    pub fn tell_coordinator(&mut self, life: Life, index: usize, term: Term, input: CoordinatorInput) {
+        let delay = self.schedule.jitter(ms(1) / 4);
+        self.schedule.after(delay, Event::Broker(life, Input::Shard(index, ShardInput::Coordinator(term, input))));
+    }
+
+    pub fn run_coordinator(&mut self, life: Life, index: usize, term: Term, input: CoordinatorInput) {
+        let Some(coordinator) = self.shard(life, index).coordinators.get_mut(&term) else { return };
+        match input {
+            CoordinatorInput::Change => self.drive(life, index, term, Tenure::handle_change),
+            CoordinatorInput::Alarm(at) => {
+                if coordinator.alarm.take_if(|alarm| *alarm == at).is_some() {
+                    self.drive(life, index, term, Tenure::handle_time);
+                    let (now, shard) = (self.clock_of(life.broker), self.shard(life, index));
+                    let alarm = shard.coordinators[&term].alarm;
+                    assert!(alarm.is_none_or(|at| at > now), "a coordinator would spin: its deadline stays due");
+                }
+            }
+            CoordinatorInput::Work => {
+                if let Some(work) = self.drive(life, index, term, Tenure::poll_work) {
+                    self.work_for_coordinator(life, index, term, work);
+                }
+            }
+            CoordinatorInput::Read(read) => self.drive(life, index, term, |it, around| it.handle_read(Ok(read), around)),
+            CoordinatorInput::Appended(outcome) => {
+                self.drive(life, index, term, |it, around| it.handle_appended(outcome, around));
+            }
+        }
+    }
+
+    pub fn coordinate(&mut self, life: Life, index: usize, token: u64, partition: PartitionId, request: Request) {
+        let Some(term) = self.term_of(life, index, partition) else {
+            let refusal = self.look_around(life, index, |_, around| around.refusal(partition));
+            return self.answer_client(Event::Answered { token, answer: Err(refusal) });
+        };
+        let registration = self.shard(life, index).registration;
+        let has_timed_out = self.history.quorum.has_timed_out(registration);
+        self.history.groups.observe_request(token, &request, term.1, has_timed_out);
+        self.drive(life, index, term, |it, around| it.handle_request(token, request, false, around));
+    }
+
+    fn term_of(&mut self, life: Life, index: usize, partition: PartitionId) -> Option<Term> {
+        self.shard(life, index).coordinators.keys().copied().find(|term| term.0 == partition)
+    }
+
+    fn work_for_coordinator(&mut self, life: Life, index: usize, term: Term, work: Work<MemoryLog>) {
+        match work {
+            Work::Read(log, from) => {
+                let read = log.read(from, REPLAY_BYTES);
+                self.tell_coordinator(life, index, term, CoordinatorInput::Read(read));
+            }
+            Work::Append(batch) => {
+                let (token, now) = (self.next_token(), self.machines[life.broker].clock.read_both(self.schedule.now));
+                let shard = self.shard(life, index);
+                let deadline = now.instant + shard.config.groups.commit_timeout;
+                let append = Append { token, partition: term.0, batch, acks: Acks::All, deadline, clock_ms: now.unix_ms };
+                shard.appends.insert(token, term);
+                shard.replicas.handle_append(append, now.instant);
+            }
+        }
+    }
+
+    /// Hands a tenure an event, then does what it asks.
+    fn drive<R>(
+        &mut self,
+        life: Life,
+        index: usize,
+        term: Term,
+        event: impl FnOnce(&mut Tenure, &Surroundings<MemoryLog>) -> R,
+    ) -> R {
+        let result = self.look_around(life, index, |all, around| event(&mut all.get_mut(&term).unwrap().tenure, around));
+        let Coordinator { tenure, alarm } = self.shard(life, index).coordinators.get_mut(&term).unwrap();
+        let answers: Vec<_> = std::iter::from_fn(|| tenure.poll_answer()).collect();
+        let (has_work, sooner) = (tenure.has_work(), tenure.next_deadline().filter(|&at| alarm.is_none_or(|set| at < set)));
+        if let Some(at) = sooner {
+            *alarm = sooner;
+            let delay = self.machines[life.broker].clock.when(at) - self.schedule.now;
+            let input = ShardInput::Coordinator(term, CoordinatorInput::Alarm(at));
+            self.schedule.after(delay, Event::Broker(life, Input::Shard(index, input)));
+        }
+        if has_work {
+            self.tell_coordinator(life, index, term, CoordinatorInput::Work);
+        }
+        for (token, answer) in answers {
+            self.history.groups.observe_answer(token, &answer);
+            self.answer_client(Event::Answered { token, answer });
+        }
+        result
+    }
+
+    fn look_around<R>(
+        &mut self,
+        life: Life,
+        index: usize,
+        look: impl FnOnce(&mut BTreeMap<Term, Coordinator>, &Surroundings<MemoryLog>) -> R,
+    ) -> R {
+        let Machine { process, clock, .. } = &mut self.machines[life.broker];
+        let Shard { replicas, metadata, config, coordinators, .. } = &mut process.as_mut().unwrap().shards[index];
+        look(coordinators, &Surroundings { replicas, metadata, config, now: clock.read_both(self.schedule.now) })
+    }
+}
