@@ -71,7 +71,8 @@ async fn crashed_directory() -> Image {
     let disk = Files::new(Image::new());
     let (store, _) = open(disk.clone()).await.unwrap();
     let partition = PartitionId { topic: TopicId(1), index: 0 };
-    let log = store.log(LogIdentity { partition, topic: "t".into(), placement: Placement::default() }, topic_settings());
+    let log =
+        store.log(LogIdentity { partition, topic: "t".into(), placement: Placement::default() }, topic_settings());
     for _ in 0..24 {
         append(&store, &log).await.unwrap();
     }

@@ -91,7 +91,8 @@ impl Partition {
             let state = self.state.borrow();
             let segment = state.segments.get(state.find_segment(base)).filter(|found| found.base.offset == base)?;
             let is_settled = state.truncating.is_none() && !state.swapping && segment.extent.next_offset > state.start;
-            (is_settled && self.takes_changes()).then(|| (state.generation, state.revision, state.written_part(segment)))
+            (is_settled && self.takes_changes())
+                .then(|| (state.generation, state.revision, state.written_part(segment)))
         };
         if identity().is_none_or(|(.., (length, _))| length == 0) {
             return Ok(None);
@@ -123,7 +124,10 @@ impl Partition {
             };
             let intact = self.intact_bytes(&run, &mut order);
             if run.is_empty() || intact < run.len() {
-                return unless_changed(order.next, format!("the batch at byte {} fails its checks", start + intact as u64));
+                return unless_changed(
+                    order.next,
+                    format!("the batch at byte {} fails its checks", start + intact as u64),
+                );
             }
             let bytes = run.len() as u64;
             drop(run);

@@ -165,7 +165,9 @@ impl State {
     /// How many bytes of a segment are in its file, and the offset after them.
     pub fn written_part(&self, segment: &Segment) -> (u64, Offset) {
         match self.written {
-            written if written.offset >= segment.extent.next_offset => (segment.extent.length, segment.extent.next_offset),
+            written if written.offset >= segment.extent.next_offset => {
+                (segment.extent.length, segment.extent.next_offset)
+            }
             written => (written.bytes.saturating_sub(segment.base.bytes), written.offset),
         }
     }

@@ -91,10 +91,14 @@ fn a_hung_disk_under_the_quorums_leader_costs_its_broker_every_role_until_it_ans
     traffic.wait_for_progress();
     drills.set(victim, "stall");
     let witness = cluster.all_but(victim)[0];
-    wait_for("the others to take over", || cluster.metadata(witness), |view| {
-        let mut states = view.topics.iter().flat_map(|topic| &topic.partitions);
-        view.controller != victim && states.all(|state| state.leader != victim && !state.isr.contains(&victim))
-    });
+    wait_for(
+        "the others to take over",
+        || cluster.metadata(witness),
+        |view| {
+            let mut states = view.topics.iter().flat_map(|topic| &topic.partitions);
+            view.controller != victim && states.all(|state| state.leader != victim && !state.isr.contains(&victim))
+        },
+    );
     traffic.wait_for_progress();
     drills.set(victim, "");
     traffic.finish(&mut topic);

@@ -117,7 +117,10 @@ impl Episode<'_> {
         let from = load.meter.now();
         self.report.at_s = (from - warmup) as f64 / 1e6;
         let outage = *self.outage.insert(load.meter.tally().begin_outage(from));
-        self.report.victim.as_ref().inspect(|it| stage.progress.event(format_args!("{} hits {}", fault.kind, it.names())));
+        self.report
+            .victim
+            .as_ref()
+            .inspect(|it| stage.progress.event(format_args!("{} hits {}", fault.kind, it.names())));
 
         let clock = || (load.meter.now() - from) as f64 / 1e3;
         let mut anatomy = Anatomy::default();
@@ -155,7 +158,9 @@ impl Episode<'_> {
     /// Only a wipe needs, and destroys, more than the ISRs of the run's own topics show.
     async fn has_copies(&self, lost_raft_id: Option<u64>) -> bool {
         match self.stage.topics.admin.native() {
-            Some(admin) if self.fault.kind.harm() == Harm::Wipe => wipe::are_all_copies_whole(admin, lost_raft_id).await,
+            Some(admin) if self.fault.kind.harm() == Harm::Wipe => {
+                wipe::are_all_copies_whole(admin, lost_raft_id).await
+            }
             _ => true,
         }
     }
@@ -175,11 +180,14 @@ impl Episode<'_> {
             spared.extend(view.brokers.iter().map(|broker| broker.id).filter(|&id| id != coordinator));
         }
         let victim = kind.target().and_then(|target| victim::choose(target, &view, raft_leader, &spared));
-        let others = victim.as_ref().and_then(|it| victim::others(kind, BrokerId(it.broker), &view, raft_leader, &spared));
-        let (mut victim, others) = victim.zip(others).context("it hit nothing, because no unharmed broker had that role")?;
+        let others =
+            victim.as_ref().and_then(|it| victim::others(kind, BrokerId(it.broker), &view, raft_leader, &spared));
+        let (mut victim, others) =
+            victim.zip(others).context("it hit nothing, because no unharmed broker had that role")?;
         victim.others = others.iter().map(|id| id.0).collect();
         let broker = BrokerId(victim.broker);
-        let lost_raft_id = voters.iter().find(|it| it.broker == broker && kind.harm() == Harm::Wipe).map(|it| it.raft_id);
+        let lost_raft_id =
+            voters.iter().find(|it| it.broker == broker && kind.harm() == Harm::Wipe).map(|it| it.raft_id);
         let wound = Wound { kind, broker, endpoint: victim.address.parse()?, others, lost_raft_id };
         let witness = match topics.admin.native() {
             Some(admin) => Witness::call(admin, &view, broker, &[&wounded[..], &wound.others].concat()).await,
@@ -226,7 +234,8 @@ impl Episode<'_> {
                 && topics.is_current(now, &testbed.wounded()).await
                 && self.has_copies(wound.lost_raft_id).await
         };
-        let lost_bytes = if wound.kind.harm() == Harm::Wipe { load.counts().sent * load.workload.size as u64 } else { 0 };
+        let lost_bytes =
+            if wound.kind.harm() == Harm::Wipe { load.counts().sent * load.workload.size as u64 } else { 0 };
         let death = async {
             self.stage.broker_death().await;
             bail!("the cluster could not recover without the broker that ended")

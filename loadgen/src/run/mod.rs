@@ -157,7 +157,10 @@ fn check_means(options: &Options, workload: &Workload) -> Result<()> {
     for kind in broker_faults.iter().map(|fault| fault.kind) {
         let fewest = kind.fewest_brokers();
         ensure!(options.local.is_some() || !kind.needs_local_cluster(), "{kind} needs --local");
-        ensure!(fewest == 1 || options.local.is_none_or(|count| count >= fewest), "{kind} needs --local {fewest} or more");
+        ensure!(
+            fewest == 1 || options.local.is_none_or(|count| count >= fewest),
+            "{kind} needs --local {fewest} or more"
+        );
     }
     if options.local.is_none() {
         match (broker_faults.is_empty(), options.fault_cmd.is_some()) {

@@ -63,7 +63,8 @@ impl Testbed {
                 let binary = std::env::current_exe().context("cannot find this program's own file")?;
                 // Only a run that needs them pays for the proxy and the faulty disks.
                 let needs = |harm| workload.faults.iter().any(|fault| fault.kind.harm() == harm);
-                let (settings, proxied, faulty_disks) = (options.settings.clone(), needs(Harm::Cut), needs(Harm::Stall));
+                let (settings, proxied, faulty_disks) =
+                    (options.settings.clone(), needs(Harm::Cut), needs(Harm::Stall));
                 let spec = Spec { settings, proxied, faulty_disks, ..Spec::new(binary, &scratch.path, brokers) };
                 let cluster = Cluster::start(&spec).await?;
                 (ClientConfig::new(cluster.endpoints()), Means::Local { cluster: cluster.into(), scratch })

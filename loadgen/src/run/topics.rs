@@ -62,7 +62,11 @@ impl Topics {
     }
 
     /// Waits until every partition has a leader and a full ISR, in a view that also passes `check`.
-    pub async fn wait_until_whole(&self, extra: Duration, check: impl AsyncFn(&MetadataResponse) -> bool) -> Result<()> {
+    pub async fn wait_until_whole(
+        &self,
+        extra: Duration,
+        check: impl AsyncFn(&MetadataResponse) -> bool,
+    ) -> Result<()> {
         let limit = RECOVERY_LIMIT + extra;
         let deadline = Instant::now() + limit;
         loop {

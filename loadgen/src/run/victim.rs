@@ -56,7 +56,8 @@ pub(super) fn others(
     match kind {
         FaultKind::KillAll => Some(ids.filter(|&id| id != victim).collect()),
         FaultKind::CutLink => {
-            let feeds_victim = |id| id != victim && partitions(view).any(|it| it.leader == id && it.isr.contains(&victim));
+            let feeds_victim =
+                |id| id != victim && partitions(view).any(|it| it.leader == id && it.isr.contains(&victim));
             let spared: Vec<_> = ids.filter(|&id| !feeds_victim(id) || already_hit.contains(&id)).collect();
             choose(Target::Leader, view, raft_leader, &spared).map(|leader| vec![BrokerId(leader.broker)])
         }

@@ -104,8 +104,9 @@ impl Setup<'_> {
 
     fn allows(&self, kind: FaultKind) -> bool {
         let is_below = |name, least: usize| self.setting(name).and_then(|it| it.parse().ok()).unwrap_or(least) < least;
-        let has_one_copy_at_times =
-            self.replicas() < 3 || is_below("min.insync.replicas", 2) || is_below("offsets.topic.replication.factor", 3);
+        let has_one_copy_at_times = self.replicas() < 3
+            || is_below("min.insync.replicas", 2)
+            || is_below("offsets.topic.replication.factor", 3);
         self.brokers >= kind.fewest_brokers()
             && (self.workload.groups || !kind.needs_groups())
             && (self.replicas() > 1 || kind.target() != Some(Target::Follower))
@@ -129,9 +130,8 @@ mod tests {
 
     #[test]
     fn a_seed_stands_for_one_schedule_which_a_longer_run_continues() {
-        let schedule = |seed, seconds| {
-            draw(seed, &Workload { duration: Duration::from_secs(seconds), ..long() }, 3, &[]).unwrap()
-        };
+        let schedule =
+            |seed, seconds| draw(seed, &Workload { duration: Duration::from_secs(seconds), ..long() }, 3, &[]).unwrap();
         assert_ne!(schedule(7, 600), schedule(8, 600));
         assert!(schedule(7, 1800).starts_with(&schedule(7, 600)));
         assert!((0..1000).all(|seed| !schedule(seed, DURATIONS.start().as_secs()).is_empty()));

@@ -25,10 +25,11 @@ pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -
     let resolved = resolve(&client.shard.metadata(), &entries, by_id);
     let partitions: Vec<_> = resolved.iter().flatten().copied().collect();
     let max_wait_ms = if partitions.len() < entries.len() { 0 } else { max_wait_ms };
-    let (mut fetched, held) = match client.shard.fetch_alone(Fetch { max_wait_ms, min_bytes, max_bytes, partitions }).await {
-        Ok((fetched, held)) => (fetched.into_iter(), held),
-        Err(refusal) => return refuse(refusal.code),
-    };
+    let (mut fetched, held) =
+        match client.shard.fetch_alone(Fetch { max_wait_ms, min_bytes, max_bytes, partitions }).await {
+            Ok((fetched, held)) => (fetched.into_iter(), held),
+            Err(refusal) => return refuse(refusal.code),
+        };
 
     let (mut hints, mut batches) = (Hints::new(client), Vec::new());
     for ((topic, entry), wanted) in entries.into_iter().zip(resolved) {

@@ -114,7 +114,9 @@ impl Protocol for Kafka {
         let rest = size - HEADER_BYTES;
         match (&self.prefix[SIZE_BYTES..]).get_i16() {
             // Its weight stands for its response, which can be about this large.
-            key if key == ProduceRequest::API.key => Ok(Some(Cost { weight: size / 4, body_bytes: 0, payload_bytes: rest })),
+            key if key == ProduceRequest::API.key => {
+                Ok(Some(Cost { weight: size / 4, body_bytes: 0, payload_bytes: rest }))
+            }
             _ if size <= MAX_BODY_BYTES => Ok(Some(Cost { weight: ALONE, body_bytes: rest, payload_bytes: 0 })),
             key => Err(invalid(format!("a request for Kafka API {key} has {size} bytes, over {MAX_BODY_BYTES}"))),
         }

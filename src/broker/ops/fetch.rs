@@ -213,7 +213,13 @@ impl Shard {
         fetched
     }
 
-    async fn read_partition(&self, wanted: Wanted, room: usize, is_first: bool, before_disk: impl Future<Output = ()>) -> Result<Fetched, ErrorCode> {
+    async fn read_partition(
+        &self,
+        wanted: Wanted,
+        room: usize,
+        is_first: bool,
+        before_disk: impl Future<Output = ()>,
+    ) -> Result<Fetched, ErrorCode> {
         let Wanted { partition, leader_epoch, offset, last_epoch, .. } = wanted;
         let log = self.log_for(&wanted)?;
         let (start_offset, high_watermark) = (log.start_offset(), log.high_watermark());

@@ -96,7 +96,8 @@ impl Shard {
                     shard.drive(|replicas| replicas.handle_caught_up(request, nothing()));
                 }
                 Err(error) => {
-                    let is_handing_over = |log: &Log| log.is_damaged() && shard.replicas.borrow().has_other_in_sync(partition);
+                    let is_handing_over =
+                        |log: &Log| log.is_damaged() && shard.replicas.borrow().has_other_in_sync(partition);
                     if led().is_ok_and(|log| !is_handing_over(&log)) {
                         tracing::error!("cannot read {partition} at offset {from} for a follower: {error}");
                         runtime::sleep(UNREADABLE_PAUSE).await;

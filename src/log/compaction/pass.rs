@@ -63,7 +63,11 @@ impl<'a> Pass<'a> {
         let intact = state.generation == self.generation && state.truncating.is_none();
         let wanted = state.settings.cleanup.compact && self.log.shard.cleaner.settings.get().enabled;
         let has_room = !self.log.shard.disk.is_full();
-        if intact && wanted && has_room && self.log.takes_changes() { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+        if intact && wanted && has_room && self.log.takes_changes() {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::Interrupted.into())
+        }
     }
 
     async fn turn(&self) -> io::Result<Turn<'a>> {

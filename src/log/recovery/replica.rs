@@ -109,7 +109,10 @@ impl Replica {
         }
         let last = found.segments.last().map_or(end, |last| last.base.offset);
         let file = segment_file(&self.dir, last, LOG);
-        found.loss.as_ref().map(|loss| format!("its intact batches end at offset {end} in {}, and {loss}", file.display()))
+        found
+            .loss
+            .as_ref()
+            .map(|loss| format!("its intact batches end at offset {end} in {}, and {loss}", file.display()))
     }
 
     /// Makes the files durable and exactly as long as what was found. A crash at any point can be recovered from.

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use millrace_wire::batch::{Record, Records};
 use millrace_wire::group::OFFSETS_TOPIC;
 
-use super::memory_disk::MemoryDisk;
 use super::*;
 use crate::config::Cleanup;
+use crate::runtime::disk::memory::MemoryDisk;
 use crate::runtime::{Task, sleep, yield_now};
 
 const HOUR: Duration = Duration::from_secs(3600);

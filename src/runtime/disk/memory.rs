@@ -330,8 +330,11 @@ impl File for MemoryFile {
             // A write that fails stops at a sector's end, unless only its sync fails.
             let is_short = failure.is_some_and(|kind| kind == ErrorKind::StorageFull || !sync || fastrand::bool());
             let end = start + bytes.len();
-            let end = if is_short { (fastrand::usize(start..=end) / SECTOR_BYTES * SECTOR_BYTES).max(start) } else { end };
-            for target in [&mut file.current].into_iter().chain((sync && failure.is_none()).then_some(&mut file.durable)) {
+            let end =
+                if is_short { (fastrand::usize(start..=end) / SECTOR_BYTES * SECTOR_BYTES).max(start) } else { end };
+            for target in
+                [&mut file.current].into_iter().chain((sync && failure.is_none()).then_some(&mut file.durable))
+            {
                 grow(target, end);
                 target[start..end].copy_from_slice(&bytes[..end - start]);
             }

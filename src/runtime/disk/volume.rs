@@ -133,14 +133,19 @@ impl Watcher {
         if ran_out && self.reserve.take().is_some() {
             tracing::error!("the disk of {dir} has no space left: refusing new records, and using the reserve");
         } else if self.volume.is_full() && !was_full {
-            tracing::error!("the disk of {dir} is full, with {free_mib} MiB free: refusing new records until it has room");
+            tracing::error!(
+                "the disk of {dir} is full, with {free_mib} MiB free: refusing new records until it has room"
+            );
         } else if was_full && !self.volume.is_full() {
             tracing::info!("the disk of {dir} has room again, with {free_mib} MiB free");
         }
         if self.reserve.is_none() && !self.volume.is_full() && free_bytes >= 2 * (floor_bytes + RESERVE_BYTES) {
             self.reserve = scratch_file(&self.dir, Caching::Buffered).ok();
             // Where space cannot be reserved, the empty file stays, and nothing is tried again.
-            _ = self.reserve.as_ref().map(|file| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES));
+            _ = self
+                .reserve
+                .as_ref()
+                .map(|file| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES));
         }
     }
 

@@ -6,8 +6,8 @@ use std::fmt::Debug;
 
 use millrace_wire::batch::{BatchBuilder, Compression, MAX_INFLATED_BYTES, Origin};
 use millrace_wire::client::*;
-use millrace_wire::group::*;
 use millrace_wire::common::ReplicaSet;
+use millrace_wire::group::*;
 use millrace_wire::{BrokerId, ErrorCode, NewTopic, ProducerEpoch, ProducerId, Refusal, Revision, frame};
 
 use crate::harness::*;
@@ -71,7 +71,9 @@ fn groups_beyond_their_share_of_memory_are_refused_and_the_others_go_on() {
     let cluster = Cluster::start(1, &[&["memory=82MiB", "shards=1"], QUICK_GROUPS].concat());
     cluster.create("events", 1, 1, &[]);
     let mut client = cluster.connect(BROKER);
-    eventually("a coordinator", || client.call::<FindCoordinatorResponse>(FindCoordinatorRequest { group: "g".into() }));
+    eventually("a coordinator", || {
+        client.call::<FindCoordinatorResponse>(FindCoordinatorRequest { group: "g".into() })
+    });
     let mut commit = |number: usize| {
         let member = Membership { group: format!("{number:30000}"), generation: NO_GENERATION, ..Default::default() };
         let partitions = vec![PartitionOffset::default()];
@@ -96,9 +98,8 @@ fn groups_beyond_their_share_of_memory_are_refused_and_the_others_go_on() {
 fn a_partition_with_too_many_producers_forgets_those_that_wrote_longest_ago() {
     let cluster = Cluster::start(1, &[]);
     let partition = cluster.create("events", 1, 1, &[]).partition(0);
-    let first_of = |id| {
-        batch(&["x"], Origin { producer_id: ProducerId(id), producer_epoch: ProducerEpoch(0), base_sequence: 0 })
-    };
+    let first_of =
+        |id| batch(&["x"], Origin { producer_id: ProducerId(id), producer_epoch: ProducerEpoch(0), base_sequence: 0 });
     let mut client = cluster.connect(BROKER);
     for ids in (0..10_001).collect::<Vec<_>>().chunks(500) {
         for record in ids.iter().copied().map(first_of) {

@@ -73,7 +73,10 @@ impl World {
         for (id, expected) in expected {
             for (broker, log) in self.replicas(id) {
                 let stored = log.batches().into_iter().map(|(it, _)| (it.base_offset, it.producer_id, number_of(&it)));
-                assert!(stored.eq(expected.iter().copied()), "{id}: broker {broker} differs from what was acknowledged");
+                assert!(
+                    stored.eq(expected.iter().copied()),
+                    "{id}: broker {broker} differs from what was acknowledged"
+                );
             }
         }
     }

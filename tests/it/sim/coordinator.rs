@@ -41,7 +41,9 @@ impl World {
         });
         let coordinators = &mut self.shard(life, index).coordinators;
         for (&term, seed) in terms.iter().zip(seed..) {
-            coordinators.entry(term).or_insert_with(|| Coordinator { tenure: Tenure::new(term, seed, now), alarm: None });
+            coordinators
+                .entry(term)
+                .or_insert_with(|| Coordinator { tenure: Tenure::new(term, seed, now), alarm: None });
         }
         for term in Vec::from_iter(coordinators.keys().copied()) {
             self.drive(life, index, term, Tenure::handle_change);
@@ -78,7 +80,9 @@ impl World {
                     self.work_for_coordinator(life, index, term, work);
                 }
             }
-            CoordinatorInput::Read(read) => self.drive(life, index, term, |it, around| it.handle_read(Ok(read), around)),
+            CoordinatorInput::Read(read) => {
+                self.drive(life, index, term, |it, around| it.handle_read(Ok(read), around))
+            }
             CoordinatorInput::Appended(outcome) => {
                 self.drive(life, index, term, |it, around| it.handle_appended(outcome, around));
             }
@@ -110,7 +114,8 @@ impl World {
                 let (token, now) = (self.next_token(), self.machines[life.broker].clock.read_both(self.schedule.now));
                 let shard = self.shard(life, index);
                 let deadline = now.instant + shard.config.groups.commit_timeout;
-                let append = Append { token, partition: term.0, batch, acks: Acks::All, deadline, clock_ms: now.unix_ms };
+                let append =
+                    Append { token, partition: term.0, batch, acks: Acks::All, deadline, clock_ms: now.unix_ms };
                 shard.appends.insert(token, term);
                 shard.replicas.handle_append(append, now.instant);
             }
@@ -125,10 +130,12 @@ impl World {
         term: Term,
         event: impl FnOnce(&mut Tenure, &Surroundings<MemoryLog>) -> R,
     ) -> R {
-        let result = self.look_around(life, index, |all, around| event(&mut all.get_mut(&term).unwrap().tenure, around));
+        let result =
+            self.look_around(life, index, |all, around| event(&mut all.get_mut(&term).unwrap().tenure, around));
         let Coordinator { tenure, alarm } = self.shard(life, index).coordinators.get_mut(&term).unwrap();
         let answers: Vec<_> = std::iter::from_fn(|| tenure.poll_answer()).collect();
-        let (has_work, sooner) = (tenure.has_work(), tenure.next_deadline().filter(|&at| alarm.is_none_or(|set| at < set)));
+        let (has_work, sooner) =
+            (tenure.has_work(), tenure.next_deadline().filter(|&at| alarm.is_none_or(|set| at < set)));
         if let Some(at) = sooner {
             *alarm = sooner;
             let delay = self.machines[life.broker].clock.when(at) - self.schedule.now;

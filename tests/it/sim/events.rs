@@ -73,7 +73,6 @@ pub enum ShardInput {
     Coordinator(Term, CoordinatorInput),
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly every event is the large one")]
 pub enum Event {
     Broker(Life, Input),
     Produced { token: u64, result: Result<Offset, ProduceError> },

@@ -5,7 +5,7 @@ use millrace::quorum::LinkEvent;
 use millrace::replication::ReplicaLog;
 use millrace_wire::{Offset, PartitionId};
 
-use super::events::{End, Life, ms};
+use super::events::{End, Life};
 use super::machine::{Disk, Machine, QUORUM_WRITE_TIME, WRITE_TIME};
 use super::world::World;
 

@@ -133,7 +133,9 @@ impl World {
         producer.connection = producer.connection.take().or(fresh.map(connect));
 
         let (partition, end) = (producer.partition, next_to_send + producer.window.len() as i32);
-        while let Some(number) = self.producers[index].connection.as_ref().map(|it| it.next_to_send).filter(|&it| it < end) {
+        while let Some(number) =
+            self.producers[index].connection.as_ref().map(|it| it.next_to_send).filter(|&it| it < end)
+        {
             let token = self.next_token();
             let input = ShardInput::Produce { token, partition, batch: self.producers[index].batch(number) };
             let connection = self.producers[index].connection.as_mut().unwrap();

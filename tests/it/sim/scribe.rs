@@ -60,7 +60,9 @@ impl World {
                 let node: ConfigNode = serde_json::from_str(read.value.as_deref().unwrap()).unwrap();
                 register.end_read(token, node.config[SETTING].parse().unwrap());
             }
-            other => assert!(other.as_ref().is_err_and(|refusal| refusal.code.is_retriable()), "the register: {other:?}"),
+            other => {
+                assert!(other.as_ref().is_err_and(|refusal| refusal.code.is_retriable()), "the register: {other:?}")
+            }
         }
     }
 }

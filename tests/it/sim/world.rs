@@ -79,7 +79,8 @@ impl World {
             groups,
             ..defaults.clone()
         };
-        let machine = |broker| Machine::new(adjust(broker, config(broker)), Disk::empty(&mut schedule.random), schedule.now);
+        let machine =
+            |broker| Machine::new(adjust(broker, config(broker)), Disk::empty(&mut schedule.random), schedule.now);
         let mut world = Self {
             machines: (0..brokers).map(machine).collect(),
             schedule,
@@ -203,7 +204,8 @@ impl World {
     pub fn deliver(&mut self, life: Life, input: Input) {
         let now = self.clock_of(life.broker);
         let Machine { process, disk, .. } = &mut self.machines[life.broker];
-        let Some(Process { plane, storing, frozen, .. }) = process.as_mut().filter(|process| process.life == life) else {
+        let Some(Process { plane, storing, frozen, .. }) = process.as_mut().filter(|process| process.life == life)
+        else {
             return self.bounce(life.broker, input);
         };
         if let Some(backlog) = frozen {

@@ -109,7 +109,12 @@ impl Files {
 }
 
 /// Whatever arrives during one write goes into the next, under one sync.
-async fn write_all(mut storage: Storage, queued: Receiver<Store>, results: &Sender<Result<Done>>, writing: &Cell<Option<u32>>) -> Result<()> {
+async fn write_all(
+    mut storage: Storage,
+    queued: Receiver<Store>,
+    results: &Sender<Result<Done>>,
+    writing: &Cell<Option<u32>>,
+) -> Result<()> {
     while let Ok(Store { mut id, record }) = queued.recv().await {
         let mut records = vec![record];
         while let Ok(store) = queued.try_recv() {

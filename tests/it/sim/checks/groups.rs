@@ -97,7 +97,8 @@ impl Groups {
     fn observe_fetch(&mut self, group: &str, epoch: LeaderEpoch, topics: &[TopicOffsets]) {
         for (index, Partition { offered, committed, .. }) in self.partitions.entry(group.to_owned()).or_default() {
             let offset = offsets(topics).find(|it| it.index == *index).map(|it| it.offset);
-            let shown = offset.map(|offset| *offered.get(&offset).expect("a coordinator shows only what was committed"));
+            let shown =
+                offset.map(|offset| *offered.get(&offset).expect("a coordinator shows only what was committed"));
             assert!(
                 shown >= committed.at(epoch),
                 "the group {group:?} has lost a commit for partition {index}: epoch {epoch} shows {offset:?}"
