@@ -1,4 +1,4 @@
-//! What retention and compaction have done to a replica, and the files that say so.
+//! What retention, compaction and damage have done to a replica, and the files that say so.
 
 use std::io;
 use std::path::Path;
@@ -23,6 +23,9 @@ pub struct Bounds {
     pub gaps_to: Offset,
     /// In the order of their offsets.
     pub tombstones: Vec<Tombstones>,
+    /// The base of the first segment that is known to be damaged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub damaged: Option<Offset>,
 }
 
 /// A range of offsets with tombstones, and when compaction first passed them.
@@ -48,6 +51,7 @@ impl Bounds {
         for offset in [&mut self.start, &mut self.cleaned, &mut self.gaps_to] {
             *offset = end.min(*offset);
         }
+        self.damaged = self.damaged.filter(|&base| base < end);
         self.tombstones.retain_mut(|range| {
             range.below = range.below.min(end);
             range.from < range.below

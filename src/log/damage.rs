@@ -46,8 +46,9 @@ impl State {
 }
 
 impl Partition {
-    pub fn report_damage(&self, base: Offset, offset: Offset, reason: &str) {
+    pub fn report_damage(self: &Rc<Self>, base: Offset, offset: Offset, reason: &str) {
         let Ok(dir) = self.dir() else { return };
+        let takes_changes = self.takes_changes();
         let mut state = self.state.borrow_mut();
         if state.damaged_segment().is_none_or(|known| base < known) {
             state.damaged = Some(base);
@@ -57,11 +58,18 @@ impl Partition {
                 segment_file(&dir, base, LOG).display()
             );
             self.shard.emit(LogEvent::Damaged(self.identity.partition));
+            // Recovery stops at damage that no summary covers, and would drop whatever is acknowledged after it.
+            let is_last = state.segments.last().is_some_and(|last| last.base.offset == base);
+            if is_last && takes_changes && state.truncating.is_none() {
+                state.roll();
+            }
+            drop(state);
+            self.schedule();
         }
     }
 
     /// Passes on the outcome of a read from `offset`, and reports the damage that it has met.
-    pub fn noting_damage<T>(&self, offset: Offset, outcome: io::Result<T>) -> io::Result<T> {
+    pub fn noting_damage<T>(self: &Rc<Self>, offset: Offset, outcome: io::Result<T>) -> io::Result<T> {
         if let Err(error) = &outcome
             && error.kind() == io::ErrorKind::InvalidData
         {

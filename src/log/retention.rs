@@ -56,7 +56,8 @@ impl State {
     }
 
     pub fn wants_trimming(&self) -> bool {
-        self.truncating.is_none() && (self.start_to_store().is_some() || !self.deletable().is_empty())
+        let has_news = self.start_to_store().is_some() || self.damaged_segment() != self.bounds.damaged;
+        self.truncating.is_none() && (has_news || !self.deletable().is_empty())
     }
 }
 
@@ -79,10 +80,8 @@ impl Partition {
     }
 
     async fn trim(&self) -> io::Result<()> {
-        let start = self.state.borrow().start_to_store();
-        if let Some(start) = start {
-            self.change_bounds(|bounds| bounds.start = start).await?;
-        }
+        let (start, damaged) = (self.state.borrow().start_to_store(), self.state.borrow().damaged_segment());
+        self.change_bounds(|bounds| (bounds.start, bounds.damaged) = (start.unwrap_or(bounds.start), damaged)).await?;
         let (bases, bytes, end) = {
             let state = self.state.borrow();
             let doomed = state.deletable();

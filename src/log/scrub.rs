@@ -5,6 +5,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use millrace_wire::batch::{self, BatchHeader};
 use millrace_wire::{LeaderEpoch, Offset};
 
@@ -20,6 +21,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const REST: Duration = Duration::from_secs(10);
 /// Reads are small, so that an append never queues behind much.
 const STEP_BYTES: u64 = 256 << 10;
+const LARGE_BYTES: u64 = 4 << 20;
 /// What opening a file is taken to cost.
 const OPENING_BYTES: u64 = 64 << 10;
 
@@ -70,7 +72,7 @@ impl Shard {
 
 impl Partition {
     /// Ends at the first damage, since a repair replaces all that follows it.
-    pub async fn scrub(&self) {
+    pub async fn scrub(self: &Rc<Self>) {
         let bases: Vec<_> = self.state.borrow().segments.iter().map(|segment| segment.base.offset).collect();
         for base in bases {
             if self.state.borrow().damaged_segment().is_some_and(|known| known <= base) {
@@ -99,16 +101,19 @@ impl Partition {
         }
         scrubber.pay_for(OPENING_BYTES).await;
         let Some((generation, revision, (length, end))) = identity() else { return Ok(None) };
-        let unless_changed = |offset, reason| {
-            let is_same = identity().is_some_and(|now| (now.0, now.1) == (generation, revision));
-            Ok(is_same.then_some((offset, reason)))
-        };
-        let file = match self.shard.disk.open(&segment_file(&self.dir()?, base, LOG), Access::DirectRead).await {
+        let opened = self.shard.disk.open(&segment_file(&self.dir()?, base, LOG), Access::DirectRead).await;
+        if identity().is_none_or(|now| (now.0, now.1) != (generation, revision)) {
+            return Ok(None);
+        }
+        let file = match opened {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return unless_changed(base, "the file is missing".to_owned());
+                return Ok(Some((base, "the file is missing".to_owned())));
             }
             opened => opened?,
         };
+        // Retention and compaction leave an open file as it is. Only a truncation changes its bytes.
+        let unless_changed =
+            |offset, reason| Ok(identity().is_some_and(|now| now.0 == generation).then_some((offset, reason)));
         let mut walker = Walker::reading(file, 0, length, STEP_BYTES as usize);
         let mut order = Order { next: base, epoch: LeaderEpoch::NONE, is_first: true };
         while walker.position < length {
@@ -117,7 +122,7 @@ impl Partition {
                 return Ok(None);
             }
             let start = walker.position;
-            let run = match walker.run(|_| true).await {
+            let run = match next_run(&mut walker).await {
                 Err(error) if error.kind() == io::ErrorKind::OutOfMemory => return Err(error),
                 Err(error) => return unless_changed(order.next, error.to_string()),
                 Ok(run) => run,
@@ -147,6 +152,20 @@ impl Partition {
         }
         length
     }
+}
+
+/// A damaged length could claim the rest of the file, so a large batch is read only if another follows it.
+async fn next_run(walker: &mut Walker) -> io::Result<Bytes> {
+    let start = walker.position;
+    if let Some(header) = walker.header().await?.filter(|header| header.size as u64 > LARGE_BYTES) {
+        walker.skip(&header);
+        let is_followed = walker.position == walker.end || walker.header().await?.is_some();
+        walker.position = start;
+        if !is_followed {
+            return Ok(Bytes::new());
+        }
+    }
+    walker.run(|_| true).await
 }
 
 /// The checksum covers neither offset nor epoch, so their order is checked too.

@@ -46,6 +46,9 @@ impl Store {
             state.advance_start(bounds.start);
             state.bounds = Bounds { start: state.start, ..bounds };
             let log = Partition::new(&shard, identity, state);
+            if let Some(base) = bounds.damaged {
+                log.report_damage(base, base, "the damage was found before this start, at that offset or after it");
+            }
             log.schedule();
             shard.logs.borrow_mut().insert(log.identity.partition, log);
         }

@@ -136,6 +136,21 @@ impl<L: ReplicaLog> Replicas<L> {
         }
     }
 
+    /// The stream goes on with its other partitions. This one waits for [`Self::handle_read_again`].
+    pub fn handle_unreadable(&mut self, request: CatchUp) {
+        if let Some(feed) = self.feeds.get_mut(&request.stream) {
+            feed.reading = false;
+            self.start_catch_up(request.stream);
+        }
+    }
+
+    pub fn handle_read_again(&mut self, request: CatchUp) {
+        if let Some(feed) = self.feeds.get_mut(&request.stream) {
+            feed.cold.push_back(request.partition);
+            self.start_catch_up(request.stream);
+        }
+    }
+
     /// The next message for a follower, and its payload. Outputs may follow.
     pub fn poll_to_follower(&mut self, stream: StreamId) -> Option<(ToFollower, Vec<Chunk>)> {
         let feed = self.feeds.get_mut(&stream)?;

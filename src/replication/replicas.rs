@@ -284,7 +284,7 @@ impl<L: ReplicaLog> Replicas<L> {
         self.appended_bytes
     }
 
-    pub fn has_other_in_sync(&self, id: PartitionId) -> bool {
+    pub(super) fn has_other_in_sync(&self, id: PartitionId) -> bool {
         self.replicas.get(&id).is_some_and(|replica| replica.state.isr.iter().any(|&broker| broker != self.me))
     }
 

@@ -165,3 +165,20 @@ fn damage_in_the_only_copy_is_named_and_left_alone() {
     assert_eq!(values(after_it)[..100], topic.acknowledged[0][200..300]);
     assert!(fs::read(&path).unwrap() == before);
 }
+
+#[test]
+fn a_follower_catches_up_on_the_partitions_beside_one_that_cannot_be_read() {
+    let mut cluster = Cluster::start(3, &["shards=1"]);
+    let mut topic = cluster.create("events", 6, 2, &["segment.bytes=300000", "min.insync.replicas=1"]);
+    let state = topic.state(&cluster, 0);
+    let (leader, follower) = (state.leader, state.replicas[1]);
+    cluster.kill(follower);
+    (0..3).for_each(|_| topic.append(&cluster, 100, 2000));
+    cluster.stop_all();
+    damage(&mut cluster, &topic, leader, 0);
+    cluster.start_all();
+    for index in 1..6 {
+        topic.wait_for_state(&cluster, index, |state| state.isr.len() == 2);
+    }
+    assert_eq!(topic.state(&cluster, 0).isr, [leader]);
+}

@@ -19,7 +19,6 @@ use crate::runtime::{self, Chunk, Notify, Task};
 const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 /// TCP's own back-off would keep a stream silent for minutes after a cut link has healed.
 const DEAD_LINK: Duration = Duration::from_secs(5);
-/// The stream serves its other partitions for this long before the follower is made to ask again.
 const UNREADABLE_PAUSE: Duration = Duration::from_secs(5);
 const MAX_BODY_BYTES: usize = 32 << 20;
 /// A leader sends any batch that it took, and its limit need not be ours.
@@ -96,13 +95,13 @@ impl Shard {
                     shard.drive(|replicas| replicas.handle_caught_up(request, nothing()));
                 }
                 Err(error) => {
-                    let is_handing_over =
-                        |log: &Log| log.is_damaged() && shard.replicas.borrow().has_other_in_sync(partition);
-                    if led().is_ok_and(|log| !is_handing_over(&log)) {
+                    // Damage has been logged already.
+                    if led().is_ok_and(|log| !log.is_damaged()) {
                         tracing::error!("cannot read {partition} at offset {from} for a follower: {error}");
-                        runtime::sleep(UNREADABLE_PAUSE).await;
                     }
-                    shard.end_stream(stream);
+                    shard.drive(|replicas| replicas.handle_unreadable(request));
+                    runtime::sleep(UNREADABLE_PAUSE).await;
+                    shard.drive(|replicas| replicas.handle_read_again(request));
                 }
             }
         });

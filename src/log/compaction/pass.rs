@@ -3,8 +3,10 @@
 use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use futures_lite::future;
 use millrace_wire::Offset;
 use millrace_wire::batch::BatchError;
 
@@ -17,10 +19,12 @@ use crate::log::segment::{Extent, Segment};
 use crate::log::walker::Walker;
 use crate::log::{Mark, now_ms};
 use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, File, damaged};
+use crate::runtime::sleep;
 
 /// Reads and writes are small, and syncs frequent, so that an append never queues behind much.
 const STEP_BYTES: usize = 256 << 10;
 const SYNC_BYTES: u64 = 4 << 20;
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Partition {
     /// Makes a pass if one is due, and says whether it did. A truncation, a deletion, a full disk or a stop ends it.
@@ -68,6 +72,17 @@ impl<'a> Pass<'a> {
         } else {
             Err(io::ErrorKind::Interrupted.into())
         }
+    }
+
+    /// A write may wait for space, and the staged file may be what has taken it.
+    async fn unless_ended(&self, write: impl Future<Output = io::Result<()>>) -> io::Result<()> {
+        let ended = async {
+            loop {
+                sleep(CHECK_INTERVAL).await;
+                self.check()?;
+            }
+        };
+        future::or(write, ended).await
     }
 
     async fn turn(&self) -> io::Result<Turn<'a>> {
@@ -158,7 +173,7 @@ impl<'a> Pass<'a> {
                 (sieve, output) = self.feed(&mut input, (sieve, output), sift).await?;
                 if output.unwritten.len() >= STEP_BYTES {
                     log.shard.cleaner.throttle(output.unwritten.len()).await;
-                    staged.write_blocks(&mut output.unwritten).await?;
+                    self.unless_ended(staged.write_blocks(&mut output.unwritten)).await?;
                 }
             }
             let next = self.open(input.extent.next_offset, sieve.plan.dirty.end).await?;
@@ -168,7 +183,7 @@ impl<'a> Pass<'a> {
             }
         }
         output.seal();
-        staged.finish(&mut output).await?;
+        self.unless_ended(staged.finish(&mut output)).await?;
 
         let _turn = self.turn().await?;
         // Otherwise retention has taken the first of them, and the rest are done again.

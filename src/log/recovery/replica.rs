@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -18,12 +19,12 @@ use crate::log::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, parse_segment_name, re
 use crate::log::segment::Segment;
 use crate::log::writer::take_proper_name;
 use crate::log::{LogIdentity, replica_file};
-use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, Disk};
+use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, Disk, File};
 
 const COPY_BYTES: usize = 1 << 20;
 /// What is safe to assume in place of a damaged file. The leader tells the start again, and compaction starts over.
 static UNKNOWN_BOUNDS: Bounds =
-    Bounds { start: Offset(0), cleaned: Offset(0), gaps_to: Offset(i64::MAX / 2), tombstones: Vec::new() };
+    Bounds { start: Offset(0), cleaned: Offset(0), gaps_to: Offset(i64::MAX / 2), tombstones: Vec::new(), damaged: None };
 
 pub struct Replica {
     pub identity: LogIdentity,
@@ -193,13 +194,13 @@ impl Replica {
             }
             if has_more {
                 let path = aside_path(disk, &self.dir, base).await?;
-                let copy = disk.open(&path, Access::Buffered).await?;
-                for position in (0..length).step_by(COPY_BYTES) {
-                    copy.write(position, Buffer::from(&file.read(position, COPY_BYTES).await?[..]), false).await?;
+                if let Err(error) = copy(disk, &*file, intact..length, &path).await {
+                    _ = disk.remove(&path).await;
+                    let reason = format!("cannot keep {} bytes in {}: {error}", length - intact, path.display());
+                    return Err(io::Error::new(error.kind(), reason));
                 }
-                copy.sync().await?;
                 disk.sync_dir(&self.dir).await?;
-                tracing::warn!("keeping a segment as it was found in {}", path.display());
+                tracing::warn!("keeping a segment's bytes from {intact} on in {}", path.display());
             }
         }
         Ok(())
@@ -222,4 +223,13 @@ impl Replica {
         file.set_length(segment.extent.length).await?;
         file.sync().await
     }
+}
+
+async fn copy(disk: &dyn Disk, file: &dyn File, range: Range<u64>, path: &Path) -> io::Result<()> {
+    let copy = disk.open(path, Access::Buffered).await?;
+    for position in range.clone().step_by(COPY_BYTES) {
+        let bytes = file.read(position, COPY_BYTES).await?;
+        copy.write(position - range.start, Buffer::from(&bytes[..]), false).await?;
+    }
+    copy.sync().await
 }

@@ -126,7 +126,7 @@ fn what_recovery_cannot_use_is_set_aside_not_deleted() {
 }
 
 #[test]
-fn a_segment_is_kept_whole_before_recovery_cuts_it_at_its_damage() {
+fn what_recovery_cuts_off_a_damaged_segment_is_kept() {
     on_real_files(async |broker| {
         for name in ["log.damaged", "log.2.damaged"] {
             broker.fill(0, 5, LARGE).await;
@@ -136,7 +136,7 @@ fn a_segment_is_kept_whole_before_recovery_cuts_it_at_its_damage() {
             let found = fs::read(broker.file(0, 0, "log")).unwrap();
             broker.start().await;
             assert_eq!(broker.log(0).end_offset(), Offset(2));
-            assert!(fs::read(broker.file(0, 0, name)).unwrap() == found);
+            assert!([name, "log"].map(|name| fs::read(broker.file(0, 0, name)).unwrap()).iter().rev().flatten().eq(&found));
         }
     });
 }

@@ -82,3 +82,39 @@ fn discarded_segments_stay_on_disk_until_their_records_are_back() {
         });
     }
 }
+
+#[test]
+fn records_after_known_damage_survive_a_kill_and_the_damage_is_remembered() {
+    on_real_files(async |broker| {
+        broker.fill(0, 5, LARGE).await;
+        edit(&broker.file(0, 0, "log"), |bytes| bytes[250_000] ^= 1);
+        assert_eq!(damaged_segment(broker).await, Some(0));
+        let later = broker.fill(0, 2, LARGE).await;
+        rest(&broker.log(0)).await.unwrap();
+        broker.crash_and_start().await;
+        let log = broker.log(0);
+        assert_eq!((log.end_offset(), log.is_damaged()), (Offset(7), true));
+        assert_eq!(log.read_into_memory(Offset(5), 1 << 20).await.unwrap().bytes as u64, length_of(&later));
+    });
+}
+
+#[test]
+fn damage_is_found_although_retention_deletes_meanwhile() {
+    on_real_files(async |broker| {
+        four_segments(broker).await;
+        edit(&broker.file(0, 4, "log"), |bytes| bytes[350_000] ^= 1);
+        let (log, store) = (broker.log(0), &broker.stores[0]);
+        store.configure_scrub(500_000);
+        let delete = async {
+            while store.scrubbed_bytes() < 500_000 {
+                crate::runtime::sleep(Duration::from_millis(1)).await;
+            }
+            store.configure_scrub(0);
+            log.advance_start(Offset(4));
+            rest(&log).await.unwrap();
+            store.configure_scrub(1 << 40);
+        };
+        futures_lite::future::zip(log.0.scrub(), delete).await;
+        assert!(log.is_damaged() && !broker.file(0, 0, "log").exists());
+    });
+}

@@ -139,7 +139,8 @@ impl Watcher {
         } else if was_full && !self.volume.is_full() {
             tracing::info!("the disk of {dir} has room again, with {free_mib} MiB free");
         }
-        if self.reserve.is_none() && !self.volume.is_full() && free_bytes >= 2 * (floor_bytes + RESERVE_BYTES) {
+        let can_spare = free_bytes >= floor_bytes.max(RESERVE_BYTES) + RESERVE_BYTES;
+        if self.reserve.is_none() && !self.volume.is_full() && can_spare {
             self.reserve = scratch_file(&self.dir, Caching::Buffered).ok();
             // Where space cannot be reserved, the empty file stays, and nothing is tried again.
             _ = self
