@@ -35,14 +35,15 @@ pub(super) struct Following {
     /// Batches that are not yet durable: where each message's ended, and its bytes.
     in_window: VecDeque<(Offset, u32)>,
     leader_start: Offset,
+    leader_high_watermark: Offset,
 }
 
 impl Following {
-    /// What lies below the leader's start is committed, and can go as soon as it is stored here.
-    fn keep_start_in_step(&self, log: &mut impl ReplicaLog) {
-        let start = self.leader_start.min(log.durable_offset());
+    /// The leader's marks hold here as far as the batches below them are stored. An idle leader does not repeat them.
+    fn keep_in_step(&self, log: &mut impl ReplicaLog) {
+        log.set_high_watermark(self.leader_high_watermark.min(log.durable_offset()).max(log.high_watermark()));
+        let start = self.leader_start.min(log.high_watermark());
         if start > log.start_offset() {
-            log.set_high_watermark(start.max(log.high_watermark()));
             log.advance_start(start);
         }
     }
@@ -114,7 +115,9 @@ impl<L: ReplicaLog> Replicas<L> {
         let existing = self.sources.iter().find(|(_, source)| source.target == target).map(|(&stream, _)| stream);
         let stream = existing.unwrap_or_else(|| self.dial(target, false));
         if let (Some(source), Some(replica)) = (self.sources.get_mut(&stream), self.replicas.get_mut(&id)) {
-            replica.role = Role::Follower(Following { stream, in_window: VecDeque::new(), leader_start: Offset(0) });
+            let (leader_start, leader_high_watermark) = (Offset(0), Offset(0));
+            replica.role =
+                Role::Follower(Following { stream, in_window: VecDeque::new(), leader_start, leader_high_watermark });
             source.partitions.insert(id);
             source.to_follow.insert(id);
             self.outputs.push_back(Output::Wake(stream));
@@ -144,7 +147,7 @@ impl<L: ReplicaLog> Replicas<L> {
             while let Some((_, bytes)) = following.in_window.pop_front_if(|(end, _)| *end <= log.durable_offset()) {
                 source.refund(bytes);
             }
-            following.keep_start_in_step(log);
+            following.keep_in_step(log);
             source.to_report.insert(id);
             self.outputs.push_back(Output::Wake(following.stream));
         }
@@ -227,10 +230,9 @@ impl<L: ReplicaLog> Replicas<L> {
         }
         if let Replica { log, role: Role::Follower(following), .. } = replica {
             following.in_window.extend((part.length > 0).then(|| (log.end_offset(), part.length)));
-            log.set_high_watermark(part.high_watermark.min(log.durable_offset()).max(log.high_watermark()));
             log.set_cleaned_everywhere(part.cleaned_everywhere);
-            following.leader_start = part.start_offset;
-            following.keep_start_in_step(log);
+            (following.leader_start, following.leader_high_watermark) = (part.start_offset, part.high_watermark);
+            following.keep_in_step(log);
         }
         self.appended_bytes += u64::from(part.length);
         Ok(())

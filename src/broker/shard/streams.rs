@@ -81,7 +81,7 @@ impl Shard {
     pub(super) fn catch_up(self: &Rc<Self>, request: CatchUp) {
         let shard = self.clone();
         runtime::spawn(async move {
-            let CatchUp { stream, partition, leader_epoch, from, max_bytes } = request;
+            let CatchUp { partition, leader_epoch, from, max_bytes, .. } = request;
             let led = || shard.replicas.borrow().led_log(partition, leader_epoch).cloned();
             let nothing = || crate::log::Read { chunks: Vec::new(), bytes: 0, next_offset: from };
             let read = match led() {

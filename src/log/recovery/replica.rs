@@ -23,8 +23,13 @@ use crate::runtime::disk::{Access, BLOCK_BYTES, Buffer, Disk, File};
 
 const COPY_BYTES: usize = 1 << 20;
 /// What is safe to assume in place of a damaged file. The leader tells the start again, and compaction starts over.
-static UNKNOWN_BOUNDS: Bounds =
-    Bounds { start: Offset(0), cleaned: Offset(0), gaps_to: Offset(i64::MAX / 2), tombstones: Vec::new(), damaged: None };
+static UNKNOWN_BOUNDS: Bounds = Bounds {
+    start: Offset(0),
+    cleaned: Offset(0),
+    gaps_to: Offset(i64::MAX / 2),
+    tombstones: Vec::new(),
+    damaged: None,
+};
 
 pub struct Replica {
     pub identity: LogIdentity,

@@ -136,7 +136,9 @@ fn what_recovery_cuts_off_a_damaged_segment_is_kept() {
             let found = fs::read(broker.file(0, 0, "log")).unwrap();
             broker.start().await;
             assert_eq!(broker.log(0).end_offset(), Offset(2));
-            assert!([name, "log"].map(|name| fs::read(broker.file(0, 0, name)).unwrap()).iter().rev().flatten().eq(&found));
+            assert!(
+                [name, "log"].map(|name| fs::read(broker.file(0, 0, name)).unwrap()).iter().rev().flatten().eq(&found)
+            );
         }
     });
 }

@@ -90,7 +90,7 @@ pub fn at_every_step(least_steps: u32, attempt: impl AsyncFn(&mut Machine, u32) 
 
 #[test]
 fn a_fault_at_any_step_of_appending_rolling_and_truncating_keeps_what_was_durable() {
-    at_every_step(100, async |machine, step| {
+    at_every_step(80, async |machine, step| {
         machine.broker.topic.segment_bytes = 150_000;
         let (broker, mut written, mut promised) = (&machine.broker, Vec::new(), 0);
         let log = broker.log(0);

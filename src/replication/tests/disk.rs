@@ -49,6 +49,7 @@ fn a_damaged_replica_gives_up_records_only_in_a_new_epoch_in_which_it_cannot_be_
     trio.elect(1, &[0, 1]);
     assert!(!trio.logs[2].is_damaged());
     trio.assert_logs_match(3);
+    assert_eq!(trio.logs[2].high_watermark(), Offset(3), "which ends the repair, although nothing more is written");
 }
 
 #[test]

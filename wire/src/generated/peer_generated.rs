@@ -1528,6 +1528,7 @@ pub enum IsrProposalOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// A leader's request for a new ISR, valid only for the state that it names.
+/// With an empty `isr`, it is any replica's request to be left out because its log is damaged.
 pub struct IsrProposal<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
