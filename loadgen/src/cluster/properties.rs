@@ -144,6 +144,16 @@ mod tests {
     }
 
     #[test]
+    fn behind_a_proxy_a_voter_and_an_observer_alike_advertise_its_port() {
+        for broker in [2, 3] {
+            let text = file_of(broker, &Spec { proxied: true, ..Spec::new("", "", 4) }, &[0]).unwrap();
+            assert!(text.contains(&format!(",PEER://127.0.0.1:{}\n", 9064 + broker)), "{text}");
+            assert!(text.contains(&format!("advertised.listeners=PEER://127.0.0.1:{}\n", 9032 + broker)), "{text}");
+            assert!(!text.contains("peer.listener"), "{text}");
+        }
+    }
+
+    #[test]
     fn no_setting_can_lead_around_the_proxy_or_the_faulty_disk() {
         for setting in ["advertised.listeners=a:1", "controller.listener.names=A", "disk.fault.file=/x"] {
             let spec = Spec { settings: vec![setting.to_owned()], ..Spec::new("", "", 3) };

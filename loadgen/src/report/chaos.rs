@@ -6,8 +6,15 @@ use super::{Document, FaultReport, Outcome, Report, figure};
 
 impl Report {
     pub(super) fn judge_chaos(&mut self) {
+        if self.workload.chaos_seed.is_none() {
+            return;
+        }
+        // Or a cluster that stopped taking writes would pass, having lost none.
+        if self.records.failed > 0 {
+            self.fail(Outcome::Broken, "records failed, although no fault lasted as long as their timeout".to_owned());
+        }
         let (drawn, played) = (self.workload.faults.len(), self.faults.len());
-        if self.workload.chaos_seed.is_none() || played >= drawn {
+        if played >= drawn {
             return;
         }
         let shortfall = format!("{} of the {drawn} faults that were drawn had no turn", drawn - played);
@@ -40,6 +47,16 @@ impl Report {
 mod tests {
     use super::*;
     use crate::report::tests::report;
+
+    #[test]
+    fn a_record_that_fails_breaks_a_run_only_under_chaos() {
+        for (seed, outcome) in [(None, Outcome::Passed), (Some(7), Outcome::Broken)] {
+            let mut run = report(1.0);
+            (run.workload.chaos_seed, run.records.failed) = (seed, 1);
+            run.judge_chaos();
+            assert_eq!(run.outcome, outcome);
+        }
+    }
 
     #[test]
     fn faults_that_had_no_turn_are_a_warning_unless_the_run_stopped_early() {

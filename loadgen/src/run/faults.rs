@@ -1,9 +1,9 @@
 //! One fault, from the choice of its victim to the cluster's recovery.
 
 use std::future::pending;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use futures_lite::future::or;
 use millrace_client::BrokerId;
 use millrace_wire::client::MetadataResponse;
@@ -14,6 +14,7 @@ use super::groups::kill;
 use super::meter::{Micros, Outage, micros};
 use super::stage::Stage;
 use super::testbed::Wound;
+use super::topics::RECOVERY_LIMIT;
 use super::victim::{self, partitions};
 use super::wipe;
 use crate::report::{Anatomy, FaultReport, Outcome, Phases};
@@ -83,6 +84,9 @@ fn epochs(view: &MetadataResponse) -> i64 {
     partitions(view).map(|it| i64::from(it.partition_epoch.0)).sum()
 }
 
+/// The cluster just before a fault, what is to be done to it, and who will watch.
+type Aim = (MetadataResponse, Wound, Option<Witness>);
+
 struct Episode<'a> {
     stage: &'a Stage,
     place: usize,
@@ -104,7 +108,7 @@ impl Episode<'_> {
             self.wait_for_every_copy().await?;
         }
         let mut round = if fault.kind == FaultKind::Restart { Some(stage.restarted.lock().await) } else { None };
-        let (view, wound, witness) = self.aim(round.as_deref().map_or(&[], Vec::as_slice)).await?;
+        let (view, wound, witness) = self.find_victim(round.as_deref().map_or(&[], Vec::as_slice)).await?;
         if let Some(round) = &mut round {
             round.push(wound.broker);
             if view.brokers.iter().all(|broker| round.contains(&broker.id)) {
@@ -165,7 +169,19 @@ impl Episode<'_> {
         }
     }
 
-    async fn aim(&mut self, spared: &[BrokerId]) -> Result<(MetadataResponse, Wound, Option<Witness>)> {
+    /// A drawn fault may come in the middle of a failover, when no broker has the role for a moment.
+    async fn find_victim(&mut self, spared: &[BrokerId]) -> Result<Aim> {
+        let (is_drawn, deadline) = (self.stage.load.workload.chaos_seed.is_some(), Instant::now() + RECOVERY_LIMIT);
+        loop {
+            if let Some(aim) = self.aim(spared).await? {
+                return Ok(aim);
+            }
+            ensure!(is_drawn && Instant::now() < deadline, "it hit nothing, because no unharmed broker had that role");
+            sleep(PROBE_LIMIT / 10).await;
+        }
+    }
+
+    async fn aim(&mut self, spared: &[BrokerId]) -> Result<Option<Aim>> {
         let Stage { topics, testbed, .. } = self.stage;
         let _turn = self.stage.aiming.lock().await;
         let view = topics.view().await?;
@@ -182,8 +198,7 @@ impl Episode<'_> {
         let victim = kind.target().and_then(|target| victim::choose(target, &view, raft_leader, &spared));
         let others =
             victim.as_ref().and_then(|it| victim::others(kind, BrokerId(it.broker), &view, raft_leader, &spared));
-        let (mut victim, others) =
-            victim.zip(others).context("it hit nothing, because no unharmed broker had that role")?;
+        let Some((mut victim, others)) = victim.zip(others) else { return Ok(None) };
         victim.others = others.iter().map(|id| id.0).collect();
         let broker = BrokerId(victim.broker);
         let lost_raft_id =
@@ -196,7 +211,7 @@ impl Episode<'_> {
         // Last, since whatever the victim counts after this dies with it.
         self.stage.totals().await;
         self.report.victim = Some(victim);
-        Ok((view, wound, witness))
+        Ok(Some((view, wound, witness)))
     }
 
     /// Tells whether the victim was seen to be harmed.

@@ -12,7 +12,7 @@ use crate::driver::Admin;
 use crate::workload::{Acks, Workload};
 
 /// How long replicas may take to join their ISRs, at the start and after a fault.
-const RECOVERY_LIMIT: Duration = Duration::from_secs(60);
+pub(super) const RECOVERY_LIMIT: Duration = Duration::from_secs(60);
 const RETENTION: &str = "retention.ms";
 /// Beyond the length of the run, so that the audit finds every record.
 const RETENTION_MARGIN: Duration = Duration::from_secs(3600);

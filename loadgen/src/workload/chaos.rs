@@ -10,6 +10,8 @@ use super::{Acks, Driver, Fault, FaultKind, Harm, Target, Workload};
 
 /// The first fault of any schedule fits in the shortest.
 const DURATIONS: RangeInclusive<Duration> = Duration::from_secs(12)..=Duration::from_secs(24 * 3600);
+/// Two faults that overlap last up to 17 s together. A record that outlives this has met a cluster that was stuck.
+const SHORTEST_DELIVERY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Calm at the start and at the end.
 const MARGIN: Duration = Duration::from_secs(1);
 /// From a heal to the next fault, in tenths of a second.
@@ -79,8 +81,12 @@ fn tenths(range: RangeInclusive<u32>, random: &mut fastrand::Rng) -> Duration {
 
 impl Setup<'_> {
     fn check(&self) -> Result<()> {
-        let Workload { duration, acks, driver, .. } = self.workload;
+        let Workload { duration, acks, driver, delivery_timeout, .. } = self.workload;
         ensure!(DURATIONS.contains(duration), "--chaos needs a --duration of 12s to 24h");
+        ensure!(
+            *delivery_timeout >= SHORTEST_DELIVERY_TIMEOUT,
+            "--chaos needs a --delivery-timeout of {SHORTEST_DELIVERY_TIMEOUT:?} or more, to outlast its faults"
+        );
         ensure!(*driver == Driver::Native, "--chaos needs the native driver");
         ensure!(*acks == Acks::All, "--chaos needs --acks all: no other promises to survive a change of leader");
         let unclean = self.setting("unclean.leader.election.enable");
@@ -178,6 +184,7 @@ mod tests {
         for (workload, setting, expected) in [
             (Workload { acks: Acks::Leader, ..long() }, "shards=1", "--acks all"),
             (Workload { duration: Duration::from_secs(5), ..long() }, "shards=1", "12s to 24h"),
+            (Workload { delivery_timeout: Duration::from_secs(5), ..long() }, "shards=1", "30s or more"),
             (long(), "unclean.leader.election.enable=true", "unclean election"),
         ] {
             let message = draw(1, &workload, 3, &[setting.to_owned()]).unwrap_err().to_string();

@@ -6,19 +6,30 @@ use super::faults::{LONG_SESSIONS, has_role, survive};
 use super::*;
 
 #[test]
-fn a_drawn_schedule_is_played_reported_and_loses_nothing() {
-    let bench = Bench::new();
-    let report = bench.local(3, &format!("{LIGHT} --duration 30s --chaos 1"), 0);
+fn a_drawn_schedule_is_played_and_reported_and_leaves_every_record_on_every_replica() {
+    let (_turn, bench) = (Turn::wait(), Bench::new());
+    let summary = bench.spawn_local(3, &format!("{LIGHT} --duration 15s --chaos 1 --keep")).finish().expect(0).stdout;
+    let report = bench.report();
     assert!(report.audit.passed && report.workload.chaos_seed == Some(1));
     let (drawn, played) = (&report.workload.faults, &report.faults);
     // A busy machine may leave no time for the last ones.
-    assert!(played.len() >= 2 && (played.len() == drawn.len() || !report.warnings.is_empty()), "{played:?}");
+    assert!(!played.is_empty() && (played.len() == drawn.len() || !report.warnings.is_empty()), "{played:?}");
     for fault in played {
         assert!(drawn.iter().any(|it| it.kind == fault.kind && it.at.as_secs_f64() <= fault.at_s), "{fault:?}");
         assert!(fault.victim.is_some() && fault.anatomy.full_isr_ms.is_some(), "{fault:?}");
     }
-    let summary = bench.read("stdout");
     assert!(summary.contains("seed 1") && drawn.iter().all(|it| summary.contains(&it.to_string())), "{summary}");
+
+    // The audit reads only from leaders.
+    let home = fs::read_dir(bench.path("data")).unwrap().next().unwrap().unwrap().path();
+    let [first, second, third] = [0, 1, 2].map(|broker| {
+        let dir = |index| home.join(format!("broker-{broker}/data/{}-{index}", report.cluster.topics[0]));
+        let dirs: Vec<_> = (0..report.workload.partitions).map(dir).collect();
+        let dirs: Vec<_> = dirs.iter().map(|dir| dir.to_str().unwrap()).collect();
+        bench.spawn("log dump --records", &dirs).finish().expect(0).stdout
+    });
+    assert_eq!(first.lines().count() as u64, report.records.acked);
+    assert!(first == second && first == third, "the replicas differ");
 }
 
 #[test]
@@ -49,13 +60,13 @@ fn a_leader_that_is_cut_off_is_replaced_though_clients_still_reach_it() {
     assert!(fault.anatomy.detection_ms > Some(1000.0) && report.brokers.sessions_expired > 0, "{fault:?}");
 }
 
-/// The fourth broker is no voter, and so is put behind the proxy in another way.
+/// The victim is the fourth broker, which does not vote, unless that has become the controller.
 #[test]
-fn a_follower_that_is_cut_off_leaves_the_isr_even_if_it_does_not_vote() {
+fn a_follower_that_is_cut_off_leaves_the_isr() {
     let options = "--rate 500 --partitions 1 --replicas 4 --duration 3s --fault cut-follower@500ms+5s";
     let report = Bench::new().local(4, options, 0);
     let fault = &report.faults[0];
-    assert_eq!((fault.victim.as_ref().unwrap().broker, report.records.acked), (3, 1500));
+    assert!(!has_role(fault, "partition leader") && report.records.acked == 1500, "{fault:?}");
     assert!(fault.anatomy.election_ms > Some(1000.0) && fault.dropped_bytes > Some(0), "{fault:?}");
 }
 

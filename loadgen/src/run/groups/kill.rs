@@ -18,6 +18,10 @@ pub async fn play(stage: &Stage, groups: &Arc<Groups>, fault: Fault, report: &mu
     let warmup = micros(load.workload.warmup);
     stage.sleep_within_load(warmup + micros(fault.at)).await;
     ensure!(!load.has_ended(), "it hit nothing, because the run stopped before its time");
+    // The fault before may have cost the members their sessions.
+    if load.workload.chaos_seed.is_some() {
+        groups.wait_for("share out its partitions", group, State::imbalance).await?;
+    }
 
     let victim = {
         let mut state = group.state();
