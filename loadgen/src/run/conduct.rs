@@ -1,5 +1,6 @@
 //! The course of a run on a cluster that is ready, and the figures that come of it.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -61,6 +62,7 @@ pub(super) async fn conduct(
         report: report.into(),
         aiming: Default::default(),
         restarted: Default::default(),
+        pending: RefCell::new((0..workload.faults.len()).collect()),
         unfinished: watch::Sender::new((0..workload.faults.len()).collect()),
         has_broker_died: Default::default(),
     });

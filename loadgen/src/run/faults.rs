@@ -55,7 +55,7 @@ pub(super) async fn play(stage: &Stage, place: usize) -> Option<(FaultReport, Op
     };
     let played = match &stage.groups {
         Some(groups) if fault.kind == FaultKind::KillConsumer => {
-            kill::play(stage, groups, fault, &mut episode.report).await
+            kill::play(stage, groups, place, &mut episode.report).await
         }
         _ => episode.play().await,
     };
@@ -217,11 +217,12 @@ impl Episode<'_> {
     /// Tells whether the victim was seen to be harmed.
     async fn harm_and_heal(&mut self, wound: &Wound, view: &MetadataResponse, clock: impl Fn() -> f64) -> Result<bool> {
         let Stage { topics, testbed, progress, load, .. } = self.stage;
+        let had_ended = load.has_ended();
+        self.stage.begin_fault(self.place);
         let harmed = testbed.harm(wound).await;
-        // A drawn fault may have had to wait for the one before.
-        let was_late = load.has_ended() && load.workload.chaos_seed.is_none();
-        // Our own signals are sure to land. The user's command may have done nothing.
+        // Our own signals are sure to land, and at once. The user's command may take long, or do nothing.
         let mut was_felt = testbed.is_local();
+        let was_late = load.workload.chaos_seed.is_none() && if was_felt { had_ended } else { load.has_ended() };
         let probe = async {
             while !was_felt {
                 was_felt = timeout(PROBE_LIMIT, topics.admin.is_answering(&wound.endpoint)).await != Ok(true);

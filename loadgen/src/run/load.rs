@@ -34,13 +34,14 @@ pub(super) struct Load {
 impl Load {
     /// Starts the clock.
     pub fn begin(workload: Workload, topics: Vec<String>, payloads: Arc<Payloads>) -> Arc<Self> {
-        let end = if workload.backlog_bytes > 0 { Micros::MAX } else { micros(workload.warmup + workload.duration) };
+        let is_open_ended = workload.backlog_bytes > 0 || workload.waits_for_faults();
+        let end = if is_open_ended { Micros::MAX } else { micros(workload.warmup + workload.duration) };
         let (meter, started, beat) = (Meter::new(workload.warmup), SystemTime::now(), Notify::new());
         let (end, is_halted, is_held) = (end.into(), false.into(), (workload.backlog_bytes > 0).into());
         Arc::new(Self { workload, topics, payloads, meter, started, beat, end, is_halted, is_held })
     }
 
-    /// No record is due from this time on. With a backlog it is not known at first.
+    /// No record is due from this time on. With a backlog, or faults to wait for, it is not known at first.
     pub fn end(&self) -> Micros {
         self.end.load(Ordering::Acquire)
     }

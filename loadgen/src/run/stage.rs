@@ -13,7 +13,7 @@ use super::accounts::{Accounts, Totals};
 use super::disk::Guard;
 use super::groups::Groups;
 use super::load::Load;
-use super::meter::{Counts, Histograms, Micros};
+use super::meter::{Counts, Histograms, Micros, micros};
 use super::progress::Progress;
 use super::recorder::{Recorder, Sample, WindowId};
 use super::testbed::Testbed;
@@ -25,6 +25,8 @@ use crate::workload::{Rate, Workload};
 pub(super) const LOOK: Micros = 100_000;
 /// At `--rate max`, how long the load runs before its rate is taken for a forecast.
 const FORECAST_AT: Micros = 2_000_000;
+/// How long the load goes on after a fault that it had to wait for.
+const OVERTIME: Micros = 1_000_000;
 /// A record's lengths, deltas and key.
 const RECORD_OVERHEAD_BYTES: u64 = 16;
 
@@ -41,7 +43,9 @@ pub(super) struct Stage {
     pub aiming: tokio::sync::Mutex<()>,
     /// Those that this round of restarts has taken. Held for the whole of a restart, so that they go one at a time.
     pub restarted: tokio::sync::Mutex<Vec<BrokerId>>,
-    /// The places in the schedule of the faults that are yet to come, or from which the cluster is yet to recover.
+    /// The places in the schedule of the faults that are yet to come.
+    pub pending: RefCell<BTreeSet<usize>>,
+    /// Those, and the faults from which the cluster is yet to recover.
     pub unfinished: tokio::sync::watch::Sender<BTreeSet<usize>>,
     pub has_broker_died: Cell<bool>,
 }
@@ -51,8 +55,18 @@ impl Stage {
         self.report.borrow_mut().fail(outcome, problem);
     }
 
-    /// Lets the faults go ahead that wait for this one.
+    /// Lets the load end, if this was the last fault that it waited for.
+    pub fn begin_fault(&self, place: usize) {
+        let (mut pending, workload) = (self.pending.borrow_mut(), &self.load.workload);
+        if pending.remove(&place) && pending.is_empty() && workload.waits_for_faults() {
+            let (now, planned_end) = (self.load.meter.now(), micros(workload.warmup + workload.duration));
+            self.load.end_by(if now < planned_end { planned_end } else { now + OVERTIME });
+        }
+    }
+
+    /// Lets the faults go ahead that wait for this one, even if it never began.
     pub fn finish_fault(&self, place: usize) {
+        self.begin_fault(place);
         self.unfinished.send_if_modified(|places| places.remove(&place));
     }
 

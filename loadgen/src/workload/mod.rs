@@ -134,6 +134,11 @@ impl Workload {
         self.topics.saturating_mul(self.partitions)
     }
 
+    /// Whether the load outlasts `duration` if a fault has yet to begin. A drawn one is left out instead.
+    pub(crate) fn waits_for_faults(&self) -> bool {
+        !self.faults.is_empty() && self.chaos_seed.is_none() && self.backlog_bytes == 0
+    }
+
     pub(crate) fn backlog_records(&self) -> u64 {
         self.backlog_bytes.div_ceil(self.size as u64)
     }

@@ -2,7 +2,7 @@
 
 use millrace_loadgen::report::Outcome;
 
-use super::faults::{LONG_SESSIONS, has_role, survive};
+use super::faults::{LONG_SESSIONS, assert_all_delivered, has_role, survive};
 use super::*;
 
 #[test]
@@ -66,7 +66,8 @@ fn a_follower_that_is_cut_off_leaves_the_isr() {
     let options = "--rate 500 --partitions 1 --replicas 4 --duration 3s --fault cut-follower@500ms+5s";
     let report = Bench::new().local(4, options, 0);
     let fault = &report.faults[0];
-    assert!(!has_role(fault, "partition leader") && report.records.acked == 1500, "{fault:?}");
+    assert_all_delivered(&report);
+    assert!(!has_role(fault, "partition leader"), "{fault:?}");
     assert!(fault.anatomy.election_ms > Some(1000.0) && fault.dropped_bytes > Some(0), "{fault:?}");
 }
 
@@ -88,12 +89,13 @@ fn a_kill_behind_the_proxy_is_noticed_without_a_timeout() {
 #[test]
 fn a_wiped_broker_fetches_its_records_again_before_the_next_is_wiped() {
     let faults = "--fault wipe-leader@2s+0 --fault wipe-follower@2s+0";
-    let report = Bench::new().local(3, &format!("{LIGHT} {LONG_SESSIONS} --duration 10s {faults}"), 0);
+    let report = Bench::new().local(3, &format!("{LIGHT} {LONG_SESSIONS} --duration 3s {faults}"), 0);
     let [first, second] = &report.faults[..] else { panic!("{:?}", report.faults) };
     assert!(first.at_s + first.anatomy.full_isr_ms.unwrap() / 1e3 <= second.at_s, "{first:?} {second:?}");
     let read_back = report.brokers.read_back_counters.iter().filter(|(name, _)| name.starts_with("fetch_bytes"));
     let copies = report.brokers.counters["appended_bytes"] as f64 / read_back.map(|(_, &n)| n as f64).sum::<f64>();
-    assert!(copies > 3.2, "three replicas, and twice a fifth of one again, should have been written: {copies}");
+    assert!(copies > 3.2, "three replicas, and what the two victims held once more, should be written: {copies}");
+    assert_all_delivered(&report);
 }
 
 #[test]

@@ -9,12 +9,20 @@ use super::*;
 pub(super) fn survive(fault: &str, options: &str) -> (Report, FaultReport) {
     let report = Bench::new().local(3, &format!("{LIGHT} --duration 4s --fault {fault} {options}"), 0);
     let [fault] = report.faults.clone().try_into().unwrap();
-    assert_eq!((report.records.acked, report.records.consumed), (2000, 2000));
-    assert_eq!(report.audit.log.as_ref().unwrap().read, 2000);
+    assert_all_delivered(&report);
     assert!(fault.victim.is_some(), "{fault:?}");
     let anatomy = fault.anatomy;
     assert!(anatomy.healed_ms.is_some() && anatomy.healed_ms <= anatomy.full_isr_ms, "{anatomy:?}");
     (report, fault)
+}
+
+/// More were due than planned only if the load had to wait for a fault.
+#[track_caller]
+pub(super) fn assert_all_delivered(report: &Report) {
+    let (records, seconds) = (&report.records, report.workload.duration.as_secs());
+    let has_waited = report.faults.iter().any(|fault| fault.at_s > seconds as f64 - 0.1);
+    assert!(records.scheduled == 500 * seconds || has_waited && records.scheduled > 500 * seconds, "{records:?}");
+    assert_eq!([records.acked, records.consumed, report.audit.log.as_ref().unwrap().read], [records.scheduled; 3]);
 }
 
 pub(super) fn has_role(fault: &FaultReport, role: &str) -> bool {
@@ -51,11 +59,13 @@ fn a_killed_controller_is_replaced() {
 }
 
 #[test]
-fn a_series_of_restarts_takes_each_broker_in_turn() {
-    let faults = "--fault restart@0 --fault restart@0 --fault restart@0";
-    let report = Bench::new().local(3, &format!("{LIGHT} {LONG_SESSIONS} --duration 8s {faults}"), 0);
+fn a_series_of_restarts_takes_each_broker_in_turn_and_the_load_waits_for_the_last() {
+    let faults = "--fault restart@0+1s --fault restart@0 --fault restart@0";
+    let report = Bench::new().local(3, &format!("{LIGHT} {LONG_SESSIONS} --duration 1s {faults}"), 0);
     let victims: Vec<_> = report.faults.iter().map(|fault| fault.victim.as_ref().unwrap().broker).collect();
-    assert_eq!((victims, report.records.acked), (vec![0, 1, 2], 4000));
+    assert_eq!(victims, [0, 1, 2]);
+    assert!(report.records.scheduled as f64 > 500.0 * report.faults[2].at_s, "{:?}", report.records);
+    assert_all_delivered(&report);
     for pair in report.faults.windows(2) {
         assert!(pair[0].at_s + pair[0].anatomy.full_isr_ms.unwrap() / 1e3 <= pair[1].at_s, "{pair:?}");
     }

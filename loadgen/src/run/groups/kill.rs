@@ -10,12 +10,11 @@ use super::{Groups, State};
 use crate::report::{FaultReport, KilledConsumer};
 use crate::run::meter::micros;
 use crate::run::stage::Stage;
-use crate::workload::Fault;
 
 /// The victim is the first group's oldest member that has partitions, which is usually the group's leader.
-pub async fn play(stage: &Stage, groups: &Arc<Groups>, fault: Fault, report: &mut FaultReport) -> Result<()> {
+pub async fn play(stage: &Stage, groups: &Arc<Groups>, place: usize, report: &mut FaultReport) -> Result<()> {
     let (load, group) = (&stage.load, &groups.all[0]);
-    let warmup = micros(load.workload.warmup);
+    let (fault, warmup) = (load.workload.faults[place], micros(load.workload.warmup));
     stage.sleep_within_load(warmup + micros(fault.at)).await;
     ensure!(!load.has_ended(), "it hit nothing, because the run stopped before its time");
     // The fault before may have cost the members their sessions.
@@ -29,6 +28,7 @@ pub async fn play(stage: &Stage, groups: &Arc<Groups>, fault: Fault, report: &mu
         id.and_then(|id| state.members.remove_entry(&id))
     };
     let (id, (task, thread)) = victim.context("it hit nothing, because no member had a partition")?;
+    stage.begin_fault(place);
     task.abort();
     let _ = task.await;
     let from = load.meter.now();
