@@ -1,7 +1,6 @@
 //! One client connection in either protocol: pipelined requests in, responses out, and the bounds on both.
 
 use std::cell::{Cell, RefCell};
-use std::pin::pin;
 use std::rc::Rc;
 use std::{io, mem};
 
@@ -9,7 +8,8 @@ use bytes::Bytes;
 use futures_lite::future::{self, BoxedLocal};
 use rustc_hash::FxHashMap;
 
-use super::admission::{self, unless_stalled};
+use super::admission;
+use super::stalls::{self, Hold, Holder, Stage};
 use crate::broker::ops::Unsent;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::{FrameWriter, Source};
@@ -27,8 +27,17 @@ pub const MAX_BODY_BYTES: usize = 4 << 20;
 const FREE_FINISHED_BYTES: usize = 8 << 10;
 /// A response's places in queues.
 const RESPONSE_BYTES: usize = 256;
-/// The room in its table of requests that an idle connection keeps.
-const KEPT_REQUESTS: usize = 64;
+
+/// What a connection keeps between requests. Less only costs system calls and allocations.
+struct Buffers {
+    staging_bytes: usize,
+    /// Places in its tables of requests and of what is to be sent.
+    places: usize,
+}
+
+const AMPLE: Buffers = Buffers { staging_bytes: Source::STAGING_BYTES, places: 448 };
+const AMPLE_BYTES: usize = 64 << 10;
+const MEAGRE: Buffers = Buffers { staging_bytes: 512, places: 7 };
 
 /// The receiving half of a connection. An error ends it, with a warning in the log if it is `InvalidData`.
 pub trait Protocol {
@@ -62,18 +71,16 @@ pub enum Reply {
         /// Record batches, each after the position in `head` at which it goes.
         chunks: Vec<(usize, Chunk)>,
         /// Held until the frame is sent.
-        _unsent: Unsent,
+        unsent: Unsent,
     },
     Silence,
     /// A producer that asked for no answers learns of an error only by losing its connection.
     HangUp(String),
-    /// The connection is closed to save memory, which is worth a warning.
-    Evict(&'static str),
 }
 
 impl Reply {
     pub fn plain(head: Bytes) -> Self {
-        Self::Frame { head, chunks: Vec::new(), _unsent: Unsent::default() }
+        Self::Frame { head, chunks: Vec::new(), unsent: Unsent::default() }
     }
 }
 
@@ -81,33 +88,60 @@ struct Connection {
     shard: Rc<Shard>,
     stream: Stream,
     in_flight: Budget,
+    /// The memory for the frame whose bytes are awaited.
+    arriving: Cell<Option<(Stage, usize)>>,
+    received: Cell<u64>,
     /// The requests at work, by order of arrival. Dropping one cancels it.
-    working: RefCell<FxHashMap<u64, Task<()>>>,
+    working: RefCell<FxHashMap<u64, Working>>,
     finished: RefCell<Vec<Finished>>,
     /// Of the responses in `finished`, without their record batches.
     finished_bytes: Cell<usize>,
+    /// Of the shard's memory, for those and for the responses that are being sent.
+    unsent_bytes: Cell<usize>,
+    flushes: Cell<u64>,
     writer: Notify,
+    /// Why it must close to save memory.
+    eviction: Cell<&'static str>,
+    evicted: Notify,
 }
+
+type Working = (Task<()>, Option<Permit>);
 
 struct Finished {
     number: u64,
     reply: Reply,
+    unsent_bytes: usize,
     _slot: Permit,
     _head: Permit,
 }
 
-pub async fn serve<P: Protocol>(shard: Rc<Shard>, stream: Stream, protocol: P) {
+pub async fn serve<P: Protocol>(shard: Rc<Shard>, stream: Stream, protocol: impl FnOnce(Source) -> P) {
+    shard.budgets.weigh_pipes(shard.common.router.shards());
+    let ample = shard.budgets.buffers.try_acquire(AMPLE_BYTES);
+    let Buffers { staging_bytes, places } = if ample.is_some() { AMPLE } else { MEAGRE };
     let connection = Rc::new(Connection {
         shard,
         stream: stream.clone(),
         in_flight: Budget::new(IN_FLIGHT_BYTES),
+        arriving: Cell::default(),
+        received: Cell::default(),
         working: RefCell::default(),
         finished: RefCell::default(),
-        finished_bytes: Cell::new(0),
+        finished_bytes: Cell::default(),
+        unsent_bytes: Cell::default(),
+        flushes: Cell::default(),
         writer: Notify::new(),
+        eviction: Cell::default(),
+        evicted: Notify::new(),
     });
-    let writing = connection.write(FrameWriter::new(stream.clone()), P::ORDERED);
-    if let Err(error) = future::or(writing, connection.read(protocol)).await {
+    stalls::watch(&connection.shard, Rc::<Connection>::downgrade(&connection));
+    let evicted = async {
+        connection.evicted.notified().await;
+        Err(invalid(connection.eviction.get()))
+    };
+    let writing = connection.write(P::ORDERED, places);
+    let reading = connection.read(protocol(Source::new(stream.clone(), staging_bytes)));
+    if let Err(error) = future::or(evicted, future::or(writing, reading)).await {
         report(&stream, &error);
     }
     drop(connection.working.take());
@@ -126,36 +160,34 @@ pub fn invalid(cause: impl ToString) -> io::Error {
 
 impl Connection {
     async fn read(self: &Rc<Self>, mut protocol: impl Protocol) -> io::Result<()> {
-        for number in 0.. {
-            let Some(cost) = protocol.announce().await? else { break };
+        while let Some(cost) = protocol.announce().await? {
             let weight = cost.weight.max(MIN_REQUEST_BYTES);
             let slot = self.in_flight.acquire(weight).await;
             let (budgets, is_alone) = (&self.shard.budgets, self.in_flight.used() == weight);
-            let (frame, memory) = admission::receive(budgets, &self.stream, &mut protocol, &cost, is_alone).await?;
+            let (frame, memory) = admission::receive(budgets, &mut protocol, &cost, is_alone, &self.arriving).await?;
+            let number = self.received.replace(self.received.get() + 1);
             let (stored, working) = if cost.payload_bytes > 0 { (memory, None) } else { (None, memory) };
-            let work = protocol.start(frame, stored).await?;
-            let task = Task::spawn(self.clone().work(number, work, slot, working));
-            self.working.borrow_mut().insert(number, task);
+            let (work, connection) = (protocol.start(frame, stored).await?, self.clone());
+            let task = Task::spawn(async move { connection.finish(number, work.await, slot) });
+            self.working.borrow_mut().insert(number, (task, working));
             runtime::yield_if_needed().await;
         }
         Ok(())
     }
 
-    async fn work(self: Rc<Self>, number: u64, work: BoxedLocal<Reply>, slot: Permit, memory: Option<Permit>) {
-        let budgets = &self.shard.budgets;
-        let mut reply = match memory {
-            None => work.await,
-            Some(_) => unless_stalled(&budgets.working, || 0, pin!(work))
-                .await
-                .unwrap_or_else(|| Reply::Evict("it kept requests waiting while memory was short")),
+    fn finish(&self, number: u64, reply: Reply, slot: Permit) {
+        let (head_bytes, batch_bytes) = match &reply {
+            Reply::Frame { head, unsent, .. } => (head.len(), unsent.bytes()),
+            Reply::Silence | Reply::HangUp(_) => (0, 0),
         };
-        let mut bytes = if let Reply::Frame { head, .. } = &reply { head.len() } else { 0 };
-        if let Some(cause) = self.refuse_response(bytes) {
-            (reply, bytes) = (Reply::Evict(cause), 0);
+        if let Some(cause) = self.refuse_response(head_bytes) {
+            return self.evict(cause);
         }
-        self.finished_bytes.update(|finished| finished + bytes);
-        let head = budgets.unsent.take(RESPONSE_BYTES + bytes);
-        self.finished.borrow_mut().push(Finished { number, reply, _slot: slot, _head: head });
+        let head = self.shard.budgets.unsent.take(RESPONSE_BYTES + head_bytes);
+        let unsent_bytes = head.bytes() + batch_bytes;
+        self.finished_bytes.update(|bytes| bytes + head_bytes);
+        self.unsent_bytes.update(|bytes| bytes + unsent_bytes);
+        self.finished.borrow_mut().push(Finished { number, reply, unsent_bytes, _slot: slot, _head: head });
         self.writer.notify();
     }
 
@@ -172,8 +204,8 @@ impl Connection {
         }
     }
 
-    async fn write(&self, mut writer: FrameWriter, ordered: bool) -> io::Result<()> {
-        let mut answered = 0;
+    async fn write(&self, ordered: bool, kept_places: usize) -> io::Result<()> {
+        let (mut writer, mut answered) = (FrameWriter::new(self.stream.clone()), 0);
         loop {
             self.writer.notified().await;
             let mut finished = self.finished.take();
@@ -192,22 +224,51 @@ impl Connection {
                         queue(&mut writer, mem::take(head), mem::take(chunks));
                     }
                     Reply::Silence => {}
-                    Reply::Evict(cause) => return Err(invalid(cause)),
                     Reply::HangUp(cause) => {
                         failure = Some(io::Error::other(mem::take(cause)));
                         break;
                     }
                 }
             }
-            self.working.borrow_mut().shrink_to(KEPT_REQUESTS);
-            let unsent = &self.shard.budgets.unsent;
-            let sent = unless_stalled(unsent, || self.stream.sent_bytes(), pin!(writer.flush())).await;
-            let sent = sent.ok_or_else(|| invalid("it left its responses unread while memory was short"))??;
+            let sent = writer.flush().await?;
             self.shard.count(|counters| counters.fetched += sent);
             failure.map_or(Ok(()), Err)?;
-            drop(finished);
+            self.flushes.update(|flushes| flushes + 1);
+            finished.into_iter().for_each(|sent| self.unsent_bytes.update(|bytes| bytes - sent.unsent_bytes));
+            if self.working.borrow().len() <= kept_places / 2 {
+                self.working.borrow_mut().shrink_to(kept_places);
+            }
+            writer.shrink_to(kept_places);
             runtime::yield_if_needed().await;
         }
+    }
+}
+
+impl Holder for Connection {
+    fn hold(&self, stage: Stage) -> Option<Hold> {
+        match stage {
+            Stage::Arriving | Stage::ArrivingLarge => {
+                let (_, bytes) = self.arriving.get().filter(|&(held, _)| held == stage)?;
+                Some(Hold { bytes, turn: self.received.get(), moved: self.stream.received_bytes() })
+            }
+            Stage::Working => {
+                let working = self.working.borrow();
+                let held = working.iter().filter_map(|(&number, (_, memory))| Some((number, memory.as_ref()?.bytes())));
+                let (turn, bytes) = held.reduce(|(oldest, sum), (number, bytes)| (oldest.min(number), sum + bytes))?;
+                Some(Hold { bytes, turn, moved: 0 })
+            }
+            Stage::Unsent => {
+                let bytes = Some(self.unsent_bytes.get()).filter(|&bytes| bytes > 0)?;
+                // With nothing in the socket, it is the disk or an earlier request that is slow.
+                let backlog = Some(self.stream.backlog_bytes()).filter(|&backlog| backlog > 0)?;
+                Some(Hold { bytes, turn: self.flushes.get(), moved: self.stream.sent_bytes().saturating_sub(backlog) })
+            }
+        }
+    }
+
+    fn evict(&self, cause: &'static str) {
+        self.eviction.set(cause);
+        self.evicted.notify();
     }
 }
 

@@ -4,6 +4,7 @@ mod admission;
 mod connection;
 mod kafka;
 mod native;
+mod stalls;
 
 use std::io;
 use std::rc::Rc;

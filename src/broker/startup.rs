@@ -162,7 +162,7 @@ async fn accept_clients(shard: Rc<Shard>, listener: Listener, name: Arc<str>, ac
         let (limit, cause) = connection_limit(config);
         // The first reference is not a connection's.
         if Arc::strong_count(clients) <= limit {
-            let stream = stream.counted_in(clients);
+            stream.count_in(clients);
             router.send(next, move |shard| accept(shard, stream, name)).await;
             next = (next + 1) % router.shards();
         } else if warned_at.is_none_or(|at| at.elapsed() > FULL_WARNING_INTERVAL) {

@@ -29,7 +29,7 @@ impl Share {
     pub const WORKING: Self = Self(2);
     pub const READING: Self = Self(2);
     pub const UNSENT: Self = Self(4);
-    pub const STAGING: Self = Self(1);
+    pub const BUFFERS: Self = Self(1);
     pub const SESSIONS: Self = Self(1);
     pub const GROUPS: Self = Self(4);
     pub const INDEXES: Self = Self(2);

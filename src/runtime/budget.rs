@@ -76,6 +76,12 @@ impl Budget {
     }
 }
 
+impl Permit {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
 impl Shared {
     fn fits(&self, bytes: usize) -> bool {
         let used = self.used.get();

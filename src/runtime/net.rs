@@ -3,8 +3,8 @@
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use millrace_wire::Endpoint;
@@ -23,7 +23,12 @@ const HALF_CLOSED_RETRY: Duration = Duration::from_millis(10);
 const MOST_LOOKUPS: usize = 64;
 /// The most that a socket's buffer is grown to hold, since the kernel's memory is not free either.
 const MOST_HELD_BYTES: usize = 2 << 20;
-const HOLDING_PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_secs(1)];
+/// Between looks at something that no poll can wait for.
+const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_secs(1)];
+
+async fn pause(count: u32) {
+    sleep(PAUSES[1].min(PAUSES[0] * 2u32.saturating_pow(count))).await;
+}
 
 /// A registration lasts for one wait, so between waits a descriptor belongs to no executor and can move to another.
 async fn readable(fd: &impl AsRawFd) -> io::Result<()> {
@@ -157,17 +162,15 @@ fn look_up(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
 
 /// An unbuffered connection. Clones share the socket, so that one task can read while another writes.
 #[derive(Clone, Debug)]
-pub struct Stream {
-    socket: Arc<TcpStream>,
-    peer: SocketAddr,
-    moved: Arc<Moved>,
-    _counted: Option<Arc<()>>,
-}
+pub struct Stream(Arc<Shared>);
 
-#[derive(Debug, Default)]
-struct Moved {
+#[derive(Debug)]
+struct Shared {
+    socket: TcpStream,
+    peer: SocketAddr,
     received: AtomicU64,
     sent: AtomicU64,
+    counted: OnceLock<Arc<()>>,
 }
 
 /// While this lives, the socket is readable only once it holds so many bytes, and the kernel makes room for them.
@@ -176,7 +179,7 @@ struct LowWaterMark<'a>(&'a Stream);
 impl LowWaterMark<'_> {
     #[expect(unsafe_code)]
     fn set(&self, bytes: libc::c_int) {
-        let (fd, length) = (self.0.socket.as_raw_fd(), size_of_val(&bytes) as libc::socklen_t);
+        let (fd, length) = (self.0.as_fd().as_raw_fd(), size_of_val(&bytes) as libc::socklen_t);
         // SAFETY: the pointer and the length are those of a live integer. It cannot fail on an open TCP socket.
         unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const bytes).cast(), length) };
     }
@@ -193,24 +196,24 @@ impl Stream {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&socket, true)?;
-        Ok(Self { socket: Arc::new(socket), peer, moved: Arc::default(), _counted: None })
+        Ok(Self(Arc::new(Shared { socket, peer, received: 0.into(), sent: 0.into(), counted: OnceLock::new() })))
     }
 
-    /// The socket holds a reference to `count` for as long as it is open.
-    pub fn counted_in(self, count: &Arc<()>) -> Self {
-        Self { _counted: Some(count.clone()), ..self }
+    /// The socket holds one reference to `count` for as long as it is open.
+    pub fn count_in(&self, count: &Arc<()>) {
+        self.0.counted.get_or_init(|| count.clone());
     }
 
     pub fn peer_addr(&self) -> SocketAddr {
-        self.peer
+        self.0.peer
     }
 
     pub fn received_bytes(&self) -> u64 {
-        self.moved.received.load(Ordering::Relaxed)
+        self.0.received.load(Ordering::Relaxed)
     }
 
     pub fn sent_bytes(&self) -> u64 {
-        self.moved.sent.load(Ordering::Relaxed)
+        self.0.sent.load(Ordering::Relaxed)
     }
 
     /// Waits until `bytes` can be read without waiting. That may be never, if they are many. Cancel-safe.
@@ -221,22 +224,38 @@ impl Stream {
         }
         let mark = (bytes <= MOST_HELD_BYTES).then(|| LowWaterMark(self));
         mark.iter().for_each(|mark| mark.set(bytes as libc::c_int));
-        let [mut pause, longest] = HOLDING_PAUSES;
-        loop {
+        for count in (0..u32::MAX).cycle() {
             // A socket that is full or has ended is readable with less.
             self.readable().await?;
             if holds()? {
-                return Ok(());
+                break;
             }
-            sleep(pause).await;
-            pause = longest.min(pause * 2);
+            pause(count).await;
+        }
+        Ok(())
+    }
+
+    /// What the socket has taken and not yet sent, for want of room at the other end or on the way.
+    #[expect(unsafe_code)]
+    pub fn backlog_bytes(&self) -> u64 {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this request writes one integer. It cannot fail on a TCP socket that is not listening.
+        unsafe { libc::ioctl(self.as_fd().as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut bytes) };
+        bytes as u64
+    }
+
+    /// Or until the connection has failed, which leaves the count as it was.
+    pub async fn until_no_backlog(&self) {
+        let must_wait = |_: &u32| self.backlog_bytes() > 0 && self.0.socket.peer_addr().is_ok();
+        for count in (0..u32::MAX).cycle().take_while(must_wait) {
+            pause(count).await;
         }
     }
 
     /// Ends the connection for every clone: reads find its end, and writes fail.
     pub fn shutdown(&self) {
         // It fails only if the connection has already ended.
-        let _ = self.socket.shutdown(Shutdown::Both);
+        let _ = self.0.socket.shutdown(Shutdown::Both);
     }
 
     /// Makes the connection fail once bytes have waited this long for the other side to take them.
@@ -264,7 +283,7 @@ impl Stream {
     }
 
     pub(super) async fn readable(&self) -> io::Result<()> {
-        readable(&*self.socket).await
+        readable(&self.0.socket).await
     }
 
     /// Appends up to `most` bytes, for which `buffer` must have room. Gives 0 at the end of the stream. Cancel-safe.
@@ -277,7 +296,7 @@ impl Stream {
                     let received = filled.len();
                     // SAFETY: `recv` has initialised that many bytes at the start of the spare capacity.
                     unsafe { buffer.set_len(buffer.len() + received) };
-                    self.moved.received.fetch_add(received as u64, Ordering::Relaxed);
+                    self.0.received.fetch_add(received as u64, Ordering::Relaxed);
                     return Ok(received);
                 }
                 Err(Errno::AGAIN) => self.readable().await?,
@@ -298,10 +317,10 @@ impl Stream {
         loop {
             match write(self) {
                 Ok(0) => return Err(ErrorKind::WriteZero.into()),
-                Err(Errno::AGAIN) => writable(&*self.socket).await?,
+                Err(Errno::AGAIN) => writable(&self.0.socket).await?,
                 Err(error) => return Err(error.into()),
                 Ok(sent) => {
-                    self.moved.sent.fetch_add(sent as u64, Ordering::Relaxed);
+                    self.0.sent.fetch_add(sent as u64, Ordering::Relaxed);
                     return Ok(sent);
                 }
             }
@@ -311,7 +330,7 @@ impl Stream {
 
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.0.socket.as_fd()
     }
 }
 
@@ -335,7 +354,7 @@ pub(super) mod tests {
     fn a_full_socket_whose_peer_has_finished_sending_is_not_tried_without_pause() {
         block_on(async {
             let ((near, far), tries) = (connected_pair().await, std::cell::Cell::new(0));
-            far.socket.shutdown(Shutdown::Write).unwrap();
+            far.0.socket.shutdown(Shutdown::Write).unwrap();
             let write = |socket: &Stream| {
                 let written = rustix::io::write(socket, &[0; 1 << 16]);
                 tries.update(|tries| tries + u32::from(written.is_err()));
@@ -344,6 +363,23 @@ pub(super) mod tests {
             let fill = async { while near.write_with(write).await.is_ok() {} };
             crate::runtime::timeout(20 * HALF_CLOSED_RETRY, fill).await.unwrap_err();
             assert!(tries.get() < 100, "{tries:?}");
+        })
+        .unwrap();
+    }
+
+    #[test]
+    fn a_backlog_ends_when_the_peer_reads_it_or_is_gone() {
+        block_on(async {
+            let (near, far) = connected_pair().await;
+            let fill = || while rustix::io::write(&near, &[0; 1 << 16]).is_ok() {};
+            fill();
+            assert!(futures_lite::future::poll_once(near.until_no_backlog()).await.is_none());
+            let read = async { while far.read_array::<4096>().await.is_ok() {} };
+            futures_lite::future::or(near.until_no_backlog(), read).await;
+            assert_eq!(near.backlog_bytes(), 0);
+            fill();
+            drop(far);
+            crate::runtime::timeout(Duration::from_secs(60), near.until_no_backlog()).await.unwrap();
         })
         .unwrap();
     }
@@ -361,7 +397,7 @@ pub(super) mod tests {
         block_on(async {
             let (listener, endpoint) = listen("localhost");
             let (dialled, accepted) = (connect(&endpoint).await.unwrap(), listener.accept().await);
-            assert!(dialled.socket.nodelay().unwrap() && accepted.socket.nodelay().unwrap());
+            assert!(dialled.0.socket.nodelay().unwrap() && accepted.0.socket.nodelay().unwrap());
             dialled.write_all(b"abc").await.unwrap();
             assert_eq!(accepted.read_array().await.unwrap(), *b"ab");
             dialled.shutdown();

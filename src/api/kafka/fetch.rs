@@ -25,11 +25,11 @@ pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -
     let resolved = resolve(&client.shard.metadata(), &entries, by_id);
     let partitions: Vec<_> = resolved.iter().flatten().copied().collect();
     let max_wait_ms = if partitions.len() < entries.len() { 0 } else { max_wait_ms };
-    let (mut fetched, held) =
-        match client.shard.fetch_alone(Fetch { max_wait_ms, min_bytes, max_bytes, partitions }).await {
-            Ok((fetched, held)) => (fetched.into_iter(), held),
-            Err(refusal) => return refuse(refusal.code),
-        };
+    let request = Fetch { max_wait_ms, min_bytes, max_bytes, partitions };
+    let (mut fetched, held) = match client.shard.fetch_alone(request, &client.stream).await {
+        Ok((fetched, held)) => (fetched.into_iter(), held),
+        Err(refusal) => return refuse(refusal.code),
+    };
 
     let (mut hints, mut batches) = (Hints::new(client), Vec::new());
     for ((topic, entry), wanted) in entries.into_iter().zip(resolved) {
@@ -55,7 +55,7 @@ pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -
     let Encoded { bytes, gaps } = exchange.encode_response(&response);
     let chunks =
         gaps.into_iter().zip(batches).flat_map(|(gap, chunks)| chunks.into_iter().map(move |chunk| (gap, chunk)));
-    Reply::Frame { head: bytes, chunks: chunks.collect(), _unsent: held }
+    Reply::Frame { head: bytes, chunks: chunks.collect(), unsent: held }
 }
 
 /// None for each partition of a topic whose name is unknown.

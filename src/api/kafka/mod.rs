@@ -21,7 +21,6 @@ mod trim;
 
 use std::future::ready;
 use std::io;
-use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,7 +34,6 @@ use millrace_wire::{ErrorCode, Revision};
 
 use self::produce::Unnamed;
 use self::session::Sessions;
-use super::admission;
 use super::connection::{self, ALONE, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
 use crate::broker::shard::Shard;
 use crate::runtime::framed::Source;
@@ -54,10 +52,9 @@ const FIRST_METADATA_WAIT: Duration = Duration::from_secs(2);
 pub async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: [u8; SIZE_BYTES]) -> io::Result<()> {
     let known = runtime::timeout(FIRST_METADATA_WAIT, shard.metadata_where(|revision| revision > Revision(0))).await;
     known.map_err(|_| io::Error::other("this broker has not yet heard from a controller"))?;
-    let (sessions, address) = (Sessions::new(shard.budgets.sessions.clone()), stream.peer_addr().ip());
-    let client = Rc::new(Client { shard: shard.clone(), listener, address, sessions });
-    let (source, _staging) = admission::source(&shard.budgets, stream.clone());
-    let kafka = Kafka { source, prefix: first.into(), client, unnamed: Unnamed::default() };
+    let sessions = Sessions::new(shard.budgets.sessions.clone());
+    let client = Rc::new(Client { shard: shard.clone(), listener, stream: stream.clone(), sessions });
+    let kafka = |source| Kafka { source, prefix: first.into(), client, unnamed: Unnamed::default() };
     connection::serve(shard, stream, kafka).await;
     Ok(())
 }
@@ -66,7 +63,7 @@ pub async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: 
 struct Client {
     shard: Rc<Shard>,
     listener: Arc<str>,
-    address: IpAddr,
+    stream: Stream,
     sessions: Sessions,
 }
 

@@ -12,7 +12,6 @@ use futures_lite::future::BoxedLocal;
 use millrace_wire::frame::{GREETING_BYTES, Greeting, Limits, Port};
 
 use self::requests::Client;
-use super::admission;
 use super::connection::{self, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
 use crate::broker::shard::Shard;
 use crate::runtime::framed::{Frame, FrameReader, Source};
@@ -38,10 +37,9 @@ pub async fn greet(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: 
 
 async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>) {
     let limits = Limits { body_bytes: MAX_BODY_BYTES, payload_bytes: shard.common.config.request_max_bytes };
-    let (address, unsent) = (stream.peer_addr().ip(), Budget::new(2 * shard.max_fetch_bytes()));
-    let client = Rc::new(Client { shard: shard.clone(), listener, address, unsent });
-    let (source, _staging) = admission::source(&shard.budgets, stream.clone());
-    connection::serve(shard, stream, Native { reader: FrameReader::over(source, limits), client }).await;
+    let unsent = Budget::new(2 * shard.max_fetch_bytes());
+    let client = Rc::new(Client { shard: shard.clone(), listener, stream: stream.clone(), unsent });
+    connection::serve(shard, stream, |source| Native { reader: FrameReader::over(source, limits), client }).await;
 }
 
 struct Native {

@@ -1,6 +1,5 @@
 //! From each native request to the broker's operation, and back to a response.
 
-use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -16,13 +15,14 @@ use crate::broker::link::{ControlReply, ControlRequest, QuorumRequest};
 use crate::broker::ops::deadline_in;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::Frame;
+use crate::runtime::net::Stream;
 use crate::runtime::{Budget, Permit};
 
 /// What a request needs to know of its connection.
 pub struct Client {
     pub shard: Rc<Shard>,
     pub listener: Arc<str>,
-    pub address: IpAddr,
+    pub stream: Stream,
     /// Fetched batches that are not yet sent.
     pub unsent: Budget,
 }
@@ -79,17 +79,17 @@ async fn produce(
 }
 
 async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Refusal> {
-    let Client { shard, listener, unsent, .. } = client;
+    let Client { shard, listener, stream, unsent } = client;
     let ask = |request, timeout_ms| shard.ask_control(request, deadline_in(timeout_ms));
     let deleting = matches!(request, Request::DeleteTopic(_));
     let reply = match request {
         Request::Fetch(request) => {
-            let (fetched, held) = shard.fetch(request.into(), unsent).await?;
+            let (fetched, held) = shard.fetch(request.into(), stream, unsent).await?;
             let response = FetchResponse { partitions: fetched.iter().map(|part| part.result).collect() };
             let bytes = fetched.iter().map(|part| part.result.length as usize).sum();
             let head = frame::encode(id, &Response::from(response), bytes);
             let chunks = fetched.into_iter().flat_map(|part| part.chunks).map(|chunk| (head.len(), chunk)).collect();
-            return Ok(Reply::Frame { head, chunks, _unsent: held });
+            return Ok(Reply::Frame { head, chunks, unsent: held });
         }
         Request::Metadata(request) => return Ok(plain(id, shard.describe(request, listener).await)),
         Request::BrokerStatus(request) => return Ok(plain(id, shard.status(request.with_replicas).await)),

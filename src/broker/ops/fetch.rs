@@ -12,7 +12,8 @@ use rustc_hash::FxHashMap;
 use super::{EpochQuery, check_distinct, deadline_in};
 use crate::broker::shard::{Interest, Shard};
 use crate::log::Log;
-use crate::runtime::{self, Budget, Chunk, Permit, process};
+use crate::runtime::net::Stream;
+use crate::runtime::{self, Budget, Chunk, Permit};
 
 /// The most that one response carries, as with Kafka's `fetch.max.bytes`.
 const MAX_FETCH_BYTES: usize = 55 << 20;
@@ -26,8 +27,18 @@ const ALIGNMENT_BYTES: usize = 8 << 10;
 /// The most that a read copies for one partition. Anything larger is spliced.
 const COPIED_BYTES: usize = 48 << 10;
 
-/// What a response holds until it is sent: of its shard's memory, and of its connection's.
-pub type Unsent = [Option<Permit>; 2];
+/// What a response's batches hold until they are sent.
+#[derive(Default)]
+pub struct Unsent {
+    of_shard: Option<Permit>,
+    _of_connection: Option<Permit>,
+}
+
+impl Unsent {
+    pub fn bytes(&self) -> usize {
+        self.of_shard.as_ref().map_or(0, Permit::bytes)
+    }
+}
 
 pub struct Fetch {
     pub max_wait_ms: u32,
@@ -79,22 +90,28 @@ impl Shard {
     }
 
     /// The results, in the request's order. `own` is the connection's budget for them.
-    pub async fn fetch(self: &Rc<Self>, request: Fetch, own: &Budget) -> Result<(Vec<Fetched>, Unsent), Refusal> {
-        let (fetched, permit) = self.gather(&request, own).await?;
-        let weight = match self.charge(fetched) {
-            Ok((fetched, room)) => return Ok((fetched, [Some(room), Some(permit)])),
-            Err(weight) => weight,
+    pub async fn fetch(
+        self: &Rc<Self>,
+        request: Fetch,
+        client: &Stream,
+        own: &Budget,
+    ) -> Result<(Vec<Fetched>, Unsent), Refusal> {
+        let (fetched, mut permit) = self.gather(&request, own).await?;
+        let (fetched, room) = match self.charge(fetched) {
+            Ok(charged) => charged,
+            Err(weight) => {
+                // A connection has one place in the queue.
+                drop(permit);
+                permit = own.acquire(own.limit()).await;
+                Box::pin(self.read_in_turn(&request, client, weight)).await
+            }
         };
-        // A connection has one place in the queue, and none while it leaves a response unread.
-        drop(permit);
-        let alone = own.acquire(own.limit()).await;
-        let (fetched, room) = Box::pin(self.read_in_turn(&request, weight)).await;
-        Ok((fetched, [Some(room), Some(alone)]))
+        Ok((fetched, Unsent { of_shard: Some(room), _of_connection: Some(permit) }))
     }
 
     /// For a connection that has one fetch at a time, and so needs no budget. If all the partitions belong to one
     /// shard, the whole of it happens there, waiting included.
-    pub async fn fetch_alone(self: &Rc<Self>, request: Fetch) -> Result<(Vec<Fetched>, Unsent), Refusal> {
+    pub async fn fetch_alone(self: &Rc<Self>, request: Fetch, client: &Stream) -> Result<(Vec<Fetched>, Unsent), Refusal> {
         let metadata = self.metadata();
         let owner = |wanted: &Wanted| metadata.partition(wanted.partition).map(|state| self.owner(state.placement));
         let mut owners = request.partitions.iter().map(owner);
@@ -107,9 +124,9 @@ impl Shard {
         let (fetched, request) = self.submit(sole.unwrap_or(self.index), gather).await.result().await?;
         let (fetched, room) = match self.charge(fetched) {
             Ok(charged) => charged,
-            Err(weight) => Box::pin(self.read_in_turn(&request, weight)).await,
+            Err(weight) => Box::pin(self.read_in_turn(&request, client, weight)).await,
         };
-        Ok((fetched, [Some(room), None]))
+        Ok((fetched, Unsent { of_shard: Some(room), _of_connection: None }))
     }
 
     /// Memory is asked for after the read, because a fetch seldom gets what it allows. If there is none, the results
@@ -120,9 +137,10 @@ impl Shard {
         Ok((fetched, room.ok_or(weight)?))
     }
 
-    /// Waits for memory, and then reads again.
-    async fn read_in_turn(self: &Rc<Self>, request: &Fetch, weight: usize) -> (Vec<Fetched>, Permit) {
-        let reserved = weight.min(SHORT_FETCH_BYTES + self.pipe_weight());
+    /// Waits for memory, and then reads again. A client that has not taken its earlier responses gets no turn.
+    async fn read_in_turn(self: &Rc<Self>, request: &Fetch, client: &Stream, weight: usize) -> (Vec<Fetched>, Permit) {
+        client.until_no_backlog().await;
+        let reserved = weight.min(SHORT_FETCH_BYTES + self.budgets.pipe_bytes());
         let _turn = self.budgets.unsent.acquire(reserved).await;
         let max_bytes = reserved.min(SHORT_FETCH_BYTES).min(request.max_bytes as usize);
         let fetched = self.read_everywhere(&request.partitions, max_bytes).await;
@@ -142,13 +160,7 @@ impl Shard {
             }
         };
         let bytes: usize = fetched.iter().flat_map(|part| &part.chunks).map(weigh).sum();
-        bytes + if needs_pipe { self.pipe_weight() } else { 0 }
-    }
-
-    /// A pipe is two descriptors. At this weight, the budget keeps pipes to an eighth of the limit on those.
-    fn pipe_weight(&self) -> usize {
-        let pipes = process::descriptor_limit() / 16 / u64::from(self.common.router.shards());
-        self.budgets.unsent.limit() / pipes.max(1) as usize
+        bytes + if needs_pipe { self.budgets.pipe_bytes() } else { 0 }
     }
 
     /// Reads until there is enough, or the time is up.

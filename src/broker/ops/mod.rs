@@ -50,3 +50,14 @@ fn storage_error(partition: PartitionId, error: &std::io::Error) -> ErrorCode {
     tracing::error!("cannot read partition {partition}: {error}");
     ErrorCode::KAFKA_STORAGE_ERROR
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_request_waits_longer_than_five_minutes() {
+        let (before, deadline, limit) = (Instant::now(), deadline_in(u32::MAX), Duration::from_secs(300));
+        assert!((before + limit..=Instant::now() + limit).contains(&deadline));
+    }
+}

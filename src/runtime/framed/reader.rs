@@ -106,6 +106,10 @@ impl Source {
         Self { stream, staged: Vec::with_capacity(staging_bytes), taken: 0, is_drained: false }
     }
 
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
     /// What has been taken from the socket and not yet handed on.
     pub fn staged_bytes(&self) -> usize {
         self.staged.len() - self.taken

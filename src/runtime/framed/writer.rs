@@ -12,8 +12,6 @@ use crate::runtime::{Chunk, FileRange, splice};
 
 /// The kernel's limit for one vectored write.
 const MOST_SLICES: usize = 1024;
-/// The room in the queue that an idle connection keeps.
-const KEPT_PIECES: usize = 64;
 
 /// Payload bytes, by the path that they took.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,8 +87,12 @@ impl FrameWriter {
             }
         }
         self.queued_bytes = 0;
-        self.pieces.shrink_to(KEPT_PIECES);
         Ok(mem::take(&mut self.unreported))
+    }
+
+    /// Gives back the queue's room beyond so many heads and chunks.
+    pub fn shrink_to(&mut self, pieces: usize) {
+        self.pieces.shrink_to(pieces);
     }
 
     fn push(&mut self, length: usize, piece: Piece) {

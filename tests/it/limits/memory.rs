@@ -3,8 +3,7 @@
 use std::fs;
 use std::io::{ErrorKind, Write};
 use std::net::TcpStream;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
 use millrace_wire::batch::Origin;
@@ -21,15 +20,18 @@ use crate::harness::*;
 const MIB: usize = 1 << 20;
 const MEMORY_BYTES: usize = 256 * MIB;
 
-/// A crowd takes many of this process's descriptors, and of the kernel's buffers.
-static ONE_CROWD: Mutex<()> = Mutex::new(());
-
-/// Runs `abuse`, and checks the most that the broker has ever had resident. The topic is a well-behaved client's.
-fn within_memory(abuse: impl FnOnce(&mut Cluster, &mut Topic)) {
-    let _alone = ONE_CROWD.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+/// A crowd takes many of this process's descriptors, and of the kernel's buffers, so there is one at a time.
+fn room_for_a_crowd() -> MutexGuard<'static, ()> {
+    static ONE_CROWD: Mutex<()> = Mutex::new(());
     let descriptors = getrlimit(Resource::Nofile).maximum;
     assert!(descriptors.is_none_or(|limit| limit >= 12_000), "these tests need a hard limit of 12,000 descriptors");
     setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors }).unwrap();
+    ONE_CROWD.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+/// Runs `abuse`, and checks the most that the broker has ever had resident. The topic is a well-behaved client's.
+fn within_memory(abuse: impl FnOnce(&mut Cluster, &mut Topic)) {
+    let _alone = room_for_a_crowd();
     let mut cluster = Cluster::start(1, &[&format!("memory={MEMORY_BYTES}")]);
     let mut topic = cluster.create("served", 2, 1, &[]);
     abuse(&mut cluster, &mut topic);
@@ -52,9 +54,15 @@ fn wait_until_logged(cluster: &mut Cluster, words: &str) {
 
 /// Small and large batches, written and read back.
 fn serve(cluster: &Cluster, topic: &mut Topic) {
+    let began = Instant::now();
     topic.append(cluster, 10, 100);
     topic.append(cluster, 9, 100_000);
     topic.verify(cluster);
+    println!("a client was served in {:.1?}", began.elapsed());
+}
+
+fn descriptors(cluster: &mut Cluster) -> usize {
+    fs::read_dir(format!("/proc/{}/fd", cluster.broker(BROKER).pid().unwrap())).unwrap().count()
 }
 
 /// Clients that never read, each with the count of bytes that it has sent.
@@ -97,19 +105,16 @@ impl Crowd {
     }
 
     /// Keeps pushing while `meanwhile` runs, and until `least_bytes` are out.
-    fn press(&mut self, bytes: &[Vec<u8>; 2], times: usize, least_bytes: usize, meanwhile: impl FnOnce()) {
-        let (is_done, deadline) = (AtomicBool::new(false), Instant::now() + 3 * PATIENCE);
+    fn press(&mut self, bytes: &[Vec<u8>; 2], times: usize, least_bytes: usize, meanwhile: impl FnOnce() + Send) {
         std::thread::scope(|scope| {
-            scope.spawn(|| {
-                let mut pushed = 0;
-                while pushed < least_bytes || !is_done.load(Ordering::Relaxed) {
-                    assert!(Instant::now() < deadline, "gave up after {pushed} bytes");
-                    pushed += self.push(bytes, times);
-                    std::thread::sleep(std::time::Duration::from_millis(2));
+            let (meanwhile, mut pushed, mut moved_at) = (scope.spawn(meanwhile), 0, Instant::now());
+            while pushed < least_bytes || !meanwhile.is_finished() {
+                match self.push(bytes, times) {
+                    0 => assert!(pushed >= least_bytes || moved_at.elapsed() < PATIENCE, "stuck after {pushed} bytes"),
+                    more => (pushed, moved_at) = (pushed + more, Instant::now()),
                 }
-            });
-            meanwhile();
-            is_done.store(true, Ordering::Relaxed);
+                std::thread::sleep(std::time::Duration::from_millis(2));
+            }
         });
     }
 }
@@ -145,11 +150,36 @@ fn halves(frames: [Vec<u8>; 2]) -> [Vec<u8>; 2] {
 fn five_thousand_connections_fit_even_with_a_frame_begun_on_each() {
     within_memory(|cluster, topic| {
         let mut crowd = Crowd::gather(cluster, 5000);
+        wait_for("all to be accepted", || Ok(descriptors(cluster)), |&open| open > 5000);
         let begun = halves(produce_frames(topic, Acks::All, &[0; 120_000]));
         crowd.press(&begun, 1, 5000 * 60_000, || serve(cluster, topic));
         serve(cluster, topic);
         assert!(!has_logged(cluster, "cannot accept"));
     });
+}
+
+#[test]
+fn five_thousand_consumers_wait_for_a_batch_and_all_get_it() {
+    within_memory(|cluster, topic| {
+        let quiet = cluster.create("quiet", 1, 1, &[]);
+        let poll = FetchRequest { max_wait_ms: 300_000, ..fetch_request(&[quiet.partition(0)], 0) };
+        let mut consumers: Vec<_> = (0..5000).map(|_| cluster.connect(BROKER)).collect();
+        consumers.iter_mut().for_each(|consumer| _ = consumer.send(poll.clone(), &[]).unwrap());
+        serve(cluster, topic);
+        quiet.send(cluster, 0, &batch(&[[7; 5000]], Origin::NONE));
+        for consumer in &mut consumers {
+            assert_eq!(values(consumer.receive::<FetchResponse>().unwrap().2), [&[7; 5000][..]]);
+        }
+    });
+}
+
+#[test]
+fn connections_beyond_their_share_of_memory_are_closed() {
+    let _alone = room_for_a_crowd();
+    let mut cluster = Cluster::start(1, &["memory=82MiB", "shards=1"]);
+    let _admitted: Vec<_> = (0..1228).map(|_| cluster.connect(BROKER)).collect();
+    Connection::dial(&cluster.endpoints[0]).unwrap().expect_hang_up();
+    cluster.wait_for_log_line(BROKER, "the setting memory allows 1228 connections");
 }
 
 #[test]
@@ -199,6 +229,18 @@ fn consumers_that_never_read_cannot_keep_the_log_in_memory() {
 }
 
 #[test]
+fn a_crowd_of_consumers_that_never_read_holds_up_no_other() {
+    within_memory(|cluster, topic| {
+        let (busy, record) = (cluster.create("busy", 1, 1, &[]), batch(&[vec![0; 1_000_000]], Origin::NONE));
+        (0..8).for_each(|_| _ = busy.send(cluster, 0, &record));
+        Crowd::gather(cluster, 300).press(&fetch_frames(&busy, 0), 50, 0, || {
+            wait_until_logged(cluster, "unread while memory was short");
+            (0..3).for_each(|_| serve(cluster, topic));
+        });
+    });
+}
+
+#[test]
 fn producers_that_are_faster_than_the_disk_are_slowed_to_its_pace() {
     within_memory(|cluster, topic| {
         // Each batch begins a segment, and so costs several syncs.
@@ -211,8 +253,11 @@ fn producers_that_are_faster_than_the_disk_are_slowed_to_its_pace() {
 }
 
 #[test]
-fn clients_that_pile_up_long_polls_are_closed() {
+fn clients_that_pile_up_long_polls_are_closed_and_one_with_a_few_is_not() {
     within_memory(|cluster, topic| {
+        let mut consumer = cluster.connect(BROKER);
+        let fetch = FetchRequest { max_wait_ms: 300_000, ..fetch_request(&[topic.partition(0)], 0) };
+        (0..3).for_each(|_| _ = consumer.send(fetch.clone(), &[]).unwrap());
         let topics = vec!["x".repeat(200); 50];
         let known_revision = Revision(u64::MAX);
         let poll = MetadataRequest { topics, known_revision, max_wait_ms: 300_000, ..Default::default() };
@@ -220,6 +265,7 @@ fn clients_that_pile_up_long_polls_are_closed() {
             wait_until_logged(cluster, "kept requests waiting while memory was short");
             serve(cluster, topic);
         });
+        (0..3).for_each(|_| assert!(!consumer.receive::<FetchResponse>().unwrap().2.is_empty()));
     });
 }
 
