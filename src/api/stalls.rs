@@ -129,7 +129,8 @@ mod tests {
 
     fn first_stalled(hold_at: impl Fn(u64) -> Option<(u64, u64)>) -> Option<u64> {
         let mut suspicion = Suspicion::default();
-        (0..1000).find(|&look| suspicion.look(hold_at(look).map(|(turn, moved)| Hold { bytes: 1, turn, moved })).is_some())
+        (0..1000)
+            .find(|&look| suspicion.look(hold_at(look).map(|(turn, moved)| Hold { bytes: 1, turn, moved })).is_some())
     }
 
     #[test]

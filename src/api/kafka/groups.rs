@@ -54,7 +54,11 @@ pub async fn join(client: &Client, version: i16, client_id: String, request: Joi
         protocol_type,
         protocols: protocols.into_iter().map(protocol).collect(),
     };
-    let joiner = Joiner { address: client.stream.peer_addr().ip(), takes_member_id: version >= 4, can_skip_assignment: version >= 9 };
+    let joiner = Joiner {
+        address: client.stream.peer_addr().ip(),
+        takes_member_id: version >= 4,
+        can_skip_assignment: version >= 9,
+    };
     let refused = |code, member_id| JoinGroupResponse {
         code,
         member_id,

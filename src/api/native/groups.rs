@@ -14,7 +14,8 @@ pub async fn start(client: &Rc<Client>, request: Request) -> Result<BoxedLocal<A
     let (client, shard) = (client.clone(), client.shard.clone());
     let request = match request {
         Request::JoinGroup(request) => {
-            let joiner = Joiner { address: client.stream.peer_addr().ip(), takes_member_id: true, can_skip_assignment: true };
+            let joiner =
+                Joiner { address: client.stream.peer_addr().ip(), takes_member_id: true, can_skip_assignment: true };
             group::Request::Join(request, joiner)
         }
         Request::SyncGroup(request) => group::Request::Sync(request),

@@ -111,7 +111,11 @@ impl Shard {
 
     /// For a connection that has one fetch at a time, and so needs no budget. If all the partitions belong to one
     /// shard, the whole of it happens there, waiting included.
-    pub async fn fetch_alone(self: &Rc<Self>, request: Fetch, client: &Stream) -> Result<(Vec<Fetched>, Unsent), Refusal> {
+    pub async fn fetch_alone(
+        self: &Rc<Self>,
+        request: Fetch,
+        client: &Stream,
+    ) -> Result<(Vec<Fetched>, Unsent), Refusal> {
         let metadata = self.metadata();
         let owner = |wanted: &Wanted| metadata.partition(wanted.partition).map(|state| self.owner(state.placement));
         let mut owners = request.partitions.iter().map(owner);
