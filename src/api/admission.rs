@@ -12,7 +12,7 @@ use crate::broker::shard::Budgets;
 use crate::runtime::Permit;
 
 /// A request's task, and how much larger its body is once decoded.
-const REQUEST_BYTES: usize = 4 << 10;
+const REQUEST_BYTES: usize = 6 << 10;
 const DECODED_GROWTH: usize = 4;
 /// A connection's own memory covers one request of this size, so no shortage silences it altogether.
 const FREE_BODY_BYTES: usize = 1 << 10;

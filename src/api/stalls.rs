@@ -38,6 +38,12 @@ impl Stage {
         }
     }
 
+    fn is_short(self, budgets: &Budgets) -> bool {
+        let budget = self.budget(budgets);
+        // Fetches shrink before they wait, and one of full size takes a quarter.
+        budget.has_waiters() || self == Self::Unsent && budget.used() > budget.limit() / 4 * 3
+    }
+
     fn complaint(self) -> &'static str {
         match self {
             Self::Arriving | Self::ArrivingLarge => "its frame stalled while memory was short",
@@ -112,7 +118,7 @@ async fn patrol(shard: Rc<Shard>) {
 fn look_at_all(watched: &mut Vec<Watched>, budgets: &Budgets) -> bool {
     watched.retain(|watched| watched.holder.strong_count() > 0);
     for stage in Stage::ALL {
-        let is_short = stage.budget(budgets).is_short();
+        let is_short = stage.is_short(budgets);
         let stalled = watched.iter_mut().filter_map(|Watched { holder, suspicions }| {
             let holder = is_short.then(|| holder.upgrade()).flatten();
             let bytes = suspicions[stage as usize].look(holder.as_ref().and_then(|holder| holder.hold(stage)));

@@ -12,7 +12,7 @@ const BASE_BYTES: usize = 32 * MIB;
 const MIN_UNIT_BYTES: usize = MIB;
 const DEFAULT_UNIT_BYTES: usize = 32 * MIB;
 /// A connection with its smallest buffer and one small request.
-const CONNECTION_BYTES: usize = 10 << 10;
+const CONNECTION_BYTES: usize = 12 << 10;
 /// The least fits what clients send by default, and the most is Kafka's default.
 const REQUEST_BYTES: [usize; 2] = [6 * MIB, 100 * MIB];
 
@@ -24,7 +24,7 @@ impl Share {
     const CACHE: Self = Self(4);
     const UNANSWERED: Self = Self(2);
     const LARGE_FRAMES: Self = Self(4);
-    const CONNECTIONS: Self = Self(12);
+    const CONNECTIONS: Self = Self(13);
     pub const ARRIVING: Self = Self(2);
     pub const WORKING: Self = Self(2);
     pub const READING: Self = Self(2);

@@ -53,7 +53,7 @@ impl Budget {
 
     /// None if `bytes` do not fit now, or if others are waiting.
     pub fn try_acquire(&self, bytes: usize) -> Option<Permit> {
-        (self.0.waiters.borrow().is_empty() && self.0.fits(bytes)).then(|| self.take(bytes))
+        (!self.has_waiters() && self.0.fits(bytes)).then(|| self.take(bytes))
     }
 
     pub fn used(&self) -> usize {
@@ -64,9 +64,8 @@ impl Budget {
         self.0.limit
     }
 
-    /// Whether anyone waits for it, or more is held than it has.
-    pub fn is_short(&self) -> bool {
-        self.used() > self.limit() || !self.0.waiters.borrow().is_empty()
+    pub fn has_waiters(&self) -> bool {
+        !self.0.waiters.borrow().is_empty()
     }
 
     /// Takes `bytes` whether or not they fit, for memory that is already in use.

@@ -1,15 +1,15 @@
 //! Waking tasks. Every wake-up passes through here, so that the reactor knows when it may sleep.
 
 use std::cell::Cell;
-use std::future::poll_fn;
 use std::os::fd::OwnedFd;
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::{io, mem, ptr};
 
+use pin_project_lite::pin_project;
 use rustix::event::{EventfdFlags, eventfd};
 
 thread_local! {
@@ -95,15 +95,29 @@ impl Inbox {
     /// Returns `future` as it must be spawned.
     pub fn relay_for<F: Future>(self: &Arc<Self>, future: F) -> impl Future<Output = F::Output> + use<F> {
         let relay = Relay { inbox: Arc::downgrade(self), is_mailed: AtomicBool::new(false), task: Mutex::default() };
-        async move {
-            let (alive, mut future) = (Alive(Arc::new(relay)), pin!(future));
-            let (relay, waker) = (&alive.0, Waker::from(alive.0.clone()));
-            poll_fn(|context| {
-                lock(&relay.task).get_or_insert_with(|| context.waker().clone());
-                if relay.is_home() { future.as_mut().poll(&mut Context::from_waker(&waker)) } else { Poll::Pending }
-            })
-            .await
-        }
+        let relay = Arc::new(relay);
+        Relayed { waker: relay.clone().into(), alive: Alive(relay), future }
+    }
+}
+
+pin_project! {
+    /// An async block would have room for the future twice.
+    struct Relayed<F> {
+        waker: Waker,
+        alive: Alive,
+        #[pin]
+        future: F,
+    }
+}
+
+impl<F: Future> Future for Relayed<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        let Alive(relay) = this.alive;
+        lock(&relay.task).get_or_insert_with(|| context.waker().clone());
+        if relay.is_home() { this.future.poll(&mut Context::from_waker(this.waker)) } else { Poll::Pending }
     }
 }
 

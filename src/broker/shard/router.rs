@@ -1,10 +1,13 @@
 //! Work that crosses from one shard to another.
 
+use std::pin::{Pin, pin};
 use std::rc::Rc;
+use std::task::{Context, Poll, ready};
 
 use async_channel::{Receiver, Sender};
-use futures_lite::future;
+use futures_lite::{Stream, future};
 use millrace_wire::{PartitionId, Placement};
+use pin_project_lite::pin_project;
 
 use super::Shard;
 use crate::runtime;
@@ -18,9 +21,15 @@ pub type Job = Box<dyn FnOnce(&Rc<Shard>) + Send>;
 pub struct Router(Vec<Sender<Job>>);
 
 /// The result of `Shard::submit`. Dropping it cancels the wait.
-pub enum Submitted<F: Future> {
-    Here(F),
-    Elsewhere(Receiver<F::Output>),
+pub struct Submitted<F: Future>(Place<F, F::Output>);
+
+pin_project! {
+    /// An async block would have room for `work` three times, in every request that waits.
+    #[project = PinnedPlace]
+    enum Place<F, T> {
+        Here { #[pin] work: F },
+        Elsewhere { #[pin] replied: Receiver<T> },
+    }
 }
 
 impl Router {
@@ -71,17 +80,18 @@ impl Shard {
         F: Future<Output: Send> + 'static,
     {
         if to == self.index {
-            return Submitted::Here(start(self.clone()));
+            return Submitted(Place::Here { work: start(self.clone()) });
         }
         let (reply, replied) = async_channel::bounded(1);
         let job = move |shard: &Rc<Shard>| {
             let work = start(shard.clone());
             runtime::spawn(async move {
+                let work = pin!(work);
                 future::or(async { drop(reply.try_send(work.await)) }, reply.closed()).await;
             });
         };
         self.common.router.send(to, job).await;
-        Submitted::Elsewhere(replied)
+        Submitted(Place::Elsewhere { replied })
     }
 
     pub(super) async fn run_jobs(self: Rc<Self>, jobs: Receiver<Job>) {
@@ -93,14 +103,19 @@ impl Shard {
 }
 
 impl<F: Future> Submitted<F> {
-    pub async fn result(self) -> F::Output {
-        match self {
-            Self::Here(work) => work.await,
-            Self::Elsewhere(replied) => match replied.recv().await {
-                Ok(result) => result,
-                // That shard has stopped, so the process is about to end and close the client's connection.
-                Err(_) => future::pending().await,
-            },
+    pub fn result(self) -> impl Future<Output = F::Output> {
+        self.0
+    }
+}
+
+impl<F: Future> Future for Place<F, F::Output> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
+        match self.project() {
+            PinnedPlace::Here { work } => work.poll(context),
+            // Without a reply, that shard has stopped, so the process is about to end and close the connection.
+            PinnedPlace::Elsewhere { replied } => ready!(replied.poll_next(context)).map_or(Poll::Pending, Poll::Ready),
         }
     }
 }

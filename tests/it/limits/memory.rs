@@ -35,12 +35,16 @@ fn within_memory(abuse: impl FnOnce(&mut Cluster, &mut Topic)) {
     let mut cluster = Cluster::start(1, &[&format!("memory={MEMORY_BYTES}")]);
     let mut topic = cluster.create("served", 2, 1, &[]);
     abuse(&mut cluster, &mut topic);
-    let status = fs::read_to_string(format!("/proc/{}/status", cluster.broker(BROKER).pid().unwrap())).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")).unwrap();
-    let peak_bytes = peak.parse::<usize>().unwrap() << 10;
+    let peak_bytes = status_bytes(&mut cluster, "VmHWM:");
     println!("the broker's peak was {} MiB", peak_bytes / MIB);
     assert!(peak_bytes <= MEMORY_BYTES);
     topic.audit(&mut cluster);
+}
+
+fn status_bytes(cluster: &mut Cluster, field: &str) -> usize {
+    let status = fs::read_to_string(format!("/proc/{}/status", cluster.broker(BROKER).pid().unwrap())).unwrap();
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")).unwrap();
+    kibibytes.parse::<usize>().unwrap() << 10
 }
 
 /// Anywhere in the log, since a crowd fills its tail at once.
@@ -134,12 +138,13 @@ fn produce_frames(topic: &Topic, acks: Acks, batch: &[u8]) -> [Vec<u8>; 2] {
     [native_frame(produce_request(acks, &[(topic.partition(0), batch)]), batch), kafka_frame(9, &request)]
 }
 
-fn fetch_frames(topic: &Topic, from: i64) -> [Vec<u8>; 2] {
+fn fetch_frames(topic: &Topic, from: i64, max_wait_ms: u32) -> [Vec<u8>; 2] {
     let offset = millrace_wire::Offset(from);
     let partitions = vec![kafka::FetchPartition { offset, max_bytes: 4 << 20, ..Default::default() }];
     let topics = vec![kafka::FetchTopic { name: topic.name.clone(), partitions, ..Default::default() }];
-    let request = kafka::FetchRequest { topics, ..Default::default() };
-    [native_frame(fetch_request(&[topic.partition(0)], from), &[]), kafka_frame(12, &request)]
+    let request = kafka::FetchRequest { topics, min_bytes: 1, max_wait_ms: max_wait_ms as i32, ..Default::default() };
+    let native = FetchRequest { max_wait_ms, ..fetch_request(&[topic.partition(0)], from) };
+    [native_frame(native, &[]), kafka_frame(12, &request)]
 }
 
 fn halves(frames: [Vec<u8>; 2]) -> [Vec<u8>; 2] {
@@ -174,12 +179,35 @@ fn five_thousand_consumers_wait_for_a_batch_and_all_get_it() {
 }
 
 #[test]
+fn a_connection_with_a_waiting_fetch_takes_no_more_than_it_is_counted_as() {
+    const CLIENTS: usize = 2000;
+    let _alone = room_for_a_crowd();
+    let mut cluster = Cluster::start(1, &["memory=256MiB"]);
+    let quiet = cluster.create("quiet", 1, 1, &[]);
+    let polls = fetch_frames(&quiet, 0, 300_000);
+    let mut add_crowd = || {
+        let mut crowd = Crowd::gather(&cluster, CLIENTS);
+        crowd.push(&polls, 1);
+        // Each shard has read the crowd by the time that it has taken in and answered a later connection.
+        for shard in [0, 1, 0, 1] {
+            let mut client = Connection::open(&cluster.endpoints[0], Some(shard)).unwrap();
+            client.call::<BrokerStatusResponse>(BrokerStatusRequest::default()).unwrap();
+        }
+        (crowd, status_bytes(&mut cluster, "RssAnon:"))
+    };
+    let ((_first, before), (_second, after)) = (add_crowd(), add_crowd());
+    let each = after.saturating_sub(before) / CLIENTS;
+    println!("each took {each} bytes");
+    assert!(each <= 12 << 10);
+}
+
+#[test]
 fn connections_beyond_their_share_of_memory_are_closed() {
     let _alone = room_for_a_crowd();
     let mut cluster = Cluster::start(1, &["memory=82MiB", "shards=1"]);
-    let _admitted: Vec<_> = (0..1228).map(|_| cluster.connect(BROKER)).collect();
+    let _admitted: Vec<_> = (0..1109).map(|_| cluster.connect(BROKER)).collect();
     Connection::dial(&cluster.endpoints[0]).unwrap().expect_hang_up();
-    cluster.wait_for_log_line(BROKER, "the setting memory allows 1228 connections");
+    cluster.wait_for_log_line(BROKER, "the setting memory allows 1109 connections");
 }
 
 #[test]
@@ -220,7 +248,7 @@ fn consumers_that_never_read_cannot_keep_the_log_in_memory() {
         for round in 0..80 {
             (0..4).for_each(|_| _ = busy.send(cluster, 0, &record));
             let mut crowd = Crowd::gather(cluster, if round % 8 == 0 { 4 } else { 1 });
-            crowd.push(&fetch_frames(&busy, round * 4), 8);
+            crowd.push(&fetch_frames(&busy, round * 4, 0), 8);
             crowds.push(crowd);
         }
         wait_until_logged(cluster, "unread while memory was short");
@@ -233,7 +261,7 @@ fn a_crowd_of_consumers_that_never_read_holds_up_no_other() {
     within_memory(|cluster, topic| {
         let (busy, record) = (cluster.create("busy", 1, 1, &[]), batch(&[vec![0; 1_000_000]], Origin::NONE));
         (0..8).for_each(|_| _ = busy.send(cluster, 0, &record));
-        Crowd::gather(cluster, 300).press(&fetch_frames(&busy, 0), 50, 0, || {
+        Crowd::gather(cluster, 300).press(&fetch_frames(&busy, 0, 0), 8, 0, || {
             wait_until_logged(cluster, "unread while memory was short");
             (0..3).for_each(|_| serve(cluster, topic));
         });
@@ -278,7 +306,7 @@ fn stalled_splices_and_idle_connections_leave_the_log_its_descriptors() {
         let (pid, limit) = (cluster.broker(BROKER).pid().unwrap(), Some(400));
         prlimit(Pid::from_raw(pid as i32), Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
         let mut crowd = Crowd::gather(cluster, 190);
-        crowd.push(&fetch_frames(&cold, 0), 8);
+        crowd.push(&fetch_frames(&cold, 0, 0), 8);
         wait_until_logged(cluster, "unread while memory was short");
         let idle: Vec<_> = (0..300).map(|_| Connection::dial(&cluster.endpoints[0]).unwrap()).collect();
         wait_until_logged(cluster, "ulimit -n) allows 200 connections");
