@@ -2,4 +2,6 @@
 
 use millrace_fuzz::kafka::TARGET;
 
-libfuzzer_sys::fuzz_target!(init: millrace_fuzz::write_seeds(&TARGET), |input: &[u8]| _ = (TARGET.check)(input));
+libfuzzer_sys::fuzz_target!(init: millrace_fuzz::write_seeds(&TARGET), |input: &[u8]| {
+    (TARGET.check)(input);
+});

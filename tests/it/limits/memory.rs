@@ -6,11 +6,11 @@ use std::net::TcpStream;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
+use millrace_wire::Revision;
 use millrace_wire::batch::Origin;
 use millrace_wire::client::*;
 use millrace_wire::frame::{self, Greeting, Port};
 use millrace_wire::kafka::{self, Call, Exchange};
-use millrace_wire::{PartitionId, Revision};
 use rustix::net::sockopt;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 
@@ -275,8 +275,10 @@ fn producers_that_are_faster_than_the_disk_are_slowed_to_its_pace() {
         let slow = cluster.create("slow", 2, 1, &["segment.bytes=1024"]);
         let frames = produce_frames(&slow, Acks::None, &batch(&[vec![0; 500_000]], Origin::NONE));
         Crowd::gather(cluster, 32).press(&frames, usize::MAX, 2 * MEMORY_BYTES, || serve(cluster, topic));
-        let stored = |partition: PartitionId| cluster.connect(BROKER).list_offset(partition, LATEST).unwrap().offset.0;
-        assert!(stored(slow.partition(0)) > 100 && stored(slow.partition(1)) > 100);
+        for index in 0..2 {
+            let end = || cluster.connect(BROKER).list_offset(slow.partition(index), LATEST);
+            wait_for("the crowd's batches to be stored", end, |end| end.offset.0 > 100);
+        }
     });
 }
 
