@@ -1,6 +1,6 @@
 //! A `server.properties` file, and its lines again as the settings that clients send for a topic or a broker.
 
-use std::fs;
+use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use millrace::config::{Alteration, Config, Operation, alter};
@@ -26,7 +26,9 @@ fn seeds() -> Vec<Vec<u8>> {
 fn check(input: &[u8]) -> bool {
     thread_local!(static FILE: tempfile::NamedTempFile = tempfile::NamedTempFile::new().unwrap());
     let loaded = FILE.with(|file| {
-        fs::write(file, input).unwrap();
+        // Emptying the file first would make ext4 write it out each time.
+        file.as_file().write_all_at(input, 0).unwrap();
+        file.as_file().set_len(input.len() as u64).unwrap();
         Config::load(Some(file.path()), &[])
     });
     let is_loaded = loaded.is_ok();

@@ -8,6 +8,7 @@ mod files;
 pub mod kafka;
 pub mod log;
 pub mod native;
+pub mod numbers;
 pub mod quorum;
 
 pub struct Target {

@@ -209,7 +209,8 @@ pub async fn write_index(disk: &dyn Disk, path: &Path, position: usize, bytes: &
 
 /// A segment's summary, and the [`History`] at its end as JSON. `None` if it is missing or damaged.
 pub async fn load_summary(disk: &dyn Disk, dir: &Path, base: Offset) -> io::Result<Option<(Summary, Bytes)>> {
-    read_summary(disk, &segment_file(dir, base, SUMMARY)).await
+    let summary = read_summary(disk, &segment_file(dir, base, SUMMARY)).await?;
+    Ok(summary.filter(|(summary, _)| summary.extent.next_offset >= base))
 }
 
 pub async fn read_summary(disk: &dyn Disk, path: &Path) -> io::Result<Option<(Summary, Bytes)>> {

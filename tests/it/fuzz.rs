@@ -1,7 +1,7 @@
 //! The fuzz targets, on valid inputs and on seeded mutations of them. `fuzz/run` searches much further.
 
 #[path = "../../fuzz/harness/mod.rs"]
-#[expect(dead_code, reason = "only the fuzzer writes its seeds to files")]
+#[expect(dead_code, reason = "some of it is only for the fuzzer")]
 mod targets;
 
 use std::panic::catch_unwind;
@@ -17,7 +17,8 @@ fn mutate(input: &mut Vec<u8>, donor: &[u8], random: &mut fastrand::Rng) {
         2 => drop(input.splice(start..start, donor.iter().copied().skip(random.usize(..=donor.len())).take(24))),
         3..6 => input[span].fill(random.choice([0, 1, 0x7f, 0x80, 0xff]).unwrap()),
         // Numbers in text stay numbers.
-        6..9 => input[start..].iter_mut().filter(|byte| byte.is_ascii_digit()).take(1).for_each(|digit| {
+        6 => targets::numbers::make_extreme(input, random),
+        7..9 => input[start..].iter_mut().filter(|byte| byte.is_ascii_digit()).take(1).for_each(|digit| {
             *digit = random.u8(b'0'..=b'9');
         }),
         _ => input[span].iter_mut().take(1).for_each(|byte| *byte ^= 1 << random.u8(..8)),
@@ -66,11 +67,22 @@ fn a_data_directory_with_any_one_file_changed_is_refused_or_served() {
 }
 
 #[test]
+fn a_summary_that_ends_before_its_segment_begins_is_rebuilt() {
+    let Target { seeds, check } = targets::log::TARGET;
+    let summaries: Vec<_> = seeds().into_iter().filter(|seed| seed[1..].starts_with(b"millrace summary")).collect();
+    assert!(summaries.len() > 1);
+    for summary in summaries {
+        let text = str::from_utf8(&summary).unwrap().replacen("\"next_offset\":", "\"next_offset\":-", 1);
+        assert!(check(text.as_bytes()), "{text}");
+    }
+}
+
+#[test]
 fn the_quorum_runs_on_from_whatever_it_accepts() {
     withstands(&targets::quorum::TARGET, 500);
 }
 
 #[test]
 fn settings_are_refused_or_can_be_used() {
-    withstands(&targets::config::TARGET, 500);
+    withstands(&targets::config::TARGET, 2000);
 }
