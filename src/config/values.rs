@@ -79,17 +79,20 @@ impl Scope {
     fn explain_unknown(self, name: &str) -> String {
         let name = shorten(name);
         let spelling = name.to_ascii_lowercase().replace(['_', '-'], ".");
+        let (length, tolerance) = (spelling.chars().count(), (spelling.len() / 6).max(2));
+        // Comparing is slow, and the lengths alone rule out most names.
+        let distance = |known: &str| {
+            let distance = (known.len().abs_diff(length) <= tolerance).then(|| strsim::osa_distance(&spelling, known));
+            distance.filter(|&distance| distance <= tolerance)
+        };
         // A row's name in the other scope leads to its name in this one.
         let candidates = table::rows().filter_map(|row| {
             let known = Self::Broker.names(row).chain(row.topic);
-            Some((known.map(|known| strsim::osa_distance(&spelling, known)).min()?, self.names(row).next()?))
+            Some((known.filter_map(distance).min()?, self.names(row).next()?))
         });
         let foreign = foreign::whole_names().filter(|_| self == Self::Broker);
-        let candidates = candidates.chain(foreign.map(|known| (strsim::osa_distance(&spelling, known), known)));
-        let advice = match candidates
-            .min_by_key(|(distance, _)| *distance)
-            .filter(|(distance, _)| *distance <= (spelling.len() / 6).max(2))
-        {
+        let candidates = candidates.chain(foreign.filter_map(|known| Some((distance(known)?, known))));
+        let advice = match candidates.min_by_key(|(distance, _)| *distance) {
             Some((_, nearest)) => format!("did you mean {nearest}?"),
             None => "remove it, or find its name in docs/configuration.md".to_owned(),
         };

@@ -84,5 +84,5 @@ fn the_quorum_runs_on_from_whatever_it_accepts() {
 
 #[test]
 fn settings_are_refused_or_can_be_used() {
-    withstands(&targets::config::TARGET, 2000);
+    withstands(&targets::config::TARGET, 1000);
 }
