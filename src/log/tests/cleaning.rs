@@ -248,6 +248,27 @@ fn uncommitted_records_displace_nothing() {
 }
 
 #[test]
+fn a_marker_and_a_record_with_its_key_do_not_displace_each_other() {
+    in_memory(async |broker| {
+        let log = broker.compacted_log(1024).await;
+        for (key, is_marker) in [(b"a", false), (b"a", false), (b"a", true), (b"b", true), (b"b", false)] {
+            let mut builder = BatchBuilder::new();
+            builder.push(time_of(0), Some(key), Some(b"value"), &[]);
+            let mut batch = builder.finish(Compression::None, Origin::NONE);
+            // The control bit of the attributes.
+            batch[22] |= if is_marker { 0x20 } else { 0 };
+            batch::seal(&mut batch, Origin::NONE);
+            batch::stamp(&mut batch, log.end_offset(), LeaderEpoch(0));
+            log.append(batch.freeze());
+        }
+        seal(&log).await.unwrap();
+        compact(&log).await.unwrap();
+        let kept = batches(&log).await.unwrap().into_iter().map(|batch| batch::verify(&batch).unwrap());
+        assert_eq!(Vec::from_iter(kept.filter(|it| it.record_count > 0).map(|it| it.base_offset.0)), [1, 2, 3, 4]);
+    });
+}
+
+#[test]
 fn a_tombstone_stays_for_its_time_and_until_every_replica_has_passed_it() {
     in_memory(async |broker| {
         let (log, mut written) = (broker.compacted_log(1024).await, Written::default());
