@@ -10,7 +10,7 @@ use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
 
 use super::disk::needs_room;
 use super::replicas::{Replica, Replicas, Role, min_isr};
-use super::sequence::{Verdict, judge};
+use super::sequence::{RefusedSequences, Verdict, judge};
 use super::{Output, ProduceError, ReplicaLog};
 
 /// One batch from a client, not yet checked. Exactly one `Output::Produced` answers it, under `Acks::None` too.
@@ -31,6 +31,8 @@ struct Waiter {
     base_offset: Offset,
     next_offset: Offset,
     deadline: Instant,
+    /// The batch, if none of its producer's was committed: a truncation could then leave no trace of that producer.
+    newcomer: Option<Box<BatchHeader>>,
 }
 
 /// Batches in the log that await their answers, in offset order. They end with the leader epoch.
@@ -41,7 +43,8 @@ pub(super) struct Waiters {
 }
 
 impl Waiter {
-    fn fail(&self, partition: PartitionId, refusal: Refusal) -> Output {
+    fn fail(&self, partition: PartitionId, refusal: Refusal, refused: &mut RefusedSequences) -> Output {
+        self.newcomer.iter().for_each(|header| refused.note(partition, header));
         Output::Produced { token: self.token, partition, result: Err(ProduceError { refusal, maybe_written: true }) }
     }
 }
@@ -65,23 +68,23 @@ impl Waiters {
     }
 
     /// Batches that our own disk has yet to store stay: they hold the memory that stops clients from outrunning it.
-    pub fn expire(&mut self, partition: PartitionId, durable: Offset, now: Instant, out: &mut VecDeque<Output>) {
+    pub fn expire(&mut self, partition: PartitionId, durable: Offset, now: Instant, refused: &mut RefusedSequences, out: &mut VecDeque<Output>) {
         let cause = "the in-sync replicas did not all store the batch within the request's timeout";
         self.for_commit.retain(|waiter| {
             let expired = waiter.deadline <= now && waiter.next_offset <= durable;
-            out.extend(expired.then(|| waiter.fail(partition, ErrorCode::REQUEST_TIMED_OUT.because(cause))));
+            out.extend(expired.then(|| waiter.fail(partition, ErrorCode::REQUEST_TIMED_OUT.because(cause), refused)));
             !expired
         });
     }
 
-    pub fn fail_uncommittable(&mut self, partition: PartitionId, out: &mut VecDeque<Output>) {
+    pub fn fail_uncommittable(&mut self, partition: PartitionId, refused: &mut RefusedSequences, out: &mut VecDeque<Output>) {
         let (code, cause) = (ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND, "the ISR fell below min.insync.replicas");
-        out.extend(self.for_commit.drain(..).map(|waiter| waiter.fail(partition, code.because(cause))));
+        out.extend(self.for_commit.drain(..).map(|waiter| waiter.fail(partition, code.because(cause), refused)));
     }
 
-    pub fn fail_all(&mut self, partition: PartitionId, refusal: &Refusal, out: &mut VecDeque<Output>) {
+    pub fn fail_all(&mut self, partition: PartitionId, refusal: &Refusal, refused: &mut RefusedSequences, out: &mut VecDeque<Output>) {
         let waiters = self.for_disk.drain(..).chain(self.for_commit.drain(..));
-        out.extend(waiters.map(|waiter| waiter.fail(partition, refusal.clone())));
+        out.extend(waiters.map(|waiter| waiter.fail(partition, refusal.clone(), refused)));
     }
 }
 
@@ -149,7 +152,7 @@ impl<L: ReplicaLog> Replicas<L> {
         }
         let header = batch::validate(&mut batch, settings.rules(clock_ms))?;
 
-        let mut verdict = Verdict::New;
+        let (mut verdict, mut newcomer) = (Verdict::New, None);
         if header.producer_id.0 >= 0 {
             let known = log.producer(header.producer_id);
             let start = if log.end_offset() == Offset(0) { Some(0) } else { self.refused.lowest(partition, &header) };
@@ -157,6 +160,8 @@ impl<L: ReplicaLog> Replicas<L> {
             let unsure = |refusal: Refusal| ErrorCode::NOT_LEADER_OR_FOLLOWER.because(refusal.message);
             verdict = judge(&header, known.as_ref(), start).map_err(|it| if has_lease { it } else { unsure(it) })?;
             self.refused.forget(partition, &header);
+            let oldest = known.as_ref().and_then(|entry| entry.batches.first());
+            newcomer = oldest.is_none_or(|batch| batch.next_offset > log.high_watermark()).then(|| Box::new(header));
         }
         let (base_offset, next_offset) = match verdict {
             Verdict::Retry(stored) => (stored.base_offset, stored.next_offset),
@@ -171,7 +176,7 @@ impl<L: ReplicaLog> Replicas<L> {
                 (base_offset, log.end_offset())
             }
         };
-        leadership.waiters.add(acks, Waiter { token, base_offset, next_offset, deadline });
+        leadership.waiters.add(acks, Waiter { token, base_offset, next_offset, deadline, newcomer });
         leadership.waiters.complete(partition, log.durable_offset(), log.high_watermark(), &mut self.outputs);
         Ok(())
     }

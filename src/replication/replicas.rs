@@ -237,7 +237,7 @@ impl<L: ReplicaLog> Replicas<L> {
             };
             leadership.held_back = false;
             leadership.count_lag(log.durable_offset());
-            leadership.waiters.expire(id, log.durable_offset(), now, &mut self.outputs);
+            leadership.waiters.expire(id, log.durable_offset(), now, &mut self.refused, &mut self.outputs);
             if !leadership.is_settled(&state.isr, log.end_offset(), leadership.marks(log)) {
                 self.unsettled.insert(id);
             }
@@ -310,7 +310,7 @@ impl<L: ReplicaLog> Replicas<L> {
             Role::Leader(mut leadership) => {
                 let refusal =
                     ErrorCode::NOT_LEADER_OR_FOLLOWER.because("the leader changed before the batch committed");
-                leadership.waiters.fail_all(id, &refusal, &mut self.outputs);
+                leadership.waiters.fail_all(id, &refusal, &mut self.refused, &mut self.outputs);
                 self.outputs.push_back(Output::Readable(id));
             }
         }
@@ -355,7 +355,7 @@ impl<L: ReplicaLog> Replicas<L> {
         }
         leadership.waiters.complete(id, log.durable_offset(), log.high_watermark(), &mut self.outputs);
         if state.isr.len() < min_isr {
-            leadership.waiters.fail_uncommittable(id, &mut self.outputs);
+            leadership.waiters.fail_uncommittable(id, &mut self.refused, &mut self.outputs);
         }
 
         let starts = leadership.electable(&state.isr).map(|follower| follower.start);

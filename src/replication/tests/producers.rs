@@ -75,3 +75,18 @@ fn a_pipelined_batch_cannot_overtake_one_that_was_refused() {
     assert_eq!(trio.sequenced(1, 0, 1), OUT_OF_ORDER);
     assert_eq!((trio.sequenced(1, 0, 0), trio.sequenced(1, 0, 1)), (Some(Ok(1)), Some(Ok(2))));
 }
+
+#[test]
+fn a_pipelined_batch_cannot_overtake_one_that_was_stored_and_then_cut() {
+    let mut trio = Trio::new();
+    trio.produce(0);
+    trio.cut_off.insert(0);
+    assert_eq!(trio.sequenced(0, 0, 0), None);
+    trio.elect(1, &[1, 2]);
+    trio.cut_off.clear();
+    trio.set_isr(&[1, 2]);
+    trio.assert_logs_match(1);
+    trio.elect(0, &[0, 1, 2]);
+    assert_eq!(trio.sequenced(0, 0, 1), OUT_OF_ORDER);
+    assert_eq!((trio.sequenced(0, 0, 0), trio.sequenced(0, 0, 1)), (Some(Ok(1)), Some(Ok(2))));
+}
