@@ -10,7 +10,7 @@ use super::checks::History;
 use super::consumer::Consumer;
 use super::machine::Machine;
 use super::member::{GROUPS, fetch};
-use super::producer::{Producer, RECORDS_PER_BATCH, number_of};
+use super::producer::{Producer, RECORDS_PER_BATCH, label_of};
 use super::world::World;
 
 impl World {
@@ -38,10 +38,11 @@ impl World {
             world.producers.iter().zip(&before).all(has_written)
         });
         self.drain();
-        self.run_until("every deleted replica is gone", |world| {
+        self.run_until("every deleted replica is gone, and every damaged one made whole", |world| {
             let is_tidy = |Machine { config, disk, .. }: &Machine| {
                 let state = |&id| world.metadata().partition(id);
-                disk.logs.keys().all(|id| state(id).is_some_and(|state| state.replicas.contains(&config.broker_id)))
+                let belongs = |id| state(id).is_some_and(|state| state.replicas.contains(&config.broker_id));
+                disk.logs.iter().all(|(id, log)| belongs(id) && !log.is_damaged())
             };
             world.is_whole() && world.machines.iter().all(is_tidy)
         });
@@ -66,13 +67,13 @@ impl World {
     /// Every replica has exactly what was acknowledged.
     fn audit_records(&self) {
         let mut expected = BTreeMap::<_, BTreeSet<_>>::new();
-        for Producer { id, partition, acknowledged, .. } in self.producers.iter().filter(|it| self.has_topic(it)) {
-            let batches = acknowledged.iter().zip(0..).map(|(&offset, number)| (offset, *id, number));
+        for Producer { index, partition, acknowledged, .. } in self.producers.iter().filter(|it| self.has_topic(it)) {
+            let batches = acknowledged.iter().zip(0..).map(|(&offset, number)| (offset, (*index, number)));
             expected.entry(*partition).or_default().extend(batches);
         }
         for (id, expected) in expected {
             for (broker, log) in self.replicas(id) {
-                let stored = log.batches().into_iter().map(|(it, _)| (it.base_offset, it.producer_id, number_of(&it)));
+                let stored = log.batches().into_iter().map(|(it, _)| (it.base_offset, label_of(&it)));
                 assert!(
                     stored.eq(expected.iter().copied()),
                     "{id}: broker {broker} differs from what was acknowledged"
@@ -115,6 +116,7 @@ impl World {
             ("quorum reads", register.reads),
             ("quorum writes", register.writes),
             ("removed replicas", logs.removals),
+            ("repairs of a damaged log", logs.repairs),
             ("sessions that timed out", quorum.timed_out.len() as u64),
             ("truncations", logs.truncations),
             ("virtual seconds", (self.schedule.now - self.schedule.start).as_secs()),

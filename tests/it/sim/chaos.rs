@@ -21,10 +21,12 @@ const SCRATCH: [&str; 2] = ["scratch-0", "scratch-1"];
 type Fault = fn(&mut World, usize, usize);
 
 /// With their weights. These need the broker to be running.
-const LIVE_FAULTS: [(u32, Fault); 3] = [
+const LIVE_FAULTS: [(u32, Fault); 5] = [
     (4, |world, broker, _| world.shut_down(broker)),
     (6, |world, broker, _| world.freeze(broker)),
     (3, |world, broker, _| world.withdraw(broker)),
+    (4, |world, broker, _| world.random_rot(broker)),
+    (2, |world, broker, _| world.fill_disk(broker)),
 ];
 
 const FAULTS: [(u32, Fault); 16] = [
@@ -141,9 +143,8 @@ impl World {
     fn lose_data(&mut self, broker: usize) {
         let quorum_can_spare = self.quorum_is_whole();
         self.kill(broker);
-        let logs = &self.machines[broker].disk.logs;
-        let spare: Vec<_> = logs.keys().copied().filter(|&id| self.has_other_copy(broker, id)).collect();
-        match (spare.len() == logs.len(), self.schedule.random.u8(..3)) {
+        let spare = self.spare_logs(broker);
+        match (spare.len() == self.machines[broker].disk.logs.len(), self.schedule.random.u8(..3)) {
             (true, 0) if quorum_can_spare => {
                 self.note(broker, "loses its whole disk");
                 self.machines[broker].disk = Disk::empty(&mut self.schedule.random);
@@ -151,8 +152,8 @@ impl World {
             (true, 1) => self.wipe_logs(broker),
             _ => {
                 for id in spare {
-                    let offset = self.schedule.random.i64(0..=self.machines[broker].disk.logs[&id].end_offset().0);
-                    self.damage(broker, id, Offset(offset));
+                    let offset = self.random_offset(broker, id);
+                    self.damage(broker, id, offset);
                 }
             }
         }
@@ -161,12 +162,29 @@ impl World {
         }
     }
 
+    fn random_rot(&mut self, broker: usize) {
+        for id in self.spare_logs(broker) {
+            if self.schedule.chance(0.3) {
+                let offset = self.random_offset(broker, id);
+                self.rot(broker, id, offset);
+            }
+        }
+    }
+
+    fn random_offset(&mut self, broker: usize, id: PartitionId) -> Offset {
+        Offset(self.schedule.random.i64(0..=self.machines[broker].disk.logs[&id].end_offset().0))
+    }
+
+    fn spare_logs(&self, broker: usize) -> Vec<PartitionId> {
+        self.machines[broker].disk.logs.keys().copied().filter(|&id| self.has_other_copy(broker, id)).collect()
+    }
+
     fn has_other_copy(&self, broker: usize, id: PartitionId) -> bool {
         let others = self.machines.iter().enumerate().filter(|(other, _)| *other != broker);
         others
             .filter(|(other, _)| !self.roaming.contains(&id.topic) || *other == self.anchor())
             .filter_map(|(_, machine)| machine.disk.logs.get(&id))
-            .any(|log| self.history.logs.holds_all_committed(id, log))
+            .any(|log| !log.is_damaged() && self.history.logs.holds_all_committed(id, log))
     }
 
     /// There are several voters, all running, and each knows that all of them vote.

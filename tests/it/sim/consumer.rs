@@ -40,7 +40,7 @@ impl World {
         let Consumer { partition, position: from, .. } = self.consumers[consumer];
         if let Some(Route { life, shard, leader_epoch }) = self.route(partition) {
             let input = ShardInput::Fetch(Fetch { consumer, partition, leader_epoch, from });
-            let delay = self.schedule.jitter(ms(1));
+            let delay = self.client_delay();
             self.schedule.after(delay, Event::Broker(life, Input::Shard(shard, input)));
         }
     }

@@ -53,6 +53,8 @@ pub enum ShardInput {
     Tick,
     /// The disk has finished what it was given for this log, which then ended here.
     DiskDone(PartitionId, Offset),
+    Damaged(PartitionId),
+    DiskFull(bool),
     CaughtUp(CatchUp),
     Accept(End),
     Connected(StreamId),
@@ -92,7 +94,8 @@ pub enum Lane {
     ToShard(Life, usize),
     FromShard(Life, usize),
     StreamTo(End),
-    Producer(usize),
+    /// A producer's.
+    Connection(u64),
 }
 
 pub struct Schedule {

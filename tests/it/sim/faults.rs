@@ -5,7 +5,7 @@ use millrace::quorum::LinkEvent;
 use millrace::replication::ReplicaLog;
 use millrace_wire::{Offset, PartitionId};
 
-use super::events::{End, Life};
+use super::events::{End, Input, Life, ShardInput};
 use super::machine::{Disk, Machine, QUORUM_WRITE_TIME, WRITE_TIME};
 use super::world::World;
 
@@ -115,6 +115,23 @@ impl World {
         disk.lossy.insert(id);
     }
 
+    /// The running broker finds one log damaged from `offset` on.
+    pub fn rot(&mut self, broker: usize, id: PartitionId, offset: Offset) {
+        self.note(broker, &format!("finds damage in {id} at offset {offset}"));
+        self.machines[broker].disk.logs[&id].damage(offset);
+        self.tell_every_shard(broker, || ShardInput::Damaged(id));
+    }
+
+    pub fn fill_disk(&mut self, broker: usize) {
+        self.note(broker, "has a full disk");
+        self.tell_every_shard(broker, || ShardInput::DiskFull(true));
+    }
+
+    fn tell_every_shard(&mut self, broker: usize, input: impl Fn() -> ShardInput) {
+        let life = self.process(broker).life;
+        (0..self.process(broker).shards.len()).for_each(|shard| self.deliver(life, Input::Shard(shard, input())));
+    }
+
     pub fn withdraw(&mut self, broker: usize) {
         self.note(broker, "withdraws");
         self.with_plane(broker, ControlPlane::withdraw);
@@ -141,6 +158,7 @@ impl World {
             return self.boot(broker);
         }
         self.thaw(broker);
+        self.tell_every_shard(broker, || ShardInput::DiskFull(false));
         self.with_plane(broker, ControlPlane::restore);
     }
 

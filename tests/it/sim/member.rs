@@ -162,7 +162,7 @@ impl World {
     /// Its answer goes to the member that waits for `token`, or else to `answers`.
     pub fn send_to_coordinator(&mut self, Route { life, shard, .. }: Route, token: u64, request: Request) {
         let input = ShardInput::Group { token, partition: self.home_of(request.group()), request };
-        let delay = self.schedule.jitter(ms(1));
+        let delay = self.client_delay();
         self.schedule.after(delay, Event::Broker(life, Input::Shard(shard, input)));
     }
 

@@ -158,6 +158,12 @@ impl World {
         self.machines[life.broker].powered && self.life(life.broker) != Some(life)
     }
 
+    /// How long a client's request takes to arrive. Some come long after their client has given up on them.
+    pub fn client_delay(&mut self) -> Duration {
+        let is_late = self.schedule.chance(self.network.unreliability / 4.0);
+        if is_late { ms(self.schedule.random.u64(..2000)) } else { self.schedule.jitter(ms(1)) }
+    }
+
     pub fn answer_client(&mut self, answer: Event) {
         if !self.schedule.chance(self.network.unreliability) {
             let delay = self.schedule.jitter(ms(1));

@@ -1,5 +1,5 @@
 //! An idempotent acks=all producer for one partition. It pipelines, and after any failure resends in order.
-//! Now and then it begins a new producer epoch.
+//! Now and then it begins a new producer epoch, or takes a new id.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -17,9 +17,13 @@ use super::world::World;
 pub const RECORDS_PER_BATCH: i32 = 2;
 /// As many as a log remembers of one producer.
 const WINDOW: usize = 5;
+const MAX_BATCHES: i64 = 1_000_000;
+/// The quorum hands out none this high.
+const SPARE_IDS: i64 = 1 << 40;
 
 /// A connection to what was the leader when it was made.
 struct Connection {
+    lane: Lane,
     route: Route,
     /// Each request's token, and its batch's number.
     unanswered: BTreeMap<u64, i32>,
@@ -28,7 +32,8 @@ struct Connection {
 }
 
 pub struct Producer {
-    pub id: ProducerId,
+    pub index: usize,
+    id: ProducerId,
     pub partition: PartitionId,
     epoch: ProducerEpoch,
     /// The number of that epoch's first batch.
@@ -51,15 +56,16 @@ impl Producer {
 
     fn batch(&self, number: i32) -> BytesMut {
         let mut builder = BatchBuilder::new();
-        (0..RECORDS_PER_BATCH).for_each(|record| builder.push(number.into(), None, Some(&record.to_be_bytes()), &[]));
+        let timestamp = self.index as i64 * MAX_BATCHES + i64::from(number);
+        (0..RECORDS_PER_BATCH).for_each(|record| builder.push(timestamp, None, Some(&record.to_be_bytes()), &[]));
         let base_sequence = (number - self.epoch_start) * RECORDS_PER_BATCH;
         builder.finish(Compression::None, Origin { producer_id: self.id, producer_epoch: self.epoch, base_sequence })
     }
 }
 
-/// A batch's timestamp counts its producer's batches, so that the checks need not rely on sequences.
-pub fn number_of(header: &BatchHeader) -> i32 {
-    header.base_timestamp as i32
+/// The producer's index and the batch's number. They are in its timestamp, so that no check relies on ids or sequences.
+pub fn label_of(header: &BatchHeader) -> (usize, i32) {
+    ((header.base_timestamp / MAX_BATCHES) as usize, (header.base_timestamp % MAX_BATCHES) as i32)
 }
 
 impl World {
@@ -82,18 +88,25 @@ impl World {
         }
     }
 
-    /// Starts producers for a topic that has none yet. They share another's id, since none may be had just now.
+    /// Starts producers for a topic that has none yet.
     pub fn adopt(&mut self, topic: &TopicState) {
         if self.producers.iter().all(|producer| producer.partition.topic != topic.id) {
             for state in &topic.partitions {
-                self.start_producer(self.producers[0].id, PartitionId { topic: topic.id, index: state.index });
+                let id = self.spare_id();
+                self.start_producer(id, PartitionId { topic: topic.id, index: state.index });
             }
         }
+    }
+
+    /// For when the quorum may be out of reach.
+    fn spare_id(&mut self) -> ProducerId {
+        ProducerId(SPARE_IDS + self.next_token() as i64)
     }
 
     fn start_producer(&mut self, id: ProducerId, partition: PartitionId) {
         self.schedule.after(ms(1), Event::ProducerTurn(self.producers.len()));
         self.producers.push(Producer {
+            index: self.producers.len(),
             id,
             partition,
             epoch: ProducerEpoch(0),
@@ -120,23 +133,25 @@ impl World {
         self.schedule.after(pause, Event::ProducerTurn(index));
         let fresh = self.route(self.producers[index].partition);
         let is_reset = self.producers[index].connection.as_ref().is_some_and(|it| self.is_reset(it.route));
+        let (spare_id, lane) = (self.spare_id(), Lane::Connection(self.next_token()));
         let producer = &mut self.producers[index];
         let next_to_send = producer.acknowledged.len() as i32;
-        if producer.is_drained() && next_to_send > 0 && self.schedule.chance(0.02) {
-            (producer.epoch, producer.epoch_start) = (producer.epoch.next(), next_to_send);
-            producer.connection = None;
+        if producer.is_drained() && next_to_send > 0 && self.schedule.chance(0.1) {
+            let choices = [(producer.id, producer.epoch.next()), (spare_id, ProducerEpoch(0))];
+            (producer.id, producer.epoch) = self.schedule.random.choice(choices).unwrap();
+            (producer.epoch_start, producer.connection) = (next_to_send, None);
         }
         let wanted = if producer.stopped { 0 } else { self.schedule.random.usize(1..=2) };
         producer.window.resize((producer.window.len() + wanted).min(WINDOW), None);
         producer.connection.take_if(|it| is_reset || (!it.unanswered.is_empty() && now > it.heard_at + ms(400)));
-        let connect = |route| Connection { route, unanswered: BTreeMap::new(), next_to_send, heard_at: now };
+        let connect = |route| Connection { lane, route, unanswered: BTreeMap::new(), next_to_send, heard_at: now };
         producer.connection = producer.connection.take().or(fresh.map(connect));
 
         let (partition, end) = (producer.partition, next_to_send + producer.window.len() as i32);
         while let Some(number) =
             self.producers[index].connection.as_ref().map(|it| it.next_to_send).filter(|&it| it < end)
         {
-            let token = self.next_token();
+            let (token, delay) = (self.next_token(), self.client_delay());
             let input = ShardInput::Produce { token, partition, batch: self.producers[index].batch(number) };
             let connection = self.producers[index].connection.as_mut().unwrap();
             if connection.unanswered.is_empty() {
@@ -145,7 +160,7 @@ impl World {
             connection.unanswered.insert(token, number);
             connection.next_to_send += 1;
             let event = Event::Broker(connection.route.life, Input::Shard(connection.route.shard, input));
-            self.schedule.in_lane(Lane::Producer(index), ms(1), event);
+            self.schedule.in_lane_after(connection.lane, delay, event);
         }
     }
 

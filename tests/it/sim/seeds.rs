@@ -39,7 +39,7 @@ fn simulate(seed: u64) -> Outcome {
     let chaos = Chaos::new(&mut world);
     for round in 0..FAULTS {
         if round == FAULTS / 2 {
-            // These producers are new to logs that already have records.
+            // From here on some logs have two producers.
             world.heal();
             world.produce_to(triple);
         }

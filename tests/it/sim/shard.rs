@@ -72,13 +72,14 @@ impl World {
                     replicas.handle_durable(id);
                 }
                 if log.finish_truncation() {
-                    self.history.logs.truncations += 1;
                     replicas.handle_truncated(id);
                 }
                 if self.schedule.chance(0.05) {
                     log.evict();
                 }
             }
+            ShardInput::Damaged(id) => replicas.handle_damaged(id),
+            ShardInput::DiskFull(is_full) => replicas.handle_disk_full(is_full),
             ShardInput::CaughtUp(request) => match disk.logs.get(&request.partition) {
                 Some(log) => replicas.handle_caught_up(request, log.read(request.from, request.max_bytes.min(2000))),
                 None => self.break_stream(End { life, shard: index, stream: request.stream }, 0),

@@ -14,26 +14,36 @@ use millrace_wire::{
 use super::Floors;
 use crate::sim::events::Life;
 use crate::sim::machine::Shard;
-use crate::sim::producer::{Producer, number_of};
+use crate::sim::producer::{Producer, label_of};
 
 /// The batches that have been below some replica's high watermark.
 #[derive(Default)]
 struct Committed {
     batches: BTreeMap<Offset, (BatchHeader, Bytes)>,
     end: Offset,
-    next_numbers: BTreeMap<ProducerId, i32>,
+    /// By producer.
+    next_numbers: BTreeMap<usize, i32>,
+}
+
+/// One process's log, as it was last seen.
+#[derive(Default)]
+struct Seen {
+    /// How far it has been compared with what is committed.
+    compared: Offset,
+    end: Offset,
+    is_damaged: bool,
 }
 
 #[derive(Default)]
 pub struct Logs {
     committed: BTreeMap<PartitionId, Committed>,
-    /// How far each process's log has been compared with `committed`.
-    compared: BTreeMap<(Life, PartitionId), Offset>,
+    seen: BTreeMap<(Life, PartitionId), Seen>,
     leaders: BTreeMap<PartitionId, BTreeMap<LeaderEpoch, (Life, BrokerEpoch)>>,
     states: BTreeMap<(PartitionId, PartitionEpoch), PartitionState>,
     latest_offsets: BTreeMap<PartitionId, Floors<Offset>>,
     pub elections: u64,
     pub truncations: u64,
+    pub repairs: u64,
     /// Queries for log ends.
     pub surveys: u64,
     pub removals: u64,
@@ -44,8 +54,9 @@ impl Committed {
         let header = BatchHeader::parse_whole(&batch).expect("logs hold whole batches");
         if header.base_offset == self.end {
             if header.producer_id != ProducerId::NONE {
-                let next = self.next_numbers.entry(header.producer_id).or_default();
-                assert_eq!(number_of(&header), *next, "{id}: a batch at {} is repeated or out of order", self.end);
+                let (producer, number) = label_of(&header);
+                let next = self.next_numbers.entry(producer).or_default();
+                assert_eq!(number, *next, "{id}: a batch at {} is repeated or out of order", self.end);
                 *next += 1;
             }
             self.end = header.next_offset();
@@ -69,7 +80,14 @@ impl Logs {
     }
 
     fn observe_log(&mut self, life: Life, id: PartitionId, log: &MemoryLog) {
-        let compared = self.compared.entry((life, id)).or_default();
+        let Seen { compared, end, is_damaged } = self.seen.entry((life, id)).or_default();
+        if *is_damaged && !log.is_damaged() {
+            *compared = log.end_offset().min(*compared);
+            self.repairs += 1;
+        } else if log.end_offset() < *end {
+            self.truncations += 1;
+        }
+        (*end, *is_damaged) = (log.end_offset(), log.is_damaged());
         assert!(log.end_offset() >= *compared, "{id}: {life:?} cut its log below its high watermark");
         while *compared < log.high_watermark() {
             let Some(Chunk::Memory(batch)) = log.read(*compared, 0).chunks.pop() else {
@@ -106,13 +124,13 @@ impl Logs {
     }
 
     pub fn observe_removal(&mut self, life: Life, id: PartitionId) {
-        self.removals += u64::from(self.compared.remove(&(life, id)).is_some());
+        self.removals += u64::from(self.seen.remove(&(life, id)).is_some());
     }
 
     /// Before an unclean election, which may lose what was committed.
     pub fn forget(&mut self, id: PartitionId) {
         self.committed.remove(&id);
-        self.compared.retain(|(_, of), _| *of != id);
+        self.seen.retain(|(_, of), _| *of != id);
     }
 
     /// Logs that agree on a batch and its epoch agree on everything before it.
@@ -125,10 +143,10 @@ impl Logs {
     }
 
     pub fn observe_ack(&self, producer: &Producer, number: i32, offset: Offset) {
-        let Producer { id, partition, .. } = producer;
+        let Producer { index, partition, .. } = producer;
         let found = self.committed.get(partition).and_then(|committed| committed.batches.get(&offset));
-        let found = found.map(|(header, _)| (header.producer_id, number_of(header)));
-        assert_eq!(found, Some((*id, number)), "{partition}: a false acknowledgement of {offset}");
+        let found = found.map(|(header, _)| label_of(header));
+        assert_eq!(found, Some((*index, number)), "{partition}: a false acknowledgement of {offset}");
     }
 
     pub fn observe_metadata(&mut self, previous: &Metadata, metadata: &Metadata) {
