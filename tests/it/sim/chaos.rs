@@ -29,12 +29,13 @@ const LIVE_FAULTS: [(u32, Fault); 5] = [
     (2, |world, broker, _| world.fill_disk(broker)),
 ];
 
-const FAULTS: [(u32, Fault); 16] = [
+const FAULTS: [(u32, Fault); 17] = [
     (6, |world, broker, _| world.kill(broker)),
     (4, |world, broker, _| world.cut_power(broker)),
     (4, |world, broker, _| world.restart(broker)),
     (2, |world, _, _| world.brokers().for_each(|broker| world.cut_power(broker))),
     (10, |world, broker, _| world.lose_data(broker)),
+    (2, |world, broker, _| world.damage_every_disk(broker)),
     (4, |world, broker, _| world.isolate(broker)),
     (3, World::cut),
     (3, World::cut_one_way),
@@ -160,6 +161,19 @@ impl World {
         if self.schedule.random.bool() {
             self.boot(broker);
         }
+    }
+
+    /// No replica can vouch for its log afterwards, though one of each partition has lost nothing.
+    fn damage_every_disk(&mut self, first: usize) {
+        self.brokers().for_each(|broker| self.cut_power(broker));
+        for broker in [first].into_iter().chain(self.peers_of(first)) {
+            for (id, log) in self.machines[broker].disk.logs.clone() {
+                let is_spare = self.has_other_copy(broker, id);
+                let offset = if is_spare { self.random_offset(broker, id) } else { log.end_offset() };
+                self.damage(broker, id, offset);
+            }
+        }
+        self.peers_of(first).for_each(|broker| self.boot(broker));
     }
 
     fn random_rot(&mut self, broker: usize) {

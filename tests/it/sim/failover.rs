@@ -312,7 +312,8 @@ fn a_second_process_with_a_live_brokers_id_is_told_to_stop_and_one_that_has_move
     config.peer_listener.host = "elsewhere".into();
     let endpoint = config.peer_advertised();
     let dial = |world: &mut World| {
-        world.report_link(3, 0, LinkEvent::Up { incarnation: Incarnation(0), endpoint: endpoint.clone() });
+        let greeting = LinkEvent::Up { incarnation: Incarnation(0), endpoint: endpoint.clone() };
+        world.with_plane(0, |plane, now| plane.handle_link(BrokerId(3), greeting, now));
     };
     dial(&mut world);
     world.assert_state_stands(id);
@@ -344,7 +345,7 @@ fn commands_that_outrun_a_brokers_registration_are_kept_until_its_mirror_shows_i
     world.network.filter = Some(Box::new(|_, to, message| to == 5 && matches!(message, Message::Quorum(_))));
     world.await_live(5, true);
     world.run_for(ms(50));
-    assert!(!world.process(5).metadata.brokers.contains_key(&BrokerId(5)), "its mirror is not behind");
+    assert!(world.quorum_of(5).tree().get(&nodes::child(nodes::BROKER_IDS, 5)).is_none(), "its mirror is not behind");
     let news = std::mem::take(&mut world.network.held);
     world.network.filter = Some(Box::new(|_, to, message| to == 5 && is_commands(message)));
     news.into_iter().for_each(|(from, to, message)| world.send(from, to, message));
