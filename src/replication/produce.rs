@@ -68,7 +68,14 @@ impl Waiters {
     }
 
     /// Batches that our own disk has yet to store stay: they hold the memory that stops clients from outrunning it.
-    pub fn expire(&mut self, partition: PartitionId, durable: Offset, now: Instant, refused: &mut RefusedSequences, out: &mut VecDeque<Output>) {
+    pub fn expire(
+        &mut self,
+        partition: PartitionId,
+        durable: Offset,
+        now: Instant,
+        refused: &mut RefusedSequences,
+        out: &mut VecDeque<Output>,
+    ) {
         let cause = "the in-sync replicas did not all store the batch within the request's timeout";
         self.for_commit.retain(|waiter| {
             let expired = waiter.deadline <= now && waiter.next_offset <= durable;
@@ -77,12 +84,23 @@ impl Waiters {
         });
     }
 
-    pub fn fail_uncommittable(&mut self, partition: PartitionId, refused: &mut RefusedSequences, out: &mut VecDeque<Output>) {
+    pub fn fail_uncommittable(
+        &mut self,
+        partition: PartitionId,
+        refused: &mut RefusedSequences,
+        out: &mut VecDeque<Output>,
+    ) {
         let (code, cause) = (ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND, "the ISR fell below min.insync.replicas");
         out.extend(self.for_commit.drain(..).map(|waiter| waiter.fail(partition, code.because(cause), refused)));
     }
 
-    pub fn fail_all(&mut self, partition: PartitionId, refusal: &Refusal, refused: &mut RefusedSequences, out: &mut VecDeque<Output>) {
+    pub fn fail_all(
+        &mut self,
+        partition: PartitionId,
+        refusal: &Refusal,
+        refused: &mut RefusedSequences,
+        out: &mut VecDeque<Output>,
+    ) {
         let waiters = self.for_disk.drain(..).chain(self.for_commit.drain(..));
         out.extend(waiters.map(|waiter| waiter.fail(partition, refusal.clone(), refused)));
     }

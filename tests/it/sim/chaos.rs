@@ -17,6 +17,15 @@ pub const MAX_DRIFT: u32 = 25;
 const MAX_CLOCK_ERROR_MS: i64 = 24 * 3_600_000;
 const SCRATCH: [&str; 2] = ["scratch-0", "scratch-1"];
 
+/// When a broker is in the middle of something that a fault could spoil.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Moment {
+    Elected,
+    Proposed,
+    Truncated,
+    Registered,
+}
+
 /// It is given a broker, and another.
 type Fault = fn(&mut World, usize, usize);
 
@@ -29,7 +38,7 @@ const LIVE_FAULTS: [(u32, Fault); 5] = [
     (2, |world, broker, _| world.fill_disk(broker)),
 ];
 
-const FAULTS: [(u32, Fault); 17] = [
+const FAULTS: [(u32, Fault); 18] = [
     (6, |world, broker, _| world.kill(broker)),
     (4, |world, broker, _| world.cut_power(broker)),
     (4, |world, broker, _| world.restart(broker)),
@@ -42,6 +51,7 @@ const FAULTS: [(u32, Fault); 17] = [
     (2, |world, broker, _| world.peers_of(broker).for_each(|peer| world.cut_one_way(broker, peer))),
     (2, |world, broker, _| world.peers_of(broker).for_each(|peer| world.cut_one_way(peer, broker))),
     (4, World::slow_link),
+    (6, |world, broker, _| world.slow_commands(broker)),
     (3, |world, broker, _| world.break_streams(50, |end, _| end.life.broker == broker)),
     (5, |world, broker, _| world.slow_disk(broker)),
     (4, |world, _, _| world.network.unreliability = world.schedule.random.choice([0.0, 0.02, 0.2]).unwrap()),
@@ -68,14 +78,16 @@ impl Chaos {
         Self { urn }
     }
 
+    /// One fault or repair, after a pause.
     pub fn strike(&self, world: &mut World) {
+        let victim = pause(world);
         if world.schedule.chance(0.3) {
             world.disturb_member();
         }
         let (count, random) = (world.machines.len(), &mut world.schedule.random);
-        let broker = random.usize(..count);
+        let broker = victim.unwrap_or_else(|| random.usize(..count));
         let other = (broker + random.usize(1..count)) % count;
-        let (draw, fault) = (random.u8(..100), random.choice(&self.urn));
+        let (draw, fault) = (if victim.is_some() { 100 } else { random.u8(..100) }, random.choice(&self.urn));
         let is_running = world.machines[broker].running().is_some();
         match fault {
             _ if draw < 15 => world.brokers().for_each(|broker| world.repair(broker)),
@@ -86,6 +98,24 @@ impl Chaos {
             world.churn_topics(other);
         }
     }
+}
+
+/// Short pauses land a fault in the middle of the recovery from the last. Some end early, at a chosen kind of moment,
+/// and return whose that is.
+fn pause(world: &mut World) -> Option<usize> {
+    let random = &mut world.schedule.random;
+    let longest = random.choice([10, 10, 200, 600, 2500]).unwrap();
+    let end = world.schedule.now + ms(random.u64(..longest));
+    let awaited = random.choice([Moment::Elected, Moment::Proposed, Moment::Truncated, Moment::Registered]).unwrap();
+    let is_ambush = random.bool();
+    world.moments.clear();
+    while world.schedule.now < end {
+        world.run_for(ms(1));
+        if is_ambush && let Some(broker) = world.moments.remove(&awaited) {
+            return Some(broker);
+        }
+    }
+    None
 }
 
 impl World {
@@ -106,6 +136,12 @@ impl World {
         let lag = ms(self.schedule.random.choice([20, 200, 1200]).unwrap());
         self.note(from, &format!("takes {lag:?} to reach broker {to}"));
         self.network.lags.insert((from, to), lag);
+    }
+
+    fn slow_commands(&mut self, broker: usize) {
+        let lag = ms(self.schedule.random.choice([100, 700, 2000]).unwrap());
+        self.note(broker, &format!("is {lag:?} away from the controller"));
+        self.network.controller_lags.insert(broker, lag);
     }
 
     fn slow_disk(&mut self, broker: usize) {

@@ -89,7 +89,10 @@ pub enum Event {
 /// Something that keeps its events in order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
-    Link { from: usize, to: usize },
+    Link {
+        from: usize,
+        to: usize,
+    },
     QuorumDisk(Life),
     ToShard(Life, usize),
     FromShard(Life, usize),

@@ -102,7 +102,7 @@ impl World {
     pub fn wipe_logs(&mut self, broker: usize) {
         self.note(broker, "loses its data directory");
         let (fresh, disk) = (Disk::empty(&mut self.schedule.random), &mut self.machines[broker].disk);
-        (disk.directory, disk.logs, disk.lossy) = (fresh.directory, fresh.logs, fresh.lossy);
+        (disk.directory, disk.logs, disk.lossy, disk.is_new) = (fresh.directory, fresh.logs, fresh.lossy, true);
     }
 
     /// The stopped broker's recovery finds one log damaged from `offset` on.
@@ -149,6 +149,7 @@ impl World {
         self.machines[broker].write_time = WRITE_TIME;
         self.machines[broker].quorum_write_time = QUORUM_WRITE_TIME;
         self.network.muted.remove(&broker);
+        self.network.controller_lags.remove(&broker);
         self.network.lags.retain(|&(one, other), _| one != broker && other != broker);
         self.network.cuts.retain(|&(one, other)| one != broker && other != broker);
         if self.machines[broker].process.as_ref().is_some_and(|process| process.is_stopping) {

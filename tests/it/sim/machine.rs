@@ -28,6 +28,8 @@ pub struct Disk {
     pub quorum: Stored,
     pub logs: BTreeMap<PartitionId, MemoryLog>,
     pub lossy: BTreeSet<PartitionId>,
+    /// No controller is known to have heard of this directory.
+    pub is_new: bool,
 }
 
 impl Disk {
@@ -40,6 +42,7 @@ impl Disk {
             quorum: Stored::new(raft_id),
             logs: BTreeMap::new(),
             lossy: BTreeSet::new(),
+            is_new: true,
         }
     }
 }

@@ -30,6 +30,8 @@ pub struct Network {
     pub lags: BTreeMap<(usize, usize), Duration>,
     /// Brokers whose session heartbeats are lost, and nothing else.
     pub muted: BTreeSet<usize>,
+    /// How much longer messages take between a broker and the controller, while those of the quorum are on time.
+    pub controller_lags: BTreeMap<usize, Duration>,
     /// The chance that a control message or an answer to a client is lost, and that the message comes again much later.
     pub unreliability: f64,
     pub filter: Option<Filter>,
@@ -59,12 +61,19 @@ impl World {
         }
         let packed = pack(&message);
         self.schedule.digest.update(&packed);
-        let message = unpack(&packed).expect("a message survives the wire");
+        let message: Message = unpack(&packed).expect("a message survives the wire");
         if self.schedule.chance(self.network.unreliability / 2.0) {
             let delay = ms(self.schedule.random.u64(..2000));
             self.schedule.after(delay, Event::Broker(life, Input::Message(from, Message::clone(&message))));
         }
-        if !self.schedule.chance(self.network.unreliability) {
+        let commanded = match message {
+            Message::Quorum(_) => None,
+            Message::ToController(_) => Some(from),
+            Message::FromController(_) => Some(to),
+        };
+        if let Some(&lag) = commanded.and_then(|broker| self.network.controller_lags.get(&broker)) {
+            self.schedule.after(lag, Event::Broker(life, Input::Message(from, message)));
+        } else if !self.schedule.chance(self.network.unreliability) {
             let (delay, event) = (self.delay(from, to, ms(1) / 2), Event::Broker(life, Input::Message(from, message)));
             self.schedule.in_lane_after(Lane::Link { from, to }, delay, event);
         }

@@ -5,12 +5,11 @@ use std::panic::catch_unwind;
 use std::time::{Duration, Instant};
 
 use super::chaos::Chaos;
-use super::events::ms;
 use super::trace;
 use super::world::{World, new_topic};
 
-const DEFAULT_SEEDS: u64 = 24;
-const FAULTS: usize = 40;
+const DEFAULT_SEEDS: u64 = 18;
+const FAULTS: usize = 50;
 /// Brokers, and how many of them vote.
 const SHAPES: [(usize, usize); 6] = [(3, 3), (4, 3), (3, 3), (5, 3), (5, 5), (3, 1)];
 
@@ -45,10 +44,6 @@ fn simulate(seed: u64) -> Outcome {
         }
         world.random_operation();
         chaos.strike(&mut world);
-        // Short pauses land a fault in the middle of the recovery from the last.
-        let longest = world.schedule.random.choice([10, 10, 200, 600, 2500]).unwrap();
-        let pause = ms(world.schedule.random.u64(..longest));
-        world.run_for(pause);
     }
     world.audit();
     let mut digest = world.schedule.digest.clone();

@@ -9,6 +9,7 @@ use millrace::runtime::Chunk;
 use millrace_wire::client::Acks;
 use millrace_wire::{BrokerId, ErrorCode, Offset, PartitionId};
 
+use super::chaos::Moment;
 use super::coordinator::CoordinatorInput;
 use super::events::{End, Event, Input, Lane, Life, ShardInput, ms};
 use super::machine::{Machine, Process, Shard, ShardLogs};
@@ -29,7 +30,7 @@ impl World {
         while let Some(output) = self.shard(life, index).replicas.poll_output() {
             self.act_for_shard(life, index, output);
         }
-        self.history.logs.observe_shard(life, &self.machines[life.broker].process.as_ref().unwrap().shards[index]);
+        self.history.logs.observe_shard(life, index, &self.machines);
 
         let shard = self.shard(life, index);
         if shard.replicas.wants_ticks() && !std::mem::replace(&mut shard.tick_is_due, true) {
@@ -72,6 +73,7 @@ impl World {
                     replicas.handle_durable(id);
                 }
                 if log.finish_truncation() {
+                    self.moments.insert(Moment::Truncated, life.broker);
                     replicas.handle_truncated(id);
                 }
                 if self.schedule.chance(0.05) {
@@ -113,11 +115,19 @@ impl World {
         let mut logs = ShardLogs { logs: &mut disk.logs, shard: index, shards: shards.len() };
         let shard = &mut shards[index];
         match message {
-            ToShards::Registered(epoch) => shard.registration = *epoch,
+            ToShards::Registered(epoch) => {
+                shard.registration = *epoch;
+                self.moments.insert(Moment::Registered, life.broker);
+            }
             ToShards::LeaderAndIsr(topics) => {
                 for topic in topics.iter() {
-                    let id = |index| PartitionId { topic: topic.id, index };
-                    shard.epochs.extend(topic.partitions.iter().map(|state| (id(state.index), state.leader_epoch)));
+                    for state in &topic.partitions {
+                        let id = PartitionId { topic: topic.id, index: state.index };
+                        let before = shard.epochs.insert(id, state.leader_epoch);
+                        if state.leader == config.broker_id && before != Some(state.leader_epoch) {
+                            self.moments.insert(Moment::Elected, life.broker);
+                        }
+                    }
                 }
             }
             ToShards::Metadata(metadata) => {
@@ -145,7 +155,11 @@ impl World {
                 None => self.answer_client(Event::Produced { token, result }),
             },
             Output::Readable(partition) => self.wake_coordinator(life, shard, partition),
-            Output::ProposeIsr(proposal) => self.tell_plane(life, shard, FromShard::ProposeIsr(vec![proposal])),
+            Output::ProposeIsr(proposal) => {
+                let member = self.schedule.random.choice(&proposal.isr).map(|member| member.broker.0 as usize);
+                self.moments.insert(Moment::Proposed, member.unwrap_or(life.broker));
+                self.tell_plane(life, shard, FromShard::ProposeIsr(vec![proposal]));
+            }
             Output::Dial { stream, broker, shard: target, again } => {
                 self.dial(End { life, shard, stream }, broker.0 as usize, target.into(), again);
             }

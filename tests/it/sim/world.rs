@@ -12,6 +12,7 @@ use millrace::quorum::LinkEvent;
 use millrace_wire::group::OFFSETS_TOPIC;
 use millrace_wire::{BrokerId, Endpoint, NewTopic, Setting, TopicId};
 
+use super::chaos::Moment;
 use super::checks::History;
 use super::consumer::Consumer;
 use super::events::{Event, Input, Lane, Life, Schedule, ShardInput, ms};
@@ -37,6 +38,8 @@ pub struct World {
     /// The topics that are moved at random.
     pub roaming: Vec<TopicId>,
     pub history: History,
+    /// The last broker that was at each.
+    pub moments: BTreeMap<Moment, usize>,
     pub replies: BTreeMap<u64, ControlResult>,
     /// From coordinators, for which no member waits.
     pub answers: BTreeMap<u64, Answer>,
@@ -92,6 +95,7 @@ impl World {
             offsets_topic: None,
             roaming: Vec::new(),
             history: History::default(),
+            moments: BTreeMap::new(),
             replies: BTreeMap::new(),
             answers: BTreeMap::new(),
             tokens: 0,
@@ -221,7 +225,10 @@ impl World {
                 plane.handle_stored(store.id, now);
             }
             Input::FromShard(message) => plane.handle_shard(message, now),
-            Input::ClearLossyMarks => return disk.lossy.clear(),
+            Input::ClearLossyMarks => {
+                disk.is_new = false;
+                return disk.lossy.clear();
+            }
             Input::Exit => return self.kill(life.broker),
             Input::Shard(shard, input) => return self.run_shard(life, shard, input),
         }
@@ -273,7 +280,7 @@ impl World {
     fn tell_shards(&mut self, life: Life, message: &ToShards) {
         if let ToShards::Metadata(metadata) = message {
             let previous = std::mem::replace(&mut self.process(life.broker).metadata, metadata.clone());
-            self.history.logs.observe_metadata(&previous, metadata);
+            self.history.logs.observe_metadata(&previous, metadata, &self.machines);
         }
         for shard in 0..self.process(life.broker).shards.len() {
             let input = Input::Shard(shard, ShardInput::Control(message.clone()));

@@ -1,6 +1,7 @@
 //! Partitions: replicas agree on what is committed, nothing is repeated or skipped, and an epoch has one leader.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use millrace::broker::metadata::Metadata;
@@ -13,7 +14,7 @@ use millrace_wire::{
 
 use super::Floors;
 use crate::sim::events::Life;
-use crate::sim::machine::Shard;
+use crate::sim::machine::Machine;
 use crate::sim::producer::{Producer, label_of};
 
 /// The batches that have been below some replica's high watermark.
@@ -40,6 +41,7 @@ pub struct Logs {
     seen: BTreeMap<(Life, PartitionId), Seen>,
     leaders: BTreeMap<PartitionId, BTreeMap<LeaderEpoch, (Life, BrokerEpoch)>>,
     states: BTreeMap<(PartitionId, PartitionEpoch), PartitionState>,
+    newest: Arc<Metadata>,
     latest_offsets: BTreeMap<PartitionId, Floors<Offset>>,
     pub elections: u64,
     pub truncations: u64,
@@ -70,16 +72,20 @@ impl Committed {
 }
 
 impl Logs {
-    pub fn observe_shard(&mut self, life: Life, shard: &Shard) {
+    pub fn observe_shard(&mut self, life: Life, index: usize, machines: &[Machine]) {
+        let shard = &machines[life.broker].process.as_ref().expect("the broker is running").shards[index];
         for (id, log, leading) in shard.replicas.logs() {
-            self.observe_log(life, id, log);
+            if self.observe_log(life, id, log) {
+                self.check_candidates(id, machines);
+            }
             if leading {
                 self.observe_leader(id, shard.epochs[&id], (life, shard.registration), log);
             }
         }
     }
 
-    fn observe_log(&mut self, life: Life, id: PartitionId, log: &MemoryLog) {
+    /// Returns whether its high watermark has risen.
+    fn observe_log(&mut self, life: Life, id: PartitionId, log: &MemoryLog) -> bool {
         let Seen { compared, end, is_damaged } = self.seen.entry((life, id)).or_default();
         if *is_damaged && !log.is_damaged() {
             *compared = log.end_offset().min(*compared);
@@ -89,11 +95,26 @@ impl Logs {
         }
         (*end, *is_damaged) = (log.end_offset(), log.is_damaged());
         assert!(log.end_offset() >= *compared, "{id}: {life:?} cut its log below its high watermark");
+        let has_risen = *compared < log.high_watermark();
         while *compared < log.high_watermark() {
             let Some(Chunk::Memory(batch)) = log.read(*compared, 0).chunks.pop() else {
                 panic!("{id}: {life:?} has a high watermark beyond its log")
             };
             *compared = self.committed.entry(id).or_default().agree(id, batch);
+        }
+        has_risen
+    }
+
+    /// This shows a broken rule at once, without the further crash that it would take to lose a record by it.
+    fn check_candidates(&self, id: PartitionId, machines: &[Machine]) {
+        let Some(state) = self.newest.partition(id) else { return };
+        for broker in state.isr.iter().chain(&state.elr) {
+            let disk = &machines[broker.0 as usize].disk;
+            let is_unreported = disk.is_new || disk.lossy.contains(&id);
+            assert!(
+                is_unreported || self.holds_all_committed(id, &disk.logs.get(&id).cloned().unwrap_or_default()),
+                "{id}: broker {broker} could be elected, and lacks committed records: {state:?}"
+            );
         }
     }
 
@@ -149,8 +170,12 @@ impl Logs {
         assert_eq!(found, Some((*index, number)), "{partition}: a false acknowledgement of {offset}");
     }
 
-    pub fn observe_metadata(&mut self, previous: &Metadata, metadata: &Metadata) {
+    pub fn observe_metadata(&mut self, previous: &Metadata, metadata: &Arc<Metadata>, machines: &[Machine]) {
         assert!(metadata.revision >= previous.revision, "a broker's metadata went back in time");
+        if metadata.revision > self.newest.revision {
+            self.newest = metadata.clone();
+            self.committed.keys().for_each(|&id| self.check_candidates(id, machines));
+        }
         for topic in metadata.topics.values() {
             for state in &topic.partitions {
                 let id = PartitionId { topic: topic.id, index: state.index };
