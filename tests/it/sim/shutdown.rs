@@ -75,7 +75,8 @@ fn a_broker_that_the_minimum_needs_stays_until_a_replica_has_caught_up_but_not_f
         if catches_up {
             world.repair(5);
             world.await_exit(3);
-            assert_eq!(world.state(id).isr, [BrokerId(4), BrokerId(5)]);
+            assert!(world.state(id).isr.contains(&BrokerId(5)), "it left too early");
+            world.await_state(id, 4, &[4, 5], &[]);
         } else {
             assert!((ms(1000)..ms(3500)).contains(&world.await_exit(3)));
             world.await_state(id, 4, &[4], &[3]);
