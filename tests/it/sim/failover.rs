@@ -1,7 +1,7 @@
 //! Scripted failures of brokers and controllers, each a known way for such a cluster to lose data or hang.
 
 use millrace::broker::control::{Message, Output};
-use millrace::broker::link::ControlRequest;
+use millrace::broker::link::{ControlReply, ControlRequest};
 use millrace::controller::nodes::{self, ControllerNode};
 use millrace::quorum::LinkEvent;
 use millrace::replication::ReplicaLog;
@@ -68,6 +68,16 @@ impl World {
     pub fn produce_more(&mut self) {
         let wanted = self.acknowledged() + 10;
         self.run_until("more is acknowledged", |world| world.acknowledged() >= wanted);
+    }
+
+    /// Broker 5 restarts and catches up, and the proposal to take it back into the ISR is held.
+    fn hold_expansion(&mut self, id: PartitionId) {
+        self.kill(5);
+        self.await_state(id, 3, &[3, 4], &[]);
+        self.network.filter =
+            Some(Box::new(|_, _, message| matches!(message, Message::ToController(ToController::AlterIsr(_)))));
+        self.boot(5);
+        self.run_until("the leader proposes", |world| !world.network.held.is_empty());
     }
 
     pub fn assert_state_stands(&mut self, id: PartitionId) {
@@ -251,14 +261,23 @@ fn an_isr_change_whose_answer_is_lost_commits_once_and_reaches_the_leader() {
 }
 
 #[test]
+fn a_leader_waits_for_a_proposed_follower_for_as_long_as_the_proposal_may_commit() {
+    let (mut world, id) = cluster();
+    world.hold_expansion(id);
+    world.cut(3, 5);
+    world.run_for(ms(100));
+    let acknowledged = world.acknowledged();
+    world.assert_state_stands(id);
+    assert_eq!(world.acknowledged(), acknowledged);
+    world.release();
+    world.produce_more();
+    world.audit();
+}
+
+#[test]
 fn a_delayed_expansion_does_not_admit_a_follower_that_came_back_empty() {
     let (mut world, id) = cluster();
-    world.kill(5);
-    world.await_state(id, 3, &[3, 4], &[]);
-    world.network.filter =
-        Some(Box::new(|_, _, message| matches!(message, Message::ToController(ToController::AlterIsr(_)))));
-    world.boot(5);
-    world.run_until("the leader proposes", |world| !world.network.held.is_empty());
+    world.hold_expansion(id);
     world.kill(5);
     world.wipe_logs(5);
     world.await_live(5, false);
@@ -354,6 +373,17 @@ fn commands_that_outrun_a_brokers_registration_are_kept_until_its_mirror_shows_i
 }
 
 #[test]
+fn a_confirmation_that_comes_late_does_not_stretch_a_lease() {
+    let (mut world, _) = cluster();
+    world.network.lags.extend((0..3).map(|voter| ((voter, 3), ms(600))));
+    world.run_for(ms(1000));
+    world.network.muted.insert(3);
+    world.await_live(3, false);
+    assert!(world.quorum_of(3).lease_until().unwrap() <= world.clock_of(3));
+    world.audit();
+}
+
+#[test]
 fn a_lease_on_a_slow_clock_ends_before_a_fast_one_times_its_session_out() {
     let (mut world, _) = cluster();
     (0..3).for_each(|voter| world.skew(voter, TRUE_RATE + MAX_DRIFT, 0));
@@ -363,4 +393,24 @@ fn a_lease_on_a_slow_clock_ends_before_a_fast_one_times_its_session_out() {
     world.await_live(3, false);
     assert!(world.quorum_of(3).lease_until().unwrap() <= world.clock_of(3));
     world.audit();
+}
+
+#[test]
+fn an_acknowledged_quorum_write_outlasts_a_power_cut_that_its_leader_does_not() {
+    for seed in 0..6 {
+        let mut world = World::start(seed, 3, 3);
+        world.create_register();
+        let leader = world.raft_leader().unwrap();
+        let others = [(leader + 1) % 3, (leader + 2) % 3];
+        world.schedule.hiccups = 0.0;
+        others.into_iter().for_each(|voter| world.machines[voter].quorum_write_time = ms(200));
+        let written = world.write_register(leader);
+        world.reply(written).unwrap();
+        (0..3).for_each(|voter| world.cut_power(voter));
+        others.into_iter().for_each(|voter| world.repair(voter));
+        world.run_for(ms(1000));
+        let read = world.read_register(others[0]);
+        let Ok(ControlReply::QuorumRead(node)) = world.reply(read) else { panic!("the read failed") };
+        assert!(node.value.unwrap().contains(&format!("\"{written}\"")));
+    }
 }
