@@ -76,6 +76,7 @@ fn a_crash_at_any_step_of_starting_afresh_and_copying_gaps_leaves_a_prefix() {
             log.restart_at(Offset(10));
             rest(&log).await?;
             for batch in &new {
+                log.0.shard.check()?;
                 log.append(batch.clone());
                 machine.broker.settle(&log).await?;
                 promised += 1;

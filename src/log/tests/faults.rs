@@ -99,9 +99,10 @@ fn a_fault_at_any_step_of_appending_rolling_and_truncating_keeps_what_was_durabl
                 for &size in sizes {
                     written.push(append(&log, size));
                     broker.settle(&log).await?;
-                    promised = written.len();
+                    // A store that has failed ignores the append.
+                    promised = log.durable_offset().0 as usize;
                 }
-                promised = kept;
+                promised = promised.min(kept);
                 broker.truncate(&log, Offset(kept as i64)).await?;
                 written.truncate(kept);
             }
