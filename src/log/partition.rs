@@ -104,6 +104,10 @@ impl Log {
         self.0.state.borrow().history.producers.get(producer).cloned()
     }
 
+    pub fn has_room_for_producer(&self, now_ms: i64) -> bool {
+        self.0.state.borrow().history.producers.has_room(now_ms)
+    }
+
     /// Takes one checked batch that starts at the end offset or after it, in the last epoch or a later one. A log
     /// without batches also takes the batch that holds its end offset.
     ///

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 const BATCHES_KEPT: usize = 5;
 /// For each partition. Beyond it, those that wrote longest ago are forgotten.
 const MAX_PRODUCERS: usize = 10_000;
+/// Well beyond the two minutes for which clients retry by default.
+const RETRYING_MS: u64 = 5 * 60_000;
 const MAX_UNDO_RECORDS: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +57,12 @@ pub struct Producers {
 impl Producers {
     pub fn get(&self, producer: ProducerId) -> Option<&ProducerEntry> {
         self.entries.get(&producer)
+    }
+
+    /// Whether one more can come without pushing out any that may still retry.
+    pub fn has_room(&self, now_ms: i64) -> bool {
+        let idle = self.entries.values().filter(|entry| entry.written_at_ms.abs_diff(now_ms) >= RETRYING_MS);
+        self.entries.len() < MAX_PRODUCERS || idle.count() >= MAX_PRODUCERS / 10
     }
 
     /// Where each batch that is remembered starts.

@@ -163,6 +163,10 @@ impl ReplicaLog for MemoryLog {
         self.0.borrow().epochs.end_of(epoch, self.start_offset(), self.end_offset())
     }
 
+    fn has_room_for_producer(&self, clock_ms: i64) -> bool {
+        self.0.borrow().producers.has_room(clock_ms)
+    }
+
     fn producer(&self, id: ProducerId) -> Option<ProducerEntry> {
         self.0.borrow().producers.get(id).cloned()
     }

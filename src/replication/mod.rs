@@ -49,6 +49,7 @@ pub trait ReplicaLog {
     /// The largest epoch with batches that is not above `epoch`, and where it ends.
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> (LeaderEpoch, Offset);
     fn producer(&self, id: ProducerId) -> Option<ProducerEntry>;
+    fn has_room_for_producer(&self, clock_ms: i64) -> bool;
     fn append(&mut self, batch: Bytes);
     fn truncate(&mut self, offset: Offset);
     /// Drops everything and goes on from `offset`. It ends as a truncation does.
@@ -132,6 +133,10 @@ impl ReplicaLog for Log {
 
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> (LeaderEpoch, Offset) {
         Log::end_of_epoch(self, epoch)
+    }
+
+    fn has_room_for_producer(&self, clock_ms: i64) -> bool {
+        Log::has_room_for_producer(self, clock_ms)
     }
 
     fn producer(&self, id: ProducerId) -> Option<ProducerEntry> {

@@ -173,6 +173,10 @@ impl<L: ReplicaLog> Replicas<L> {
         let (mut verdict, mut newcomer) = (Verdict::New, None);
         if header.producer_id.0 >= 0 {
             let known = log.producer(header.producer_id);
+            if known.is_none() && !log.has_room_for_producer(clock_ms) {
+                let cause = format!("{topic}-{} has too many idempotent producers: reuse them", state.index);
+                return Err(ErrorCode::THROTTLING_QUOTA_EXCEEDED.because(cause));
+            }
             let start = if log.end_offset() == Offset(0) { Some(0) } else { self.refused.lowest(partition, &header) };
             // What looks like a gap may be stored by our successor, and a producer that believed in it would give up.
             let unsure = |refusal: Refusal| ErrorCode::NOT_LEADER_OR_FOLLOWER.because(refusal.message);

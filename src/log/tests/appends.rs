@@ -207,6 +207,18 @@ fn producers_expire_by_the_brokers_clock_whatever_their_timestamps_say() {
 }
 
 #[test]
+fn a_partition_full_of_producers_has_room_once_a_tenth_are_idle() {
+    let mut producers = crate::log::segment::History::default().producers;
+    for id in 0..10_000 {
+        assert!(producers.has_room(id));
+        let origin = Origin { producer_id: ProducerId(id), producer_epoch: ProducerEpoch(0), base_sequence: 0 };
+        let batch = make_batch(Offset(id), LeaderEpoch(0), origin, &[0], 1);
+        producers.record(&millrace_wire::batch::BatchHeader::parse(&batch).unwrap(), id);
+    }
+    assert_eq!([10_000, 300_998, 300_999].map(|now_ms| producers.has_room(now_ms)), [false, false, true]);
+}
+
+#[test]
 fn a_flood_of_producers_pushes_out_the_oldest() {
     let mut producers = Producers::default();
     let template = BatchHeader::parse(&make_batch(Offset(0), LeaderEpoch(0), Origin::NONE, &[0], 0)).unwrap();

@@ -164,20 +164,22 @@ fn groups_beyond_their_share_of_memory_are_refused_and_the_others_go_on() {
 }
 
 #[test]
-fn a_partition_with_too_many_producers_forgets_those_that_wrote_longest_ago() {
+fn a_producer_too_many_is_refused_and_the_others_are_remembered() {
     let cluster = Cluster::start(1, &[]);
     let partition = cluster.create("events", 1, 1, &[]).partition(0);
     let first_of =
         |id| batch(&["x"], Origin { producer_id: ProducerId(id), producer_epoch: ProducerEpoch(0), base_sequence: 0 });
     let mut client = cluster.connect(BROKER);
-    for ids in (0..10_001).collect::<Vec<_>>().chunks(500) {
+    for ids in (0..10_000).collect::<Vec<_>>().chunks(500) {
         for record in ids.iter().copied().map(first_of) {
             client.send(produce_request(Acks::All, &[(partition, &record)]), &record).unwrap();
         }
         ids.iter().for_each(|_| assert!(client.receive::<ProduceResponse>().unwrap().1.partitions[0].code.is_ok()));
     }
-    let mut retry = |id| client.produce(partition, Acks::All, &first_of(id)).unwrap().base_offset.0;
-    assert_eq!([retry(1000), retry(999)], [1000, 10_001]);
+    let mut send = |id| client.produce(partition, Acks::All, &first_of(id)).unwrap();
+    let refused = send(10_000);
+    assert_eq!((refused.code, refused.maybe_written), (ErrorCode::THROTTLING_QUOTA_EXCEEDED, false));
+    assert_eq!([0, 9999].map(|id| send(id).base_offset.0), [0, 9999]);
 }
 
 #[test]
