@@ -1,6 +1,9 @@
 //! Which path a read takes, and what it costs.
 
+use std::sync::Arc;
+
 use super::*;
+use crate::runtime::Task;
 
 /// Reads the whole log as a consumer would, and says how many bytes were spliced.
 async fn drain(broker: &Broker, batches: &[Bytes]) -> u64 {
@@ -31,6 +34,23 @@ fn a_cold_backlog_is_spliced_and_hardly_read() {
             }
         });
     }
+}
+
+#[test]
+fn a_crowd_that_reads_one_closed_segment_shares_a_descriptor() {
+    on_real_files(async |broker| {
+        broker.fill(0, 4, LARGE).await;
+        broker.restart().await;
+        let read = |log: Log| Task::spawn(async move { log.read(Offset(0), ANY, 1 << 20, true).await.unwrap() });
+        let mut chunks = Vec::new();
+        for reader in Vec::from_iter((0..100).map(|_| read(broker.log(0)))) {
+            chunks.extend(reader.await.chunks);
+        }
+        let descriptor =
+            |chunk: &Chunk| if let Chunk::File(range) = chunk { Some(Arc::as_ptr(&range.fd)) } else { None };
+        let descriptors = Vec::from_iter(chunks.iter().filter_map(descriptor));
+        assert_eq!(descriptors, [descriptors[0]; 100]);
+    });
 }
 
 #[test]
