@@ -108,7 +108,11 @@ fn scrambled_bodies_with_good_checksums_never_bring_the_broker_down() {
     let requests: [Request; 6] = [
         fetch_request(&[partition, topic.partition(1)], 0).into(),
         produce_request(Acks::All, &[(partition, &[])]).into(),
-        ListOffsetsRequest { partitions: vec![OffsetQuery { partition, timestamp: 5, ..Default::default() }] }.into(),
+        ListOffsetsRequest {
+            partitions: vec![OffsetQuery { partition, timestamp: 5, ..Default::default() }],
+            read_committed: true,
+        }
+        .into(),
         MetadataRequest { topics: vec!["events".into()], ..Default::default() }.into(),
         QuorumReadRequest { path: path.clone(), timeout_ms: 100 }.into(),
         QuorumWatchRequest { path, after_revision: millrace_wire::Revision(1), max_wait_ms: 1 }.into(),

@@ -7,8 +7,8 @@ use crate::generated::client_generated as fb;
 use crate::group::*;
 use crate::settings::{DescribeSettingsRequest, DescribeSettingsResponse};
 use crate::{
-    BrokerId, ClusterId, DirectoryId, Endpoint, ErrorCode, Incarnation, LeaderEpoch, NewTopic, Offset, PartitionId,
-    ProducerEpoch, ProducerId, Refusal, Revision, TopicId, TopicState,
+    BrokerId, ClusterId, CoordinatorEpoch, DirectoryId, Endpoint, ErrorCode, Incarnation, LeaderEpoch, NewTopic,
+    Offset, PartitionId, ProducerEpoch, ProducerId, Refusal, Revision, TopicId, TopicState,
 };
 
 /// `OffsetQuery::timestamp` for the first offset.
@@ -83,6 +83,7 @@ tables! {
         acks: i16,
         timeout_ms: u32,
         partitions: Vec<ProducePartition>,
+        transactional_id: Option<String>,
     }
 
     pub struct ProduceResult: ProduceResultArgs {
@@ -113,9 +114,15 @@ tables! {
         min_bytes: u32,
         max_bytes: u32,
         partitions: Vec<FetchPartition>,
+        read_committed: bool,
     }
 
     #[derive(Copy)]
+    pub struct AbortedTransaction: AbortedTransactionArgs {
+        producer_id: ProducerId,
+        first_offset: Offset,
+    }
+
     pub struct FetchResult: FetchResultArgs {
         partition: PartitionId,
         code: ErrorCode,
@@ -124,6 +131,8 @@ tables! {
         length: u32,
         diverged_epoch: LeaderEpoch,
         diverged_end: Offset,
+        last_stable_offset: Offset,
+        aborted: Vec<AbortedTransaction>,
     }
 
     pub struct FetchResponse: FetchResponseArgs {
@@ -139,6 +148,7 @@ tables! {
 
     pub struct ListOffsetsRequest: ListOffsetsRequestArgs {
         partitions: Vec<OffsetQuery>,
+        read_committed: bool,
     }
 
     #[derive(Copy)]
@@ -174,6 +184,30 @@ tables! {
 
     pub struct DeleteRecordsResponse: DeleteRecordsResponseArgs {
         partitions: Vec<DeletedRecords>,
+    }
+
+    pub struct DescribeProducersRequest: DescribeProducersRequestArgs {
+        partitions: Vec<PartitionId>,
+    }
+
+    #[derive(Copy)]
+    pub struct ProducerState: ProducerStateArgs {
+        producer_id: ProducerId,
+        producer_epoch: ProducerEpoch,
+        last_sequence: i32,
+        last_timestamp: i64,
+        coordinator_epoch: CoordinatorEpoch,
+        transaction_start: Offset,
+    }
+
+    pub struct PartitionProducers: PartitionProducersArgs {
+        partition: PartitionId,
+        code: ErrorCode,
+        producers: Vec<ProducerState>,
+    }
+
+    pub struct DescribeProducersResponse: DescribeProducersResponseArgs {
+        partitions: Vec<PartitionProducers>,
     }
 
     pub struct InitProducerRequest: InitProducerRequestArgs {
@@ -317,6 +351,7 @@ messages! {
         Fetch(FetchRequest),
         ListOffsets(ListOffsetsRequest),
         DeleteRecords(DeleteRecordsRequest),
+        DescribeProducers(DescribeProducersRequest),
         InitProducer(InitProducerRequest),
         CreateTopic(CreateTopicRequest),
         DeleteTopic(DeleteTopicRequest),
@@ -351,6 +386,7 @@ messages! {
         Fetch(FetchResponse),
         ListOffsets(ListOffsetsResponse),
         DeleteRecords(DeleteRecordsResponse),
+        DescribeProducers(DescribeProducersResponse),
         InitProducer(InitProducerResponse),
         CreateTopic(CreateTopicResponse),
         DeleteTopic(DeleteTopicResponse),
@@ -393,6 +429,8 @@ impl FetchResult {
             length: 0,
             diverged_epoch: LeaderEpoch::NONE,
             diverged_end,
+            last_stable_offset: Offset::NONE,
+            aborted: Vec::new(),
         }
     }
 

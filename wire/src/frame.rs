@@ -166,7 +166,8 @@ mod tests {
             max_bytes: 5,
             last_epoch: LeaderEpoch(2),
         };
-        FetchRequest { max_wait_ms: 1, min_bytes: 2, max_bytes: 3, partitions: (0..20).map(partition).collect() }.into()
+        let partitions = (0..20).map(partition).collect();
+        FetchRequest { max_wait_ms: 1, min_bytes: 2, max_bytes: 3, partitions, read_committed: true }.into()
     }
 
     fn open(frame: &[u8]) -> Result<(Header, &[u8]), FrameError> {

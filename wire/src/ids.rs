@@ -38,6 +38,8 @@ numbers! {
     /// One registration of a broker: the quorum revision that created its node.
     BrokerEpoch(u64);
     ControllerEpoch(i32);
+    /// The leader epoch of a transaction coordinator's partition.
+    CoordinatorEpoch(i32);
     /// Random for each broker process.
     Incarnation(u64);
     LeaderEpoch(i32);
@@ -51,6 +53,10 @@ numbers! {
 }
 
 impl BrokerId {
+    pub const NONE: Self = Self(-1);
+}
+
+impl CoordinatorEpoch {
     pub const NONE: Self = Self(-1);
 }
 

@@ -133,7 +133,8 @@ impl Source {
         }
         let max_bytes = (budget_bytes / 2).clamp(1, MAX_FETCH_BYTES) as u32;
         let min_bytes = config.min_bytes.clamp(1, max_bytes as usize) as u32;
-        let request = FetchRequest { max_wait_ms: millis(max_wait), min_bytes, max_bytes, partitions: asked.clone() };
+        let (max_wait_ms, partitions) = (millis(max_wait), asked.clone());
+        let request = FetchRequest { max_wait_ms, min_bytes, max_bytes, partitions, read_committed: false };
         asked.sort_unstable_by_key(|asked| asked.partition);
         let call = cluster.connection(route).send(request, Vec::new());
         self.fetch = Some(Fetch { call, asked, deadline: now + max_wait + GRACE });

@@ -85,10 +85,10 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
     let reply = match request {
         Request::Fetch(request) => {
             let (fetched, held) = shard.fetch(request.into(), stream, unsent).await?;
-            let response = FetchResponse { partitions: fetched.iter().map(|part| part.result).collect() };
             let bytes = fetched.iter().map(|part| part.result.length as usize).sum();
-            let head = frame::encode(id, &Response::from(response), bytes);
-            let chunks = fetched.into_iter().flat_map(|part| part.chunks).map(|chunk| (head.len(), chunk)).collect();
+            let (partitions, chunks): (_, Vec<_>) = fetched.into_iter().map(|part| (part.result, part.chunks)).unzip();
+            let head = frame::encode(id, &Response::from(FetchResponse { partitions }), bytes);
+            let chunks = chunks.into_iter().flatten().map(|chunk| (head.len(), chunk)).collect();
             return Ok(Reply::Frame { head, chunks, unsent: held });
         }
         Request::Metadata(request) => return Ok(plain(id, shard.describe(request, listener).await)),
@@ -98,6 +98,7 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
             let partitions = shard.delete_records(request.partitions, deadline_in(request.timeout_ms)).await?;
             return Ok(plain(id, DeleteRecordsResponse { partitions }));
         }
+        Request::DescribeProducers(_) => return Err(ErrorCode::UNSUPPORTED_VERSION.because("it is not served")),
         Request::ListOffsets(request) => {
             let partitions = shard.list_offsets(request.partitions).await?;
             return Ok(plain(id, ListOffsetsResponse { partitions }));

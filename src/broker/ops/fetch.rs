@@ -58,7 +58,7 @@ pub struct Wanted {
 }
 
 impl From<FetchRequest> for Fetch {
-    fn from(FetchRequest { max_wait_ms, min_bytes, max_bytes, partitions }: FetchRequest) -> Self {
+    fn from(FetchRequest { max_wait_ms, min_bytes, max_bytes, partitions, .. }: FetchRequest) -> Self {
         let wanted = |FetchPartition { partition, leader_epoch, offset, max_bytes, last_epoch }| Wanted {
             partition,
             leader_epoch,

@@ -14,7 +14,7 @@ use crate::runtime::{Chunk, FileRange, Task, block_on, spawn_executor, yield_now
 const LIMITS: Limits = Limits { body_bytes: 1 << 20, payload_bytes: 1 << 30 };
 
 fn message() -> Request {
-    FetchRequest { max_wait_ms: 1, min_bytes: 2, max_bytes: 3, partitions: Vec::new() }.into()
+    FetchRequest { max_wait_ms: 1, min_bytes: 2, max_bytes: 3, ..Default::default() }.into()
 }
 
 fn noise(length: usize) -> Bytes {

@@ -82,13 +82,13 @@ impl Connection {
 
     /// Does not wait for records.
     pub fn fetch(&mut self, partition: PartitionId, from: i64) -> Result<(FetchResult, Bytes)> {
-        let (response, batches) = self.exchange::<FetchResponse>(fetch_request(&[partition], from), &[])?;
-        Ok((response.partitions[0], batches))
+        let (mut response, batches) = self.exchange::<FetchResponse>(fetch_request(&[partition], from), &[])?;
+        Ok((response.partitions.remove(0), batches))
     }
 
     pub fn list_offset(&mut self, partition: PartitionId, timestamp: i64) -> Result<OffsetResult> {
         let partitions = vec![OffsetQuery { partition, leader_epoch: LeaderEpoch::NONE, timestamp }];
-        Ok(self.call::<ListOffsetsResponse>(ListOffsetsRequest { partitions })?.partitions[0])
+        Ok(self.call::<ListOffsetsResponse>(ListOffsetsRequest { partitions, read_committed: false })?.partitions[0])
     }
 
     #[track_caller]
@@ -107,7 +107,8 @@ impl Connection {
 
 pub fn produce_request(acks: Acks, batches: &[(PartitionId, &[u8])]) -> ProduceRequest {
     let part = |&(partition, batch): &(_, &[u8])| ProducePartition { partition, length: batch.len() as u32 };
-    ProduceRequest { acks: acks as i16, timeout_ms: 20_000, partitions: batches.iter().map(part).collect() }
+    let partitions = batches.iter().map(part).collect();
+    ProduceRequest { acks: acks as i16, timeout_ms: 20_000, partitions, transactional_id: None }
 }
 
 pub fn fetch_request(partitions: &[PartitionId], from: i64) -> FetchRequest {
@@ -119,7 +120,7 @@ pub fn fetch_request(partitions: &[PartitionId], from: i64) -> FetchRequest {
         max_bytes,
         last_epoch: LeaderEpoch::NONE,
     });
-    FetchRequest { max_wait_ms: 0, min_bytes: 1, max_bytes, partitions: partitions.collect() }
+    FetchRequest { max_wait_ms: 0, min_bytes: 1, max_bytes, partitions: partitions.collect(), read_committed: false }
 }
 
 pub fn batch(values: &[impl AsRef<[u8]>], origin: Origin) -> Vec<u8> {

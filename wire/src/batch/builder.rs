@@ -2,8 +2,8 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 
-use super::header::{LEADER_EPOCH_AT, MAGIC};
-use super::{Compression, HEADER_BYTES, Origin, seal};
+use super::header::{ATTRIBUTES_AT, LEADER_EPOCH_AT, MAGIC};
+use super::{Compression, HEADER_BYTES, Origin, seal, set_transactional};
 use crate::LeaderEpoch;
 
 const MAX_VARINT_BYTES: usize = 5;
@@ -75,6 +75,15 @@ impl BatchBuilder {
         self.record_count += 1;
     }
 
+    pub fn set_transactional(&mut self) {
+        set_transactional(self.header());
+    }
+
+    /// `finish` keeps only its attributes.
+    pub(super) fn header(&mut self) -> &mut [u8] {
+        &mut self.buffer[..HEADER_BYTES]
+    }
+
     pub fn record_count(&self) -> i32 {
         self.record_count
     }
@@ -87,6 +96,7 @@ impl BatchBuilder {
     /// The batch, with base offset 0 and no leader epoch. Records that do not shrink are left uncompressed.
     pub fn finish(self, compression: Compression, origin: Origin) -> BytesMut {
         let (header, records) = self.buffer.split_at(HEADER_BYTES);
+        let flags = u16::from(header[ATTRIBUTES_AT + 1]);
         let compressed = (compression != Compression::None).then(|| compression.deflate(header, records));
         let (mut batch, compression) = match compressed.filter(|compressed| compressed.len() <= self.buffer.len()) {
             Some(compressed) => (BytesMut::from(Bytes::from(compressed)), compression),
@@ -99,7 +109,7 @@ impl BatchBuilder {
         header.put_i32(LeaderEpoch::NONE.0);
         header.put_u8(MAGIC);
         header.put_u32(0);
-        header.put_u16(compression as u16);
+        header.put_u16(flags | compression as u16);
         header.put_i32(self.record_count - 1);
         header.put_i64(self.base_timestamp);
         header.put_i64(self.max_timestamp);

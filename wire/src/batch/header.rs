@@ -13,7 +13,7 @@ const LENGTH_AT: usize = 8;
 pub(super) const LEADER_EPOCH_AT: usize = 12;
 const CHECKSUM_AT: usize = 17;
 /// The checksum covers the bytes from here on, so stamping leaves it valid.
-const ATTRIBUTES_AT: usize = 21;
+pub(super) const ATTRIBUTES_AT: usize = 21;
 const MAX_TIMESTAMP_AT: usize = 35;
 const ORIGIN_AT: usize = 43;
 const RECORD_COUNT_AT: usize = 57;
@@ -158,6 +158,15 @@ pub fn seal(batch: &mut [u8], origin: Origin) {
     fields.put_i16(origin.producer_epoch.0);
     fields.put_i32(origin.base_sequence);
     put_checksum(batch);
+}
+
+/// Makes a batch part of its producer's transaction. `seal` must follow.
+pub fn set_transactional(batch: &mut [u8]) {
+    batch[ATTRIBUTES_AT + 1] |= TRANSACTIONAL as u8;
+}
+
+pub(super) fn set_control(batch: &mut [u8]) {
+    batch[ATTRIBUTES_AT + 1] |= (TRANSACTIONAL | CONTROL) as u8;
 }
 
 /// Gives every record of exactly one batch the leader's time, in place of its own.

@@ -2,6 +2,7 @@
 
 mod builder;
 mod compression;
+mod control;
 mod header;
 mod record;
 mod retain;
@@ -13,7 +14,9 @@ use std::ops::RangeInclusive;
 pub use builder::BatchBuilder;
 use bytes::Bytes;
 pub use compression::{Compression, MAX_INFLATED_BYTES};
-pub use header::{BatchHeader, HEADER_BYTES, Origin, seal, sequence_after, stamp, stamp_append_time, verify};
+pub use control::{Marker, Visibility};
+pub use header::{BatchHeader, HEADER_BYTES, Origin, sequence_after, verify};
+pub use header::{seal, set_transactional, stamp, stamp_append_time};
 pub use record::{Headers, Record, Records};
 pub use retain::retain;
 

@@ -87,7 +87,7 @@ pub(super) struct RawRecord<'a> {
     pub timestamp_delta: i64,
     pub offset_delta: i64,
     pub key: Option<&'a [u8]>,
-    value: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
     headers: &'a [u8],
 }
 

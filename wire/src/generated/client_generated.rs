@@ -7,10 +7,10 @@ use crate::generated::common_generated::*;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CLIENT_KIND: u16 = 91;
+pub const ENUM_MAX_CLIENT_KIND: u16 = 161;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 56] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 58] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -67,6 +67,8 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 56] = [
   ClientKind::QuorumExportResponse,
   ClientKind::DescribeSettingsRequest,
   ClientKind::DescribeSettingsResponse,
+  ClientKind::DescribeProducersRequest,
+  ClientKind::DescribeProducersResponse,
 ];
 
 /// The frame header's `kind`: which table is the root of the body.
@@ -131,9 +133,11 @@ impl ClientKind {
   pub const QuorumExportResponse: Self = Self(83);
   pub const DescribeSettingsRequest: Self = Self(90);
   pub const DescribeSettingsResponse: Self = Self(91);
+  pub const DescribeProducersRequest: Self = Self(160);
+  pub const DescribeProducersResponse: Self = Self(161);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 91;
+  pub const ENUM_MAX: u16 = 161;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::None,
     Self::ErrorResponse,
@@ -191,6 +195,8 @@ impl ClientKind {
     Self::QuorumExportResponse,
     Self::DescribeSettingsRequest,
     Self::DescribeSettingsResponse,
+    Self::DescribeProducersRequest,
+    Self::DescribeProducersResponse,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -251,6 +257,8 @@ impl ClientKind {
       Self::QuorumExportResponse => Some("QuorumExportResponse"),
       Self::DescribeSettingsRequest => Some("DescribeSettingsRequest"),
       Self::DescribeSettingsResponse => Some("DescribeSettingsResponse"),
+      Self::DescribeProducersRequest => Some("DescribeProducersRequest"),
+      Self::DescribeProducersResponse => Some("DescribeProducersResponse"),
       _ => None,
     }
   }
@@ -1232,6 +1240,7 @@ impl<'a> ProduceRequest<'a> {
   pub const VT_ACKS: ::flatbuffers::VOffsetT = 4;
   pub const VT_TIMEOUT_MS: ::flatbuffers::VOffsetT = 6;
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TRANSACTIONAL_ID: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1243,6 +1252,7 @@ impl<'a> ProduceRequest<'a> {
     args: &'args ProduceRequestArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ProduceRequest<'bldr>> {
     let mut builder = ProduceRequestBuilder::new(_fbb);
+    if let Some(x) = args.transactional_id { builder.add_transactional_id(x); }
     if let Some(x) = args.partitions { builder.add_partitions(x); }
     builder.add_timeout_ms(args.timeout_ms);
     builder.add_acks(args.acks);
@@ -1273,6 +1283,14 @@ impl<'a> ProduceRequest<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProducePartition>>>>(ProduceRequest::VT_PARTITIONS, None)}
   }
+  /// For transactional batches. Each leader adds its partition to the producer's transaction.
+  #[inline]
+  pub fn transactional_id(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ProduceRequest::VT_TRANSACTIONAL_ID, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ProduceRequest<'_> {
@@ -1284,6 +1302,7 @@ impl ::flatbuffers::Verifiable for ProduceRequest<'_> {
      .visit_field::<i16>("acks", Self::VT_ACKS, false)?
      .visit_field::<u32>("timeout_ms", Self::VT_TIMEOUT_MS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProducePartition>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("transactional_id", Self::VT_TRANSACTIONAL_ID, false)?
      .finish();
     Ok(())
   }
@@ -1292,6 +1311,7 @@ pub struct ProduceRequestArgs<'a> {
     pub acks: i16,
     pub timeout_ms: u32,
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProducePartition<'a>>>>>,
+    pub transactional_id: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for ProduceRequestArgs<'a> {
   #[inline]
@@ -1300,6 +1320,7 @@ impl<'a> Default for ProduceRequestArgs<'a> {
       acks: -1,
       timeout_ms: 0,
       partitions: None,
+      transactional_id: None,
     }
   }
 }
@@ -1322,6 +1343,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProduceRequestBuilder<'a, 'b,
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ProduceRequest::VT_PARTITIONS, partitions);
   }
   #[inline]
+  pub fn add_transactional_id(&mut self, transactional_id: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ProduceRequest::VT_TRANSACTIONAL_ID, transactional_id);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProduceRequestBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ProduceRequestBuilder {
@@ -1342,6 +1367,7 @@ impl ::core::fmt::Debug for ProduceRequest<'_> {
       ds.field("acks", &self.acks());
       ds.field("timeout_ms", &self.timeout_ms());
       ds.field("partitions", &self.partitions());
+      ds.field("transactional_id", &self.transactional_id());
       ds.finish()
   }
 }
@@ -1829,6 +1855,7 @@ impl<'a> FetchRequest<'a> {
   pub const VT_MIN_BYTES: ::flatbuffers::VOffsetT = 6;
   pub const VT_MAX_BYTES: ::flatbuffers::VOffsetT = 8;
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_READ_COMMITTED: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1844,6 +1871,7 @@ impl<'a> FetchRequest<'a> {
     builder.add_max_bytes(args.max_bytes);
     builder.add_min_bytes(args.min_bytes);
     builder.add_max_wait_ms(args.max_wait_ms);
+    builder.add_read_committed(args.read_committed);
     builder.finish()
   }
 
@@ -1877,6 +1905,14 @@ impl<'a> FetchRequest<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<FetchPartition>>>>(FetchRequest::VT_PARTITIONS, None)}
   }
+  /// Stop at the last stable offset, and list the aborted transactions.
+  #[inline]
+  pub fn read_committed(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(FetchRequest::VT_READ_COMMITTED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FetchRequest<'_> {
@@ -1889,6 +1925,7 @@ impl ::flatbuffers::Verifiable for FetchRequest<'_> {
      .visit_field::<u32>("min_bytes", Self::VT_MIN_BYTES, false)?
      .visit_field::<u32>("max_bytes", Self::VT_MAX_BYTES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<FetchPartition>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .visit_field::<bool>("read_committed", Self::VT_READ_COMMITTED, false)?
      .finish();
     Ok(())
   }
@@ -1898,6 +1935,7 @@ pub struct FetchRequestArgs<'a> {
     pub min_bytes: u32,
     pub max_bytes: u32,
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<FetchPartition<'a>>>>>,
+    pub read_committed: bool,
 }
 impl<'a> Default for FetchRequestArgs<'a> {
   #[inline]
@@ -1907,6 +1945,7 @@ impl<'a> Default for FetchRequestArgs<'a> {
       min_bytes: 0,
       max_bytes: 0,
       partitions: None,
+      read_committed: false,
     }
   }
 }
@@ -1933,6 +1972,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FetchRequestBuilder<'a, 'b, A
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FetchRequest::VT_PARTITIONS, partitions);
   }
   #[inline]
+  pub fn add_read_committed(&mut self, read_committed: bool) {
+    self.fbb_.push_slot::<bool>(FetchRequest::VT_READ_COMMITTED, read_committed, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FetchRequestBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FetchRequestBuilder {
@@ -1954,6 +1997,121 @@ impl ::core::fmt::Debug for FetchRequest<'_> {
       ds.field("min_bytes", &self.min_bytes());
       ds.field("max_bytes", &self.max_bytes());
       ds.field("partitions", &self.partitions());
+      ds.field("read_committed", &self.read_committed());
+      ds.finish()
+  }
+}
+pub enum AbortedTransactionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The producer's transactional batches are aborted from this offset up to its next abort marker.
+pub struct AbortedTransaction<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AbortedTransaction<'a> {
+  type Inner = AbortedTransaction<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AbortedTransaction<'a> {
+  pub const VT_PRODUCER_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FIRST_OFFSET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AbortedTransaction { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AbortedTransactionArgs
+  ) -> ::flatbuffers::WIPOffset<AbortedTransaction<'bldr>> {
+    let mut builder = AbortedTransactionBuilder::new(_fbb);
+    builder.add_first_offset(args.first_offset);
+    builder.add_producer_id(args.producer_id);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn producer_id(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(AbortedTransaction::VT_PRODUCER_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn first_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(AbortedTransaction::VT_FIRST_OFFSET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AbortedTransaction<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i64>("producer_id", Self::VT_PRODUCER_ID, false)?
+     .visit_field::<i64>("first_offset", Self::VT_FIRST_OFFSET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AbortedTransactionArgs {
+    pub producer_id: i64,
+    pub first_offset: i64,
+}
+impl<'a> Default for AbortedTransactionArgs {
+  #[inline]
+  fn default() -> Self {
+    AbortedTransactionArgs {
+      producer_id: 0,
+      first_offset: 0,
+    }
+  }
+}
+
+pub struct AbortedTransactionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AbortedTransactionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_producer_id(&mut self, producer_id: i64) {
+    self.fbb_.push_slot::<i64>(AbortedTransaction::VT_PRODUCER_ID, producer_id, 0);
+  }
+  #[inline]
+  pub fn add_first_offset(&mut self, first_offset: i64) {
+    self.fbb_.push_slot::<i64>(AbortedTransaction::VT_FIRST_OFFSET, first_offset, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AbortedTransactionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AbortedTransactionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AbortedTransaction<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AbortedTransaction<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AbortedTransaction");
+      ds.field("producer_id", &self.producer_id());
+      ds.field("first_offset", &self.first_offset());
       ds.finish()
   }
 }
@@ -1981,6 +2139,8 @@ impl<'a> FetchResult<'a> {
   pub const VT_LENGTH: ::flatbuffers::VOffsetT = 12;
   pub const VT_DIVERGED_EPOCH: ::flatbuffers::VOffsetT = 14;
   pub const VT_DIVERGED_END: ::flatbuffers::VOffsetT = 16;
+  pub const VT_LAST_STABLE_OFFSET: ::flatbuffers::VOffsetT = 18;
+  pub const VT_ABORTED: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1992,9 +2152,11 @@ impl<'a> FetchResult<'a> {
     args: &'args FetchResultArgs<'args>
   ) -> ::flatbuffers::WIPOffset<FetchResult<'bldr>> {
     let mut builder = FetchResultBuilder::new(_fbb);
+    builder.add_last_stable_offset(args.last_stable_offset);
     builder.add_diverged_end(args.diverged_end);
     builder.add_high_watermark(args.high_watermark);
     builder.add_start_offset(args.start_offset);
+    if let Some(x) = args.aborted { builder.add_aborted(x); }
     builder.add_diverged_epoch(args.diverged_epoch);
     builder.add_length(args.length);
     if let Some(x) = args.partition { builder.add_partition(x); }
@@ -2054,6 +2216,22 @@ impl<'a> FetchResult<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i64>(FetchResult::VT_DIVERGED_END, Some(-1)).unwrap()}
   }
+  /// Every transaction that starts below this has ended.
+  #[inline]
+  pub fn last_stable_offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(FetchResult::VT_LAST_STABLE_OFFSET, Some(-1)).unwrap()}
+  }
+  /// Under `read_committed`, those that overlap the batches.
+  #[inline]
+  pub fn aborted(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<AbortedTransaction<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<AbortedTransaction>>>>(FetchResult::VT_ABORTED, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FetchResult<'_> {
@@ -2069,6 +2247,8 @@ impl ::flatbuffers::Verifiable for FetchResult<'_> {
      .visit_field::<u32>("length", Self::VT_LENGTH, false)?
      .visit_field::<i32>("diverged_epoch", Self::VT_DIVERGED_EPOCH, false)?
      .visit_field::<i64>("diverged_end", Self::VT_DIVERGED_END, false)?
+     .visit_field::<i64>("last_stable_offset", Self::VT_LAST_STABLE_OFFSET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<AbortedTransaction>>>>("aborted", Self::VT_ABORTED, false)?
      .finish();
     Ok(())
   }
@@ -2081,6 +2261,8 @@ pub struct FetchResultArgs<'a> {
     pub length: u32,
     pub diverged_epoch: i32,
     pub diverged_end: i64,
+    pub last_stable_offset: i64,
+    pub aborted: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<AbortedTransaction<'a>>>>>,
 }
 impl<'a> Default for FetchResultArgs<'a> {
   #[inline]
@@ -2093,6 +2275,8 @@ impl<'a> Default for FetchResultArgs<'a> {
       length: 0,
       diverged_epoch: -1,
       diverged_end: -1,
+      last_stable_offset: -1,
+      aborted: None,
     }
   }
 }
@@ -2131,6 +2315,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FetchResultBuilder<'a, 'b, A>
     self.fbb_.push_slot::<i64>(FetchResult::VT_DIVERGED_END, diverged_end, -1);
   }
   #[inline]
+  pub fn add_last_stable_offset(&mut self, last_stable_offset: i64) {
+    self.fbb_.push_slot::<i64>(FetchResult::VT_LAST_STABLE_OFFSET, last_stable_offset, -1);
+  }
+  #[inline]
+  pub fn add_aborted(&mut self, aborted: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<AbortedTransaction<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FetchResult::VT_ABORTED, aborted);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FetchResultBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FetchResultBuilder {
@@ -2155,6 +2347,8 @@ impl ::core::fmt::Debug for FetchResult<'_> {
       ds.field("length", &self.length());
       ds.field("diverged_epoch", &self.diverged_epoch());
       ds.field("diverged_end", &self.diverged_end());
+      ds.field("last_stable_offset", &self.last_stable_offset());
+      ds.field("aborted", &self.aborted());
       ds.finish()
   }
 }
@@ -2403,6 +2597,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ListOffsetsRequest<'a> {
 
 impl<'a> ListOffsetsRequest<'a> {
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_READ_COMMITTED: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2415,6 +2610,7 @@ impl<'a> ListOffsetsRequest<'a> {
   ) -> ::flatbuffers::WIPOffset<ListOffsetsRequest<'bldr>> {
     let mut builder = ListOffsetsRequestBuilder::new(_fbb);
     if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.add_read_committed(args.read_committed);
     builder.finish()
   }
 
@@ -2426,6 +2622,14 @@ impl<'a> ListOffsetsRequest<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<OffsetQuery>>>>(ListOffsetsRequest::VT_PARTITIONS, None)}
   }
+  /// The last stable offset takes the place of the high watermark.
+  #[inline]
+  pub fn read_committed(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ListOffsetsRequest::VT_READ_COMMITTED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ListOffsetsRequest<'_> {
@@ -2435,18 +2639,21 @@ impl ::flatbuffers::Verifiable for ListOffsetsRequest<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<OffsetQuery>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .visit_field::<bool>("read_committed", Self::VT_READ_COMMITTED, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ListOffsetsRequestArgs<'a> {
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<OffsetQuery<'a>>>>>,
+    pub read_committed: bool,
 }
 impl<'a> Default for ListOffsetsRequestArgs<'a> {
   #[inline]
   fn default() -> Self {
     ListOffsetsRequestArgs {
       partitions: None,
+      read_committed: false,
     }
   }
 }
@@ -2459,6 +2666,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListOffsetsRequestBuilder<'a,
   #[inline]
   pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<OffsetQuery<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListOffsetsRequest::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_read_committed(&mut self, read_committed: bool) {
+    self.fbb_.push_slot::<bool>(ListOffsetsRequest::VT_READ_COMMITTED, read_committed, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListOffsetsRequestBuilder<'a, 'b, A> {
@@ -2479,6 +2690,7 @@ impl ::core::fmt::Debug for ListOffsetsRequest<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ListOffsetsRequest");
       ds.field("partitions", &self.partitions());
+      ds.field("read_committed", &self.read_committed());
       ds.finish()
   }
 }
@@ -3195,6 +3407,514 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeleteRecordsResponseBuilder<
 impl ::core::fmt::Debug for DeleteRecordsResponse<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("DeleteRecordsResponse");
+      ds.field("partitions", &self.partitions());
+      ds.finish()
+  }
+}
+pub enum DescribeProducersRequestOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// To the partitions' leader.
+pub struct DescribeProducersRequest<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DescribeProducersRequest<'a> {
+  type Inner = DescribeProducersRequest<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DescribeProducersRequest<'a> {
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DescribeProducersRequest { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DescribeProducersRequestArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DescribeProducersRequest<'bldr>> {
+    let mut builder = DescribeProducersRequestBuilder::new(_fbb);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partitions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionId<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionId>>>>(DescribeProducersRequest::VT_PARTITIONS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DescribeProducersRequest<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PartitionId>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DescribeProducersRequestArgs<'a> {
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionId<'a>>>>>,
+}
+impl<'a> Default for DescribeProducersRequestArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DescribeProducersRequestArgs {
+      partitions: None,
+    }
+  }
+}
+
+pub struct DescribeProducersRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DescribeProducersRequestBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PartitionId<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(DescribeProducersRequest::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DescribeProducersRequestBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DescribeProducersRequestBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DescribeProducersRequest<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DescribeProducersRequest<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DescribeProducersRequest");
+      ds.field("partitions", &self.partitions());
+      ds.finish()
+  }
+}
+pub enum ProducerStateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ProducerState<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ProducerState<'a> {
+  type Inner = ProducerState<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ProducerState<'a> {
+  pub const VT_PRODUCER_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PRODUCER_EPOCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LAST_SEQUENCE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LAST_TIMESTAMP: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COORDINATOR_EPOCH: ::flatbuffers::VOffsetT = 12;
+  pub const VT_TRANSACTION_START: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ProducerState { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProducerStateArgs
+  ) -> ::flatbuffers::WIPOffset<ProducerState<'bldr>> {
+    let mut builder = ProducerStateBuilder::new(_fbb);
+    builder.add_transaction_start(args.transaction_start);
+    builder.add_last_timestamp(args.last_timestamp);
+    builder.add_producer_id(args.producer_id);
+    builder.add_coordinator_epoch(args.coordinator_epoch);
+    builder.add_last_sequence(args.last_sequence);
+    builder.add_producer_epoch(args.producer_epoch);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn producer_id(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ProducerState::VT_PRODUCER_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn producer_epoch(&self) -> i16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i16>(ProducerState::VT_PRODUCER_EPOCH, Some(0)).unwrap()}
+  }
+  /// -1 if it has written no records in this epoch.
+  #[inline]
+  pub fn last_sequence(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ProducerState::VT_LAST_SEQUENCE, Some(-1)).unwrap()}
+  }
+  /// When it last wrote, by the broker's clock.
+  #[inline]
+  pub fn last_timestamp(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ProducerState::VT_LAST_TIMESTAMP, Some(0)).unwrap()}
+  }
+  /// Of its last marker, or -1.
+  #[inline]
+  pub fn coordinator_epoch(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ProducerState::VT_COORDINATOR_EPOCH, Some(-1)).unwrap()}
+  }
+  /// The first offset of its open transaction, or -1.
+  #[inline]
+  pub fn transaction_start(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ProducerState::VT_TRANSACTION_START, Some(-1)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ProducerState<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i64>("producer_id", Self::VT_PRODUCER_ID, false)?
+     .visit_field::<i16>("producer_epoch", Self::VT_PRODUCER_EPOCH, false)?
+     .visit_field::<i32>("last_sequence", Self::VT_LAST_SEQUENCE, false)?
+     .visit_field::<i64>("last_timestamp", Self::VT_LAST_TIMESTAMP, false)?
+     .visit_field::<i32>("coordinator_epoch", Self::VT_COORDINATOR_EPOCH, false)?
+     .visit_field::<i64>("transaction_start", Self::VT_TRANSACTION_START, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProducerStateArgs {
+    pub producer_id: i64,
+    pub producer_epoch: i16,
+    pub last_sequence: i32,
+    pub last_timestamp: i64,
+    pub coordinator_epoch: i32,
+    pub transaction_start: i64,
+}
+impl<'a> Default for ProducerStateArgs {
+  #[inline]
+  fn default() -> Self {
+    ProducerStateArgs {
+      producer_id: 0,
+      producer_epoch: 0,
+      last_sequence: -1,
+      last_timestamp: 0,
+      coordinator_epoch: -1,
+      transaction_start: -1,
+    }
+  }
+}
+
+pub struct ProducerStateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProducerStateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_producer_id(&mut self, producer_id: i64) {
+    self.fbb_.push_slot::<i64>(ProducerState::VT_PRODUCER_ID, producer_id, 0);
+  }
+  #[inline]
+  pub fn add_producer_epoch(&mut self, producer_epoch: i16) {
+    self.fbb_.push_slot::<i16>(ProducerState::VT_PRODUCER_EPOCH, producer_epoch, 0);
+  }
+  #[inline]
+  pub fn add_last_sequence(&mut self, last_sequence: i32) {
+    self.fbb_.push_slot::<i32>(ProducerState::VT_LAST_SEQUENCE, last_sequence, -1);
+  }
+  #[inline]
+  pub fn add_last_timestamp(&mut self, last_timestamp: i64) {
+    self.fbb_.push_slot::<i64>(ProducerState::VT_LAST_TIMESTAMP, last_timestamp, 0);
+  }
+  #[inline]
+  pub fn add_coordinator_epoch(&mut self, coordinator_epoch: i32) {
+    self.fbb_.push_slot::<i32>(ProducerState::VT_COORDINATOR_EPOCH, coordinator_epoch, -1);
+  }
+  #[inline]
+  pub fn add_transaction_start(&mut self, transaction_start: i64) {
+    self.fbb_.push_slot::<i64>(ProducerState::VT_TRANSACTION_START, transaction_start, -1);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProducerStateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProducerStateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ProducerState<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ProducerState<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ProducerState");
+      ds.field("producer_id", &self.producer_id());
+      ds.field("producer_epoch", &self.producer_epoch());
+      ds.field("last_sequence", &self.last_sequence());
+      ds.field("last_timestamp", &self.last_timestamp());
+      ds.field("coordinator_epoch", &self.coordinator_epoch());
+      ds.field("transaction_start", &self.transaction_start());
+      ds.finish()
+  }
+}
+pub enum PartitionProducersOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct PartitionProducers<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PartitionProducers<'a> {
+  type Inner = PartitionProducers<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PartitionProducers<'a> {
+  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CODE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PRODUCERS: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PartitionProducers { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PartitionProducersArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PartitionProducers<'bldr>> {
+    let mut builder = PartitionProducersBuilder::new(_fbb);
+    if let Some(x) = args.producers { builder.add_producers(x); }
+    if let Some(x) = args.partition { builder.add_partition(x); }
+    builder.add_code(args.code);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partition(&self) -> Option<PartitionId<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<PartitionId>>(PartitionProducers::VT_PARTITION, None)}
+  }
+  #[inline]
+  pub fn code(&self) -> i16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i16>(PartitionProducers::VT_CODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn producers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProducerState<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProducerState>>>>(PartitionProducers::VT_PRODUCERS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PartitionProducers<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<PartitionId>>("partition", Self::VT_PARTITION, false)?
+     .visit_field::<i16>("code", Self::VT_CODE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProducerState>>>>("producers", Self::VT_PRODUCERS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PartitionProducersArgs<'a> {
+    pub partition: Option<::flatbuffers::WIPOffset<PartitionId<'a>>>,
+    pub code: i16,
+    pub producers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProducerState<'a>>>>>,
+}
+impl<'a> Default for PartitionProducersArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PartitionProducersArgs {
+      partition: None,
+      code: 0,
+      producers: None,
+    }
+  }
+}
+
+pub struct PartitionProducersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionProducersBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partition(&mut self, partition: ::flatbuffers::WIPOffset<PartitionId<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<PartitionId>>(PartitionProducers::VT_PARTITION, partition);
+  }
+  #[inline]
+  pub fn add_code(&mut self, code: i16) {
+    self.fbb_.push_slot::<i16>(PartitionProducers::VT_CODE, code, 0);
+  }
+  #[inline]
+  pub fn add_producers(&mut self, producers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ProducerState<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PartitionProducers::VT_PRODUCERS, producers);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartitionProducersBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PartitionProducersBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PartitionProducers<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PartitionProducers<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PartitionProducers");
+      ds.field("partition", &self.partition());
+      ds.field("code", &self.code());
+      ds.field("producers", &self.producers());
+      ds.finish()
+  }
+}
+pub enum DescribeProducersResponseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct DescribeProducersResponse<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DescribeProducersResponse<'a> {
+  type Inner = DescribeProducersResponse<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DescribeProducersResponse<'a> {
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DescribeProducersResponse { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DescribeProducersResponseArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DescribeProducersResponse<'bldr>> {
+    let mut builder = DescribeProducersResponseBuilder::new(_fbb);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partitions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionProducers<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionProducers>>>>(DescribeProducersResponse::VT_PARTITIONS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DescribeProducersResponse<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PartitionProducers>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DescribeProducersResponseArgs<'a> {
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionProducers<'a>>>>>,
+}
+impl<'a> Default for DescribeProducersResponseArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DescribeProducersResponseArgs {
+      partitions: None,
+    }
+  }
+}
+
+pub struct DescribeProducersResponseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DescribeProducersResponseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PartitionProducers<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(DescribeProducersResponse::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DescribeProducersResponseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DescribeProducersResponseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DescribeProducersResponse<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DescribeProducersResponse<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DescribeProducersResponse");
       ds.field("partitions", &self.partitions());
       ds.finish()
   }
