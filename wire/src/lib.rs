@@ -23,6 +23,7 @@ pub mod kafka;
 pub mod consumer_protocol;
 pub mod peer;
 pub mod quorum;
+pub mod scram;
 pub mod settings;
 
 pub use codec::{DecodeError, Message};
