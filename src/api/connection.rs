@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::time::Instant;
 use std::{io, mem};
 
 use bytes::Bytes;
@@ -10,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::admission;
 use super::stalls::{self, Hold, Holder, Stage};
+use crate::broker::metrics::RequestType;
 use crate::broker::ops::Unsent;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::{FrameWriter, Source};
@@ -52,6 +54,8 @@ pub trait Protocol {
 
     /// Reads the rest of it.
     async fn receive(&mut self) -> io::Result<Self::Frame>;
+
+    fn request_type(frame: &Self::Frame) -> Option<RequestType>;
 
     /// Does what must happen in the order of arrival. The future that it returns does the rest.
     async fn start(&mut self, frame: Self::Frame, memory: Option<Permit>) -> io::Result<BoxedLocal<Reply>>;
@@ -159,7 +163,7 @@ pub fn invalid(cause: impl ToString) -> io::Error {
 }
 
 impl Connection {
-    async fn read(self: &Rc<Self>, mut protocol: impl Protocol) -> io::Result<()> {
+    async fn read<P: Protocol>(self: &Rc<Self>, mut protocol: P) -> io::Result<()> {
         while let Some(cost) = protocol.announce().await? {
             let weight = cost.weight.max(MIN_REQUEST_BYTES);
             let slot = self.in_flight.acquire(weight).await;
@@ -167,8 +171,14 @@ impl Connection {
             let (frame, memory) = admission::receive(budgets, &mut protocol, &cost, is_alone, &self.arriving).await?;
             let number = self.received.replace(self.received.get() + 1);
             let (stored, working) = if cost.payload_bytes > 0 { (memory, None) } else { (None, memory) };
+            let (request_type, began) = (P::request_type(&frame), Instant::now());
             let (work, connection) = (protocol.start(frame, stored).await?, self.clone());
-            let task = Task::spawn(async move { connection.finish(number, work.await, slot) });
+            let task = Task::spawn(async move {
+                connection.finish(number, work.await, slot);
+                if let Some(request_type) = request_type {
+                    connection.shard.requests.borrow_mut().record(request_type, began.elapsed());
+                }
+            });
             self.working.borrow_mut().insert(number, (task, working));
             runtime::yield_if_needed().await;
         }

@@ -6,6 +6,7 @@ pub mod data_dir;
 pub mod groups;
 pub mod link;
 pub mod metadata;
+pub mod metrics;
 pub mod ops;
 pub mod peers;
 pub mod recovery;

@@ -10,6 +10,7 @@ use millrace_wire::{PartitionId, Revision};
 
 use super::control::driver::{self, ClearLossy, ControlHandle, Progress, Setup, ShardLink};
 use super::data_dir::DataDir;
+use super::metrics;
 use super::shard::{Common, Inputs, Router, Shard};
 use crate::config::{Config, Share};
 use crate::log::{self, Recovered, RecoveredLog, Store, StoreSettings};
@@ -34,6 +35,8 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let (clients, peers) = bind(&mut config)?;
     let mut data_dir = DataDir::open(&config)?;
     let caching = probe::check(&config.log_dir)?;
+    // Before recovery, which may take longer than a liveness probe allows.
+    let watched = metrics::serve(&config)?;
     let (logs, lossy) = recover(&config, &mut data_dir, caching, shards)?;
     let data_dir = Arc::new(Mutex::new(data_dir));
 
@@ -48,6 +51,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
         throttle: Default::default(),
         volume: volume.clone(),
     });
+    watched.get_or_init(|| common.clone());
     let (finished, outcomes) = mpsc::channel();
     let (mut links, mut clients) = (Vec::new(), clients);
     for (((index, cpu), jobs), logs) in (0..).zip(cpus).zip(jobs).zip(logs) {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use millrace_client::Owner;
+use millrace_client::{BrokerId, Owner};
 use millrace_loadgen::cluster::{Cluster, Spec};
 use millrace_loadgen::{Interrupt, units};
 
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long, default_value = "data/cluster")]
     dir: PathBuf,
 
-    /// Broker i takes clients on PORT+i. Its other ports lie below PORT+100
+    /// Broker i takes clients on PORT+i, and serves metrics on PORT+72+i. Its other ports lie below PORT+100
     #[arg(long, default_value_t = 9092)]
     port: u16,
 
@@ -138,6 +138,10 @@ async fn supervise(cluster: &mut Cluster, spec: &Spec) -> Result<()> {
     // A script may close the pipe once it has seen this line, or never read it.
     let _ = writeln!(io::stdout(), "ready {}", cluster.bootstrap());
     tracing::info!("the brokers log to {}/broker-*/server.log", spec.dir.display());
+    tracing::info!(
+        "broker 0 serves http://{}/metrics, and the others the next ports",
+        cluster.metrics_endpoint(BrokerId(0))
+    );
     loop {
         tokio::time::sleep(Duration::from_millis(100)).await;
         for (id, broker) in cluster.brokers().iter_mut().enumerate() {

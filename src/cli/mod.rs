@@ -20,11 +20,12 @@ mod settings;
 mod table;
 mod topic;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
+
+use crate::runtime::logging;
 
 /// A replicated log broker with Kafka's model.
 #[derive(Parser)]
@@ -33,6 +34,11 @@ struct Cli {
     /// The least severe messages to log: error, warn, info, debug, trace or off
     #[arg(long, global = true, env = "MILLRACE_LOG", default_value = "info", value_name = "LEVEL")]
     log_level: LevelFilter,
+
+    /// How to write them
+    #[arg(long, global = true, env = "MILLRACE_LOG_FORMAT", value_enum, ignore_case = true, default_value_t)]
+    #[arg(value_name = "FORMAT")]
+    log_format: logging::Format,
 
     #[command(subcommand)]
     command: Command,
@@ -86,15 +92,9 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { log_level, command } = Cli::parse();
-    let logger = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(log_level).with_target(false);
-    // Reporting a failed write would panic when standard error is closed.
-    logger.log_internal_errors(false).init();
-    match command.run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let Cli { log_level, log_format, command } = Cli::parse();
+    logging::init(log_level, log_format);
+    let outcome = command.run().inspect_err(|error| logging::report_failure(&format!("{error:#}")));
+    logging::flush();
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -125,7 +125,7 @@ pub async fn prefer_leaders(admin: &Admin, election: Election) -> Result<()> {
     let mut results = admin.elect(election).await?;
     results.retain(|result| result.code != ErrorCode::ELECTION_NOT_NEEDED);
     if let Err(refusals) = check(&results) {
-        tracing::warn!("some partitions keep their leader for now:\n{refusals}");
+        refusals.to_string().lines().for_each(|refusal| tracing::warn!("keeping a leader for now: {refusal}"));
     }
     Ok(())
 }

@@ -26,6 +26,7 @@ impl Serve {
     pub fn run(self) -> anyhow::Result<()> {
         let config = self.config()?;
         runtime::process::prepare();
+        runtime::logging::detach()?;
         api::serve(config)
     }
 }

@@ -141,8 +141,8 @@ pub(super) const FAMILIES: &[Family] = &[
     ),
     ignored("consumers always fetch from the leader", "replica.selector.class"),
     ignored(
-        "Kafka's metrics reporters are not run",
-        "metric.reporters metrics.* kafka.metrics.* auto.include.jmx.reporter telemetry.max.bytes
-         controller.performance.*",
+        "Kafka's metrics reporters are not run, and metrics.listener serves Prometheus",
+        "metric.reporters metrics.num.samples metrics.sample.window.ms metrics.recording.level metrics.jmx.*
+         metrics.context.* kafka.metrics.* auto.include.jmx.reporter telemetry.max.bytes controller.performance.*",
     ),
 ];

@@ -95,6 +95,8 @@ pub struct Config {
     /// For the whole broker. Zero is no scrub.
     pub scrub_bytes_per_second: u64,
     pub min_free_bytes: u64,
+    pub metrics_listener: Option<Endpoint>,
+    pub metrics_max_group_series: usize,
     pub disk_fault_file: Option<PathBuf>,
     pub groups: GroupSettings,
     pub topic_defaults: TopicSettings,
@@ -198,6 +200,8 @@ impl Config {
             cleaner_bytes_per_second: values.given(&table::CLEANER_RATE)?.flatten(),
             scrub_bytes_per_second: values.get(&table::SCRUB_RATE)?,
             min_free_bytes: values.get(&table::MIN_FREE_BYTES)?,
+            metrics_listener: values.given(&table::METRICS_LISTENER)?,
+            metrics_max_group_series: values.get(&table::METRICS_MAX_GROUP_SERIES)?,
             disk_fault_file: values.given(&table::DISK_FAULT_FILE)?,
             groups: GroupSettings::resolve(values, replicas)?,
             topic_defaults: TopicSettings::resolve(values, None)?,

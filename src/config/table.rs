@@ -167,6 +167,11 @@ table! {
         => |text| number(text, 0..=LONG_MAX);
     /// With less free space than this, or than a tenth of the disk if that is less, the broker refuses new records.
     MIN_FREE_BYTES: u64 = "log.min.free.bytes", default "268435456" => |text| number(text, 0..=LONG_MAX);
+    /// Where [`/metrics`, `/healthz` and `/readyz`](metrics.md) are served, as `HOST:PORT`, in plain HTTP to anyone who
+    /// can connect. By default nowhere.
+    METRICS_LISTENER: Endpoint = "metrics.listener" => value::http_address;
+    /// The most pairs of a group and a topic whose lag a broker shows there.
+    METRICS_MAX_GROUP_SERIES: usize = "metrics.max.group.series", default "1000" => |text| number(text, 0..=10_000);
     /// For drills. While this file holds `stall`, `full` or `fail`, the broker's disk acts that way.
     DISK_FAULT_FILE: PathBuf = "disk.fault.file" => |text| Ok(PathBuf::from(text));
 

@@ -150,6 +150,11 @@ pub(super) fn endpoint(text: &str) -> Option<Endpoint> {
     text.parse().ok().filter(|endpoint: &Endpoint| endpoint.port != 0 && is_host(&endpoint.host))
 }
 
+pub(super) fn http_address(text: &str) -> Parsed<Endpoint> {
+    let address = endpoint(text.strip_prefix("http://").unwrap_or(text));
+    address.ok_or_else(|| "give HOST:PORT, with a port from 1 to 65535".to_owned())
+}
+
 pub(super) fn endpoints(text: &str) -> Parsed<Vec<Endpoint>> {
     let dialable = |item| endpoint(item).filter(|address| !is_wildcard(address));
     let parse =

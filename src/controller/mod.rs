@@ -19,6 +19,7 @@ mod queue;
 pub mod recovery;
 mod removal;
 mod survey;
+mod tally;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -38,6 +39,7 @@ pub use placement::is_internal;
 use plan::Write;
 use queue::{Queue, View};
 use survey::Survey;
+pub use tally::Tally;
 
 /// How long until a broker is asked again for a removal or a log end.
 const ASK_AGAIN: Duration = Duration::from_millis(500);
@@ -138,14 +140,19 @@ impl Controller {
         self.queues.values().all(Queue::is_idle)
     }
 
-    pub fn handle_written(&mut self, result: Result<Revision, WriteError>, now: Instant) {
+    /// Returns what the write has changed.
+    pub fn handle_written(&mut self, result: Result<Revision, WriteError>, now: Instant) -> Tally {
         let write = self.writing.take().unwrap_or_default();
-        let Err(error) = result else { return write.log() };
+        let Err(error) = result else {
+            write.log();
+            return write.tally;
+        };
         tracing::warn!("a write of the controller with epoch {} failed: {error}", self.reign.epoch);
         // The first request may be the cause, and must not hold up the others. Its sender repeats it.
         self.requests.pop_front();
         self.check_everything();
         self.paused_until = Some(now + PAUSE_AFTER_FAILED_WRITE);
+        Tally::default()
     }
 
     pub fn handle_message(&mut self, from: BrokerId, message: ToController) {

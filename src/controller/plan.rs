@@ -14,7 +14,7 @@ use super::isr::{self, Verdict};
 use super::nodes::{self, AdmittedNode, BadNode, CountNode, RemovalNode, StateNode};
 use super::phases::{PartitionPhase, Phase};
 use super::queue::Queue;
-use super::{Controller, Request, deletion, moves};
+use super::{Controller, Request, Tally, deletion, moves};
 use crate::quorum::{Op, Tree};
 
 /// Keeps one write under about 2 MiB.
@@ -27,21 +27,15 @@ pub struct Write {
     pub summaries: Vec<String>,
     /// The summaries of its unclean elections.
     unclean: Vec<String>,
+    pub tally: Tally,
     /// How many moves of each topic it completes.
     moved: BTreeMap<TopicId, usize>,
 }
 
 impl Write {
-    /// The commands wait for this, so a write for thousands of partitions is told in full only at the debug level.
     pub fn log(&self) {
-        const MAX_LINES: usize = 100;
         self.unclean.iter().for_each(|summary| tracing::warn!("{summary}"));
-        let (shown, rest) = self.summaries.split_at(self.summaries.len().min(MAX_LINES));
-        shown.iter().for_each(|summary| tracing::info!("{summary}"));
-        rest.iter().for_each(|summary| tracing::debug!("{summary}"));
-        if !rest.is_empty() {
-            tracing::info!("and {} more changes in the same write", rest.len());
-        }
+        self.summaries.iter().for_each(|summary| tracing::info!("{summary}"));
     }
 }
 
@@ -139,6 +133,7 @@ impl Controller {
             *write.moved.entry(id.topic).or_default() += 1;
         }
         if partition.phase != PartitionPhase::New {
+            partition.state.iter().for_each(|old| write.tally.count(old, &state, cause));
             let ids = |ids: &[BrokerId]| ids.iter().map(|id| id.0).collect::<Vec<_>>();
             let (leader, epoch, [replicas, isr, elr]) =
                 (state.leader, state.leader_epoch, [&state.replicas, &state.isr, &state.elr].map(|it| ids(it)));

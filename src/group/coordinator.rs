@@ -7,7 +7,7 @@ use std::time::Instant;
 use bytes::{Bytes, BytesMut};
 use millrace_wire::batch::{self, Records};
 use millrace_wire::group::*;
-use millrace_wire::{ErrorCode, Refusal, TopicId};
+use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal, TopicId};
 
 use super::membership::Roster;
 use super::offsets::Offsets;
@@ -224,6 +224,13 @@ impl Coordinator {
             state: roster.state().to_owned(),
             protocol_type: roster.protocol_type.clone(),
         })
+    }
+
+    /// Each group with each of its topics, and the offsets that it has committed there.
+    pub fn committed(
+        &self,
+    ) -> impl Iterator<Item = (&str, &str, impl ExactSizeIterator<Item = (PartitionId, Offset)>)> {
+        self.groups.iter().flat_map(|(id, group)| group.offsets.by_topic().map(|(topic, at)| (&**id, topic, at)))
     }
 
     /// When `handle_time` is next due.

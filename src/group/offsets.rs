@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_wire::group::*;
 use millrace_wire::kafka::{OffsetKey, OffsetValue};
-use millrace_wire::{ErrorCode, LeaderEpoch, Offset, Refusal, TopicId};
+use millrace_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId, Refusal, TopicId};
 
 use super::membership::{Phase, Roster};
 use super::records::Record;
@@ -64,6 +64,12 @@ impl Offsets {
 
     pub fn is_empty(&self) -> bool {
         self.topics.is_empty()
+    }
+
+    pub fn by_topic(&self) -> impl Iterator<Item = (&str, impl ExactSizeIterator<Item = (PartitionId, Offset)>)> {
+        self.topics.iter().map(|(topic, stored)| {
+            (topic.as_str(), stored.iter().map(|(&index, it)| (PartitionId { topic: it.topic_id, index }, it.offset)))
+        })
     }
 
     fn get(&self, topic: &str, index: i32) -> Option<&OffsetValue> {

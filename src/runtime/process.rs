@@ -12,9 +12,8 @@ use crate::config::Cpus;
 /// Sets the process up as a broker. Call it before any other thread starts, since threads inherit the signal mask.
 pub fn prepare() {
     // A broker that limps on without one of its tasks keeps its leaderships. A dead one is replaced.
-    let report = panic::take_hook();
-    panic::set_hook(Box::new(move |cause| {
-        report(cause);
+    panic::set_hook(Box::new(|cause| {
+        super::logging::report_panic(cause);
         std::process::abort();
     }));
     keep_freed_buffers();

@@ -13,6 +13,7 @@ use futures_lite::future::yield_now;
 
 use super::ring::{Ring, Wait};
 use super::time::Timers;
+use super::usage::Meter;
 use super::wake::{self, Inbox};
 
 /// How long tasks may run before timers and sockets get a turn.
@@ -27,12 +28,14 @@ pub(super) struct Reactor {
     pub ring: Ring,
     pub timers: Timers,
     pub inbox: Arc<Inbox>,
+    pub meter: Meter,
 }
 
 impl Reactor {
     /// It is this thread's until `stop`.
     pub fn start() -> io::Result<Rc<Self>> {
-        let reactor = Rc::new(Self { ring: Ring::new()?, timers: Timers::default(), inbox: Inbox::new()? });
+        let (timers, meter) = Default::default();
+        let reactor = Rc::new(Self { ring: Ring::new()?, timers, inbox: Inbox::new()?, meter });
         reactor.inbox.open();
         CURRENT.set(Some(reactor.clone()));
         Ok(reactor)
@@ -61,9 +64,11 @@ impl Reactor {
             self.set_alarm(&mut alarm);
             // Adding to a full ring takes in completions, and perhaps those of these two.
             let is_armed = !bell.has_ended() && alarm.as_ref().is_none_or(|(_, wait)| !wait.has_ended());
-            self.ring.exchange(is_armed && !wake::take_queued() && self.inbox.prepare_to_sleep());
+            let fell_asleep = (is_armed && !wake::take_queued() && self.inbox.prepare_to_sleep()).then(Instant::now);
+            self.ring.exchange(fell_asleep.is_some());
             self.inbox.deliver();
             let now = Instant::now();
+            self.meter.asleep.update(|asleep| asleep + (now - fell_asleep.unwrap_or(now)));
             self.timers.wake_due(now);
             SLICE_END.set(Some(now + TIME_SLICE));
             // The queue is in order, so all that has joined it so far runs before the next turn.

@@ -17,6 +17,7 @@ mod layering;
 mod limits;
 mod loadgen;
 mod membership;
+mod monitoring;
 mod operations;
 mod protocol;
 mod replication;

@@ -35,7 +35,8 @@ fn a_bad_setting_is_named_before_anything_is_written() {
 fn a_port_in_use_is_named() {
     let mut cluster = Cluster::prepare(1, &[]);
     let config = Config::load(Some(&cluster.broker(BROKER).config_file()), &[]).unwrap();
-    for address in [&config.listeners[0].address, &config.peer_listener].map(|endpoint| endpoint.to_string()) {
+    let addresses = [&config.listeners[0].address, &config.peer_listener, config.metrics_listener.as_ref().unwrap()];
+    for address in addresses.map(|endpoint| endpoint.to_string()) {
         let _holder = TcpListener::bind(&address).unwrap();
         assert_refuses(&mut cluster, BROKER, &[], &[&address, "in use"]);
     }

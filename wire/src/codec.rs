@@ -152,6 +152,9 @@ macro_rules! messages {
         }
 
         impl $name {
+            /// The number and the name of each.
+            pub const KINDS: &[(u16, &str)] = &[$((fb::$kinds::$table.0, stringify!($variant)),)*];
+
             /// One of each kind, with every field set.
             pub fn samples() -> Vec<Self> {
                 vec![$(Self::$variant($crate::sample::Sample::sample(&mut 0)),)*]

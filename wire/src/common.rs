@@ -77,6 +77,11 @@ impl PartitionState {
         !(self.adding.is_empty() && self.removing.is_empty())
     }
 
+    /// A replica that is being added has never been counted on.
+    pub fn is_under_replicated(&self) -> bool {
+        self.replicas.iter().any(|id| !self.isr.contains(id) && !self.adding.contains(id))
+    }
+
     /// The replicas that it has once its move, if any, is complete.
     pub fn target(&self) -> &[BrokerId] {
         &self.replicas[..self.replicas.len().saturating_sub(self.removing.len())]

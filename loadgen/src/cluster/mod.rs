@@ -86,7 +86,9 @@ impl Cluster {
             let dir = dir.display();
             bail!("the cluster in {dir} has {earlier} voters, not {voters}: give its old number of brokers");
         }
-        (0..spec.brokers).flat_map(|id| [ports.client(id), ports.peer(id)]).try_for_each(wait_until_free)?;
+        (0..spec.brokers)
+            .flat_map(|id| [ports.client(id), ports.peer(id), ports.metrics(id)])
+            .try_for_each(wait_until_free)?;
         for (id, (broker, text)) in brokers.iter().zip(files).enumerate() {
             let written = fs::create_dir_all(home(id)).and_then(|()| fs::write(broker.config_file(), text));
             written.with_context(|| format!("cannot write {}", broker.config_file().display()))?;
@@ -115,6 +117,11 @@ impl Cluster {
     /// Where each broker takes clients, indexed by broker id.
     pub fn endpoints(&self) -> Vec<Endpoint> {
         (0..self.brokers.len()).map(|id| Endpoint { host: "127.0.0.1".into(), port: self.ports.client(id) }).collect()
+    }
+
+    /// Where a broker serves `/metrics`, `/healthz` and `/readyz`.
+    pub fn metrics_endpoint(&self, id: BrokerId) -> Endpoint {
+        Endpoint { host: "127.0.0.1".into(), port: self.ports.metrics(id.0 as usize) }
     }
 
     /// The value for a command's `-b`.

@@ -6,8 +6,8 @@ use std::ops::Range;
 use anyhow::{Result, bail, ensure};
 
 const BLOCK: u16 = 100;
-/// A block has room for three listeners a broker.
-pub const MAX_BROKERS: usize = 32;
+/// A block has room for four listeners a broker.
+pub const MAX_BROKERS: usize = 24;
 /// Below this, other services have their customary ports.
 const LOWEST: u32 = 10_000;
 
@@ -54,6 +54,10 @@ impl Ports {
         self.first + (MAX_BROKERS + broker) as u16
     }
 
+    pub fn metrics(&self, broker: usize) -> u16 {
+        self.first + (3 * MAX_BROKERS + broker) as u16
+    }
+
     /// Where a broker listens if a proxy has its peer port.
     pub(super) fn behind_proxy(&self, broker: usize) -> u16 {
         self.first + (2 * MAX_BROKERS + broker) as u16
@@ -98,7 +102,7 @@ mod tests {
 
     #[test]
     fn a_block_must_fit_below_the_last_port() {
-        assert_eq!(Ports::starting_at(65_436).unwrap().peer(MAX_BROKERS - 1), 65_499);
+        assert_eq!(Ports::starting_at(65_436).unwrap().metrics(MAX_BROKERS - 1), 65_531);
         assert!(Ports::starting_at(65_437).is_err() && Ports::starting_at(0).is_err());
     }
 }

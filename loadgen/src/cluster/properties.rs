@@ -8,8 +8,15 @@ use anyhow::{Context, Result, ensure};
 use super::{Broker, Ports, Spec};
 
 /// Each broker needs its own value of these.
-const RESERVED: [&str; 6] =
-    ["broker.id", "listeners", "peer.listener", "controller.quorum.voters", "log.dirs", "metadata.log.dir"];
+const RESERVED: [&str; 7] = [
+    "broker.id",
+    "listeners",
+    "peer.listener",
+    "metrics.listener",
+    "controller.quorum.voters",
+    "log.dirs",
+    "metadata.log.dir",
+];
 /// And of these, behind a proxy.
 const RESERVED_FOR_PROXY: [&str; 2] = ["advertised.listeners", "controller.listener.names"];
 const DISK_FAULT_FILE: &str = "disk.fault.file";
@@ -59,6 +66,7 @@ impl Plan<'_> {
             ("broker.id", broker.to_string()),
             ("listeners", listeners),
             ("controller.quorum.voters", voters.join(",")),
+            ("metrics.listener", format!("127.0.0.1:{}", self.ports.metrics(broker))),
             ("log.dirs", path_text(&files.data_dir())?),
             ("delete.topic.enable", "true".to_owned()),
         ];
@@ -138,8 +146,8 @@ mod tests {
         assert!(!file(2, 4, &[0], &[]).unwrap().contains("peer.listener"));
         let text = file(3, 4, &[0], &[]).unwrap();
         assert!(text.contains("listeners=PLAINTEXT://127.0.0.1:9003\n"), "{text}");
-        assert!(text.contains("peer.listener=127.0.0.1:9035\n"), "{text}");
-        assert!(text.contains("voters=0@127.0.0.1:9032,1@127.0.0.1:9033,2@127.0.0.1:9034\n"), "{text}");
+        assert!(text.contains("peer.listener=127.0.0.1:9027\n"), "{text}");
+        assert!(text.contains("voters=0@127.0.0.1:9024,1@127.0.0.1:9025,2@127.0.0.1:9026\n"), "{text}");
         assert!(text.contains("log.dirs=/d\\\\x/data\n"), "{text}");
     }
 
@@ -147,8 +155,8 @@ mod tests {
     fn behind_a_proxy_a_voter_and_an_observer_alike_advertise_its_port() {
         for broker in [2, 3] {
             let text = file_of(broker, &Spec { proxied: true, ..Spec::new("", "", 4) }, &[0]).unwrap();
-            assert!(text.contains(&format!(",PEER://127.0.0.1:{}\n", 9064 + broker)), "{text}");
-            assert!(text.contains(&format!("advertised.listeners=PEER://127.0.0.1:{}\n", 9032 + broker)), "{text}");
+            assert!(text.contains(&format!(",PEER://127.0.0.1:{}\n", 9048 + broker)), "{text}");
+            assert!(text.contains(&format!("advertised.listeners=PEER://127.0.0.1:{}\n", 9024 + broker)), "{text}");
             assert!(!text.contains("peer.listener"), "{text}");
         }
     }

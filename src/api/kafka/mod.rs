@@ -35,6 +35,7 @@ use millrace_wire::{ErrorCode, Revision};
 use self::produce::Unnamed;
 use self::session::Sessions;
 use super::connection::{self, ALONE, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
+use crate::broker::metrics::RequestType;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::Source;
 use crate::runtime::net::Stream;
@@ -126,6 +127,10 @@ impl Protocol for Kafka {
         let (key, version, correlation_id) = (header.get_i16(), header.get_i16(), header.get_i32());
         self.prefix.clear();
         Ok(Frame { key, version, correlation_id, rest: Bytes::from(rest).into() })
+    }
+
+    fn request_type(frame: &Frame) -> Option<RequestType> {
+        RequestType::kafka(frame.key)
     }
 
     async fn start(&mut self, frame: Frame, memory: Option<Permit>) -> io::Result<BoxedLocal<Reply>> {

@@ -13,6 +13,7 @@ use millrace_wire::frame::{GREETING_BYTES, Greeting, Limits, Port};
 
 use self::requests::Client;
 use super::connection::{self, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
+use crate::broker::metrics::RequestType;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::{Frame, FrameReader, Source};
 use crate::runtime::net::Stream;
@@ -62,6 +63,10 @@ impl Protocol for Native {
 
     async fn receive(&mut self) -> io::Result<Frame> {
         Ok(self.reader.frame().await?.expect("its header has been read"))
+    }
+
+    fn request_type(frame: &Frame) -> Option<RequestType> {
+        RequestType::native(frame.header.kind)
     }
 
     async fn start(&mut self, frame: Frame, memory: Option<Permit>) -> io::Result<BoxedLocal<Reply>> {

@@ -23,9 +23,10 @@ use crate::runtime;
 use crate::runtime::disk::Volume;
 use crate::runtime::net::Listener;
 use crate::runtime::process::random_seed;
+use crate::runtime::usage::ExecutorUsage;
 pub use files::ClearLossy;
 use files::{Done, Files};
-use handle::Call;
+use handle::{Call, Enquiry};
 pub use handle::{ControlHandle, ControlInbox};
 pub use shards::Progress;
 use shards::{CHECK_INTERVAL, Shard};
@@ -113,6 +114,7 @@ enum Event {
     Disk(Result<Done>),
     Peer(PeerEvent<Message>),
     Shard(FromShard),
+    Enquiry(Enquiry),
     Call(Call),
 }
 
@@ -171,6 +173,7 @@ impl Driver {
             .or(from(&self.files.done, true, Event::Disk))
             .or(from(&self.peer_events, true, Event::Peer))
             .or(from(&self.inbox.from_shards, true, Event::Shard))
+            .or(from(&self.inbox.enquiries, true, Event::Enquiry))
             .or(from(&self.inbox.calls, self.calls.len() < MAX_OPEN_CALLS, Event::Call))
             .await
     }
@@ -194,6 +197,7 @@ impl Driver {
                 self.plane.handle_link(peer, event, now);
             }
             Event::Shard(message) => self.plane.handle_shard(message, now),
+            Event::Enquiry(reply) => _ = reply.try_send((self.plane.report(now), ExecutorUsage::now())),
             Event::Call(Call { request, deadline, reply }) => {
                 self.last_token += 1;
                 self.calls.insert(self.last_token, reply);

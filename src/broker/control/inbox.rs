@@ -33,7 +33,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub fn metadata(&self) -> &Metadata {
+    pub fn metadata(&self) -> &Arc<Metadata> {
         self.view.current()
     }
 

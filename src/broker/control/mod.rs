@@ -9,6 +9,7 @@ mod inbox;
 mod membership;
 mod producer_ids;
 mod proposals;
+mod report;
 mod requests;
 mod rival;
 mod shutdown;
@@ -24,12 +25,13 @@ use millrace_wire::{BrokerId, Revision};
 use super::link::{ControlRequest, FromShard};
 use crate::config::Config;
 use crate::controller::nodes::BadNode;
-use crate::controller::{self, Controller};
+use crate::controller::{self, Controller, Tally};
 use crate::quorum::{self, LinkEvent, Quorum, RequestId, StoreId, WriteError};
 use context::Context;
 use inbox::{Inbox, Receipt};
 use membership::Membership;
 use proposals::Proposals;
+pub use report::Report;
 use requests::Requests;
 use rival::Rivals;
 use shutdown::Shutdown;
@@ -53,6 +55,7 @@ pub struct ControlPlane {
     shutdown: Option<Shutdown>,
     withdrawn: bool,
     sessions_expired: u64,
+    tally: Tally,
     /// It has said `Fatal`, and does nothing more.
     failed: bool,
 }
@@ -83,6 +86,7 @@ impl ControlPlane {
             shutdown: None,
             withdrawn: false,
             sessions_expired: 0,
+            tally: Tally::default(),
             failed: false,
         };
         plane.settle(now);
@@ -258,7 +262,9 @@ impl ControlPlane {
             (_, None) => return Ok(()),
             (Some(controller), _) => controller,
             (vacant, Some(reign)) => {
-                tracing::info!("elected as the controller, with epoch {}", reign.epoch);
+                let cause =
+                    context.controller.map_or("there was none".into(), |old| format!("broker {old} no longer was"));
+                tracing::info!("elected as the controller, with epoch {}: {cause}", reign.epoch);
                 let seed = context.random.u64(..);
                 vacant.insert(Controller::new(reign, &self.config, context.quorum.tree(), seed, context.now)?)
             }
@@ -303,7 +309,7 @@ impl ControlPlane {
         self.membership.handle_written(request);
         self.requests.handle_written(request, result.is_ok());
         if let Some(controller) = self.controller.as_mut().filter(|_| self.controller_write == Some(request)) {
-            controller.handle_written(result, self.context.now);
+            self.tally += controller.handle_written(result, self.context.now);
         }
     }
 

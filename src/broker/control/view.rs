@@ -16,7 +16,7 @@ pub struct View {
 }
 
 impl View {
-    pub fn current(&self) -> &Metadata {
+    pub fn current(&self) -> &Arc<Metadata> {
         &self.current
     }
 

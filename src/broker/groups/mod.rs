@@ -22,7 +22,7 @@ pub use self::surroundings::{Surroundings, Term};
 pub use self::tenure::{Tenure, Work};
 use super::shard::{Interest, Shard};
 use crate::config::Share;
-use crate::group::{self, Answer, Now, Request};
+use crate::group::{self, Answer, Coordinator, Now, Request};
 use crate::log::{self, Log};
 use crate::runtime::{self, Task};
 
@@ -129,6 +129,13 @@ impl Shard {
             groups.extend(listed.ok_or_else(|| ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.because(cause()))?);
         }
         Ok(groups)
+    }
+
+    /// Those of this shard that may answer now.
+    pub(super) fn visit_coordinators(&self, mut visit: impl FnMut(&Coordinator)) {
+        for driver in self.terms().into_iter().filter_map(|(partition, _)| self.driver(partition).ok()) {
+            driver.drive(self, |tenure, around| tenure.inspect(around).into_iter().for_each(&mut visit));
+        }
     }
 
     /// Keeps a coordinator for each partition that the metadata gives to this shard.

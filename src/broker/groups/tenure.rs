@@ -202,6 +202,11 @@ impl Tenure {
         Some(self.confirm(around)?.list().collect())
     }
 
+    /// Likewise.
+    pub fn inspect<L: ReplicaLog>(&mut self, around: &Surroundings<L>) -> Option<&Coordinator> {
+        self.confirm(around).map(|coordinator| &*coordinator)
+    }
+
     pub fn memory_bytes(&self) -> usize {
         self.office.as_ref().map_or(0, |office| office.coordinator.memory_bytes())
     }

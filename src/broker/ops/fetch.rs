@@ -259,8 +259,12 @@ impl Shard {
             fetched.result.code = ErrorCode::OFFSET_OUT_OF_RANGE;
         } else if offset < high_watermark {
             let read = match log.read_cached(offset, high_watermark, room, is_first) {
-                Some(read) => read,
+                Some(read) => {
+                    self.count(|counters| counters.cache_hits += 1);
+                    read
+                }
                 None => {
+                    self.count(|counters| counters.cache_misses += 1);
                     before_disk.await;
                     // Boxed, or every fetch that waits would have room for it.
                     let read = Box::pin(log.read(offset, high_watermark, room, is_first)).await;

@@ -7,6 +7,7 @@ mod produce;
 mod settings;
 mod status;
 mod trim;
+mod watermarks;
 
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ use rustc_hash::FxHashSet;
 
 pub use self::fetch::{Fetch, Fetched, Unsent, Wanted};
 pub use self::offsets::{EpochEnd, EpochQuery};
+pub use self::status::Totals;
 use super::shard::Shard;
 
 /// No request waits longer, whatever it asks for.

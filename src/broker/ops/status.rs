@@ -8,46 +8,61 @@ use millrace_wire::client::{BrokerStatusResponse, Counter, ReplicaStatus};
 use crate::broker::shard::{Counters, Shard};
 use crate::log::Cleaning;
 
+/// One shard's share of the counters, for `BrokerStatus` and the metrics alike.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub counters: Counters,
+    pub appended_bytes: u64,
+    pub cleaning: Cleaning,
+    pub scrubbed_bytes: u64,
+    pub stored_bytes: u64,
+    pub replicas: u64,
+    pub leaders: u64,
+    pub damaged_replicas: u64,
+}
+
 impl Shard {
+    pub fn totals(&self) -> Totals {
+        let replicas = self.replicas.borrow();
+        let mut totals = Totals {
+            counters: self.counters.get(),
+            appended_bytes: replicas.appended_bytes(),
+            cleaning: self.store.cleaning(),
+            scrubbed_bytes: self.store.scrubbed_bytes(),
+            ..Totals::default()
+        };
+        for (_, log, leading) in replicas.logs() {
+            totals.stored_bytes += log.size_bytes();
+            totals.replicas += 1;
+            totals.leaders += u64::from(leading);
+            totals.damaged_replicas += u64::from(log.is_damaged());
+        }
+        totals
+    }
+
     pub async fn status(self: &Rc<Self>, with_replicas: bool) -> BrokerStatusResponse {
-        let (mut total, mut appended_bytes, mut replicas) = (Counters::default(), 0, Vec::new());
-        let (mut cleaning, mut scrubbed_bytes, mut damaged_replicas) = (Cleaning::default(), 0, 0);
+        let (mut shares, mut replicas) = (Vec::new(), Vec::new());
         for index in 0..self.common.router.shards() {
-            let ask = move |shard: Rc<Shard>| {
-                ready((
-                    shard.counters.get(),
-                    shard.replicas.borrow().appended_bytes(),
-                    shard.store.cleaning(),
-                    shard.store.scrubbed_bytes(),
-                    shard.replicas.borrow().logs().filter(|(_, log, _)| log.is_damaged()).count() as u64,
-                    with_replicas.then(|| shard.replica_status()),
-                ))
-            };
-            let (counters, appended, cleaned, scrubbed, damaged, held) = self.submit(index, ask).await.result().await;
-            total.fetched += counters.fetched;
-            total.replicated += counters.replicated;
-            appended_bytes += appended;
-            scrubbed_bytes += scrubbed;
-            damaged_replicas += damaged;
-            cleaning.deleted_bytes += cleaned.deleted_bytes;
-            cleaning.compacted_bytes += cleaned.compacted_bytes;
-            cleaning.reclaimed_bytes += cleaned.reclaimed_bytes;
+            let ask = move |shard: Rc<Shard>| ready((shard.totals(), with_replicas.then(|| shard.replica_status())));
+            let (totals, held) = self.submit(index, ask).await.result().await;
+            shares.push(totals);
             replicas.extend(held.into_iter().flatten());
         }
         replicas.sort_unstable_by_key(|replica| replica.partition);
 
+        let sum = |part: fn(&Totals) -> u64| shares.iter().map(part).sum::<u64>();
         let counters = [
-            ("fetch_bytes_cache", total.fetched.cache),
-            ("fetch_bytes_splice", total.fetched.splice),
-            ("fetch_bytes_copy", total.fetched.copy),
-            ("replicate_bytes_cache", total.replicated.cache),
-            ("replicate_bytes_copy", total.replicated.copy),
-            ("appended_bytes", appended_bytes),
-            ("retention_deleted_bytes", cleaning.deleted_bytes),
-            ("compaction_read_bytes", cleaning.compacted_bytes),
-            ("compaction_removed_bytes", cleaning.reclaimed_bytes),
-            ("scrubbed_bytes", scrubbed_bytes),
-            ("damaged_replicas", damaged_replicas),
+            ("fetch_bytes_cache", sum(|it| it.counters.fetched.cache)),
+            ("fetch_bytes_splice", sum(|it| it.counters.fetched.splice)),
+            ("fetch_bytes_copy", sum(|it| it.counters.fetched.copy)),
+            ("replicate_bytes_cache", sum(|it| it.counters.replicated.cache)),
+            ("replicate_bytes_copy", sum(|it| it.counters.replicated.copy)),
+            ("appended_bytes", sum(|it| it.appended_bytes)),
+            ("retention_deleted_bytes", sum(|it| it.cleaning.deleted_bytes)),
+            ("compaction_read_bytes", sum(|it| it.cleaning.compacted_bytes)),
+            ("compaction_removed_bytes", sum(|it| it.cleaning.reclaimed_bytes)),
+            ("scrubbed_bytes", sum(|it| it.scrubbed_bytes)),
+            ("damaged_replicas", sum(|it| it.damaged_replicas)),
             ("disk_full", self.common.volume.is_full().into()),
             ("sessions_expired", self.common.control.sessions_expired()),
         ];

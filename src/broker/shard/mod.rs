@@ -27,6 +27,7 @@ use super::control::driver::{ControlHandle, Progress};
 use super::groups::Groups;
 use super::link::{FromShard, ToShards};
 use super::metadata::Metadata;
+use super::metrics::Requests;
 use super::peers::Connection;
 use crate::config::Config;
 use crate::log::{Log, LogEvent, Store};
@@ -59,6 +60,7 @@ pub struct Shard {
     pub index: u16,
     pub common: Arc<Common>,
     pub counters: Cell<Counters>,
+    pub requests: RefCell<Requests>,
     pub budgets: Budgets,
     pub(super) replicas: RefCell<Replicas<Log>>,
     pub(super) answers: Answers,
@@ -75,6 +77,9 @@ pub struct Shard {
 pub struct Counters {
     pub fetched: SentBytes,
     pub replicated: SentBytes,
+    /// Of consumers' reads of one partition.
+    pub cache_hits: u64,
+    pub cache_misses: u64,
 }
 
 impl Shard {
@@ -88,6 +93,7 @@ impl Shard {
             config: RefCell::new(Arc::new(common.config.clone())),
             common,
             counters: Cell::default(),
+            requests: RefCell::default(),
             answers: Answers::default(),
             watchers: Watchers::default(),
             groups: Groups::default(),

@@ -89,8 +89,7 @@ impl Health {
             partitions: partitions.len(),
             offline: named(|state| state.leader == BrokerId::NONE),
             below_min_isr: named(|state| state.leader != BrokerId::NONE && state.isr.len() < state.min_isr as usize),
-            // A replica that is being added has never been counted on.
-            under_replicated: named(|it| it.replicas.iter().any(|id| !it.isr.contains(id) && !it.adding.contains(id))),
+            under_replicated: named(PartitionState::is_under_replicated),
             moving: named(PartitionState::is_moving),
             unclean_elections: view.unclean_elections,
             voters,

@@ -9,6 +9,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use io_uring::{opcode, squeue, types};
 
@@ -35,7 +36,7 @@ pub(super) async fn read(
 }
 
 pub async fn write(fd: &Arc<File>, position: u64, mut buffer: Buffer, sync: bool) -> io::Result<()> {
-    let mut written = 0;
+    let (mut written, began) = (0, sync.then(Instant::now));
     while written < buffer.length() {
         let mut skip = written;
         let unwritten = buffer.slices().filter_map(|slice| {
@@ -54,12 +55,18 @@ pub async fn write(fd: &Arc<File>, position: u64, mut buffer: Buffer, sync: bool
         }
         (buffer, written) = (returned, written + count);
     }
+    began.into_iter().for_each(note_sync);
     Ok(())
 }
 
 pub async fn sync(fd: &Arc<File>, flags: types::FsyncFlags) -> io::Result<()> {
+    let began = Instant::now();
     // SAFETY: the entry holds no pointer.
-    unsafe { run(fd, opcode::Fsync::new(raw(fd)).flags(flags).build(), ()) }.await.map(drop)
+    unsafe { run(fd, opcode::Fsync::new(raw(fd)).flags(flags).build(), ()) }.await.map(|_| note_sync(began))
+}
+
+fn note_sync(began: Instant) {
+    Reactor::current().meter.syncs.borrow_mut().record(began.elapsed());
 }
 
 pub async fn allocate(fd: &Arc<File>, position: u64, length: u64) -> io::Result<()> {

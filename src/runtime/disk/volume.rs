@@ -37,6 +37,8 @@ pub struct Volume {
 
 #[derive(Debug, Default)]
 struct Seen {
+    /// The size and the free bytes at the last look.
+    space: Option<[u64; 2]>,
     /// At the last look, less what has been granted since.
     free_bytes: u64,
     /// An operation has been refused for lack of space since the last look.
@@ -62,6 +64,11 @@ impl Volume {
 
     pub fn is_full(&self) -> bool {
         self.full.load(Relaxed)
+    }
+
+    /// As [`space`](super::space) last gave it. This never waits for the filesystem.
+    pub fn space(&self) -> Option<[u64; 2]> {
+        self.seen().space
     }
 
     /// Whether a write waits for space, which can make a sound disk look stuck.
@@ -127,6 +134,7 @@ impl Watcher {
             Some(Drill::Full) => (free_bytes.min(RESERVE_BYTES), floor_bytes.max(2 * RESERVE_BYTES)),
             _ => (free_bytes, floor_bytes),
         };
+        self.volume.seen().space = Some([size_bytes, free_bytes]);
         let was_full = self.volume.is_full();
         let ran_out = self.volume.observe(free_bytes, floor_bytes);
         let (dir, free_mib) = (self.dir.display(), free_bytes >> 20);

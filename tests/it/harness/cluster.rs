@@ -71,6 +71,10 @@ impl Cluster {
         self.endpoints.iter().map(Endpoint::to_string).collect::<Vec<_>>().join(",")
     }
 
+    pub fn metrics_endpoint(&self, id: BrokerId) -> Endpoint {
+        self.local.metrics_endpoint(id)
+    }
+
     pub fn broker(&mut self, id: BrokerId) -> &mut Broker {
         self.local.broker(id)
     }

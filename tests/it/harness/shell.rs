@@ -48,6 +48,7 @@ impl Shell {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(BINARY);
         command.args(arguments.split(' ')).env("MILLRACE_BROKERS", &self.0).env_remove("MILLRACE_LOG");
+        command.env_remove("MILLRACE_LOG_FORMAT");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

@@ -76,7 +76,7 @@ fn a_cluster_that_cannot_start_says_why() {
     let cluster = |options: &str| bench.run(&format!("cluster --dir c --port {} {options}", ports.client(0)));
     cluster("-X num.partitions=many").expect_error(1, "num.partitions");
     wait_until_ended(&bench.pids());
-    cluster("--brokers 0").expect_error(1, "1 to 32 brokers");
+    cluster("--brokers 0").expect_error(1, "1 to 24 brokers");
     let _taken = TcpListener::bind(("127.0.0.1", ports.client(1))).unwrap();
     cluster("").expect_error(1, &format!("cannot listen on 127.0.0.1:{}", ports.client(1)));
 }

@@ -77,7 +77,7 @@ fn an_unclean_election_outlives_the_controller_takes_the_longest_log_and_is_seen
     cluster.thaw(longer);
     Ended::of(command).well();
     topic.wait_for_state(&cluster, 0, |state| state.leader == longer);
-    assert!(cluster.has_logged("an unclean election"));
+    cluster.wait_until_any_logs("an unclean election");
 
     // The log grows past where a consumer of the old leader had got to, so only the epoch can tell.
     topic.acknowledged[0].truncate(40);
@@ -102,7 +102,7 @@ fn a_rolling_restart_hands_over_each_role_and_fails_no_send() {
         traffic.wait_for_progress();
         cluster.recover();
     }
-    assert!(cluster.has_logged("its leader is shutting down, and hands over"));
+    cluster.wait_until_any_logs("its leader is shutting down, and hands over");
     cluster.command("partition elect");
     for id in cluster.ids() {
         topic.wait_for_state(&cluster, id.0 as usize, |state| state.leader == id);
@@ -129,6 +129,6 @@ fn a_broker_that_is_stopping_hands_over_through_the_next_controller() {
 
     assert!(eventually("it to stop", || cluster.broker(OUTSIDER).poll_exit().ok_or("it still runs")).success());
     cluster.recover();
-    assert!(cluster.has_logged("its leader is shutting down, and hands over"));
+    cluster.wait_until_any_logs("its leader is shutting down, and hands over");
     audit(cluster, topic, traffic);
 }

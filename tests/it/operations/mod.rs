@@ -170,8 +170,10 @@ impl Cluster {
         wait_for(&format!("{} to go", dir.display()), || Ok(dir.exists()), |exists| !exists);
     }
 
-    fn has_logged(&mut self, words: &str) -> bool {
-        self.ids().into_iter().any(|id| std::fs::read_to_string(self.broker(id).log_file()).unwrap().contains(words))
+    fn wait_until_any_logs(&mut self, words: &str) {
+        let logs: Vec<_> = self.ids().into_iter().map(|id| self.broker(id).log_file()).collect();
+        let has_it = |log: &&std::path::PathBuf| std::fs::read_to_string(log).unwrap().contains(words);
+        eventually(words, || logs.iter().find(has_it).ok_or("no broker has logged it"));
     }
 }
 

@@ -7,10 +7,12 @@ use std::time::Instant;
 use async_channel::{Receiver, Sender, bounded};
 use millrace_wire::ErrorCode;
 
+use crate::broker::control::Report;
 use crate::broker::link::{ControlRequest, ControlResult, FromShard};
 use crate::broker::peers::Local;
 use crate::config::Config;
 use crate::runtime::timeout_at;
+use crate::runtime::usage::ExecutorUsage;
 
 const MAX_QUEUED: usize = 1024;
 
@@ -20,12 +22,15 @@ pub(super) struct Call {
     pub reply: Sender<ControlResult>,
 }
 
+pub(super) type Enquiry = Sender<(Report, ExecutorUsage)>;
+
 #[derive(Clone)]
 pub struct ControlHandle {
     /// For `peers::dial`. It has this process's incarnation.
     pub local: Arc<Local>,
     from_shards: Sender<FromShard>,
     calls: Sender<Call>,
+    enquiries: Sender<Enquiry>,
     stop: Sender<()>,
     sessions_expired: Arc<AtomicU64>,
 }
@@ -35,6 +40,7 @@ pub struct ControlInbox {
     pub(super) local: Arc<Local>,
     pub(super) from_shards: Receiver<FromShard>,
     pub(super) calls: Receiver<Call>,
+    pub(super) enquiries: Receiver<Enquiry>,
     pub(super) stop: Receiver<()>,
     sessions_expired: Arc<AtomicU64>,
 }
@@ -43,15 +49,17 @@ impl ControlHandle {
     pub fn new(config: &Config) -> (Self, ControlInbox) {
         let local = Arc::new(Local::new(config));
         let (from_shards, calls, stop) = (bounded(MAX_QUEUED), bounded(MAX_QUEUED), bounded(1));
-        let sessions_expired = Arc::<AtomicU64>::default();
+        let (enquiries, sessions_expired) = (bounded(1), Arc::<AtomicU64>::default());
         let inbox = ControlInbox {
             local: local.clone(),
             from_shards: from_shards.1,
             calls: calls.1,
+            enquiries: enquiries.1,
             stop: stop.1,
             sessions_expired: sessions_expired.clone(),
         };
-        (Self { local, from_shards: from_shards.0, calls: calls.0, stop: stop.0, sessions_expired }, inbox)
+        let (from_shards, calls, enquiries, stop) = (from_shards.0, calls.0, enquiries.0, stop.0);
+        (Self { local, from_shards, calls, enquiries, stop, sessions_expired }, inbox)
     }
 
     /// Answered by `deadline`, or soon after.
@@ -64,6 +72,13 @@ impl ControlHandle {
             _ = sent.map_err(|_| unanswered("too many requests are waiting for the quorum"))?;
         }
         answer.recv().await.unwrap_or_else(|_| Err(unanswered("the broker is stopping")))
+    }
+
+    /// It has no deadline of its own.
+    pub async fn report(&self) -> Option<(Report, ExecutorUsage)> {
+        let (reply, answer) = bounded(1);
+        self.enquiries.send(reply).await.ok()?;
+        answer.recv().await.ok()
     }
 
     /// Waits for room, which the driver always makes. Does nothing once that has stopped.
