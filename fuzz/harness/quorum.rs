@@ -124,7 +124,7 @@ fn seeds() -> Vec<Vec<u8>> {
         log.put_u32_le(packed.len() as u32);
         log.put_slice(&packed);
     }
-    let mut seeds = vec![log, [&[EXPORT], &cluster.brokers[0].export()[..]].concat()];
+    let mut seeds = vec![log, [&[EXPORT], &cluster.brokers[0].export("/nothing")[..]].concat()];
     let messages = cluster.sent.into_iter().chain(QuorumMessage::samples().into_iter().map(|sample| (1, 0, sample)));
     seeds.extend(messages.map(|(from, to, message)| [&[MESSAGE, from as u8, to as u8], &pack(&message)[..]].concat()));
     seeds

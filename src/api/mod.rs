@@ -19,6 +19,8 @@ use crate::runtime::net::Stream;
 
 /// Some Kafka clients connect long before they have anything to say. This is Kafka's `connections.max.idle.ms`.
 const FIRST_BYTES_TIMEOUT: Duration = Duration::from_secs(600);
+/// A broker that knows nothing of its cluster can only mislead a client, which does better to try another.
+const FIRST_METADATA_WAIT: Duration = Duration::from_secs(2);
 
 /// Runs a broker until it is told to stop, or fails.
 pub fn serve(config: Config) -> anyhow::Result<()> {

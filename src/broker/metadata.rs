@@ -9,6 +9,7 @@ use millrace_wire::{
     BrokerId, ClusterId, PartitionId, PartitionState, Refusal, Revision, Setting, TopicId, TopicState,
 };
 
+use super::access::Access;
 use crate::config::Config;
 
 /// Topics are shared between snapshots, so an update copies only the ones that it changes.
@@ -26,6 +27,7 @@ pub struct Metadata {
     pub cluster_settings: Vec<Setting>,
     pub broker_settings: BTreeMap<BrokerId, Vec<Setting>>,
     pub unclean_elections: u64,
+    pub access: Arc<Access>,
 }
 
 impl Metadata {

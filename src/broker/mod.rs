@@ -1,6 +1,8 @@
 //! One broker: its start-up, its control plane, its shards, and the operations that every protocol shares.
 
+pub mod access;
 pub mod apply;
+pub mod caller;
 pub mod control;
 pub mod data_dir;
 pub mod groups;

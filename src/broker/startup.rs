@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use async_channel::bounded;
-use millrace_wire::{PartitionId, Revision};
+use millrace_wire::PartitionId;
 
+use super::access::InitialUser;
 use super::control::driver::{self, ClearLossy, ControlHandle, Progress, Setup, ShardLink};
 use super::data_dir::DataDir;
 use super::metrics;
@@ -32,6 +33,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let cpus = process::shard_cpus(config.shards, &config.cpus)?;
     let shards = cpus.len() as u16;
     divide_memory(&mut config, shards)?;
+    let mut initial_user = InitialUser::load(&config)?;
     let (clients, peers) = bind(&mut config)?;
     let mut data_dir = DataDir::open(&config)?;
     let caching = probe::check(&config.log_dir)?;
@@ -49,6 +51,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
         clients: Arc::default(),
         control: control.clone(),
         throttle: Default::default(),
+        meters: Default::default(),
         volume: volume.clone(),
     });
     watched.get_or_init(|| common.clone());
@@ -60,6 +63,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
         links.push(ShardLink { commands: commands.0, connections: connections.0, progress: progress.clone() });
         let inputs = Inputs { commands: commands.1, connections: connections.1, jobs, progress };
         let (common, finished, clients) = (common.clone(), finished.clone(), std::mem::take(&mut clients));
+        let initial_user = initial_user.take();
         runtime::spawn_executor(&format!("shard-{index}"), cpu, async move || {
             let serve = async {
                 let settings = store_settings(&common.config, shards);
@@ -68,6 +72,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
                 let shard = Shard::new(index, common, store);
                 let accepting = |(socket, name)| Task::spawn(accept_clients(shard.clone(), socket, name, accept));
                 let _accepting: Vec<_> = clients.into_iter().map(accepting).collect();
+                let _creating = initial_user.map(|user| Task::spawn(user.create(shard.clone())));
                 let _announcing = (index == 0).then(|| Task::spawn(announce(shard.clone())));
                 shard.run(inputs).await
             };
@@ -142,7 +147,7 @@ pub(super) fn recover(
 
 async fn announce(shard: Rc<Shard>) {
     let Common { config, router, .. } = &*shard.common;
-    shard.metadata_where(|revision| revision > Revision(0)).await;
+    shard.until_users_are_loaded().await;
     let addresses: Vec<_> = config.listeners.iter().map(|listener| listener.advertised.to_string()).collect();
     let (broker, addresses, shards) = (config.broker_id, addresses.join(" and "), router.shards());
     tracing::info!("broker {broker} is ready on {addresses}, with {shards} shard(s)");

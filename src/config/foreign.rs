@@ -63,14 +63,9 @@ pub(super) const FAMILIES: &[Family] = &[
         "security.inter.broker.protocol",
     ),
     refused(
-        "any client may do anything, so remove it, and let only trusted clients reach the listeners",
+        "no Java class can be run, so remove it, and limit who may create and alter with ACLs",
         &[],
-        "authorizer.class.name super.users create.topic.policy.class.name alter.config.policy.class.name",
-    ),
-    refused(
-        "there are no ACLs, so remove it, and let only trusted clients reach the listeners",
-        &["true"],
-        "allow.everyone.if.no.acl.found",
+        "create.topic.policy.class.name alter.config.policy.class.name",
     ),
     refused("write the values out, or pass them with -X", &[], "config.providers*"),
     refused("use listeners and advertised.listeners", &[], "port host.name advertised.port advertised.host.name"),
@@ -96,7 +91,7 @@ pub(super) const FAMILIES: &[Family] = &[
          queued.max.request.bytes replica.socket.receive.buffer.bytes",
     ),
     ignored(
-        "there are no quotas, and max.connections is the only setting that limits connections",
+        "the only quotas are those of the command millrace quota, and only max.connections limits connections",
         "max.connections.per.ip max.connections.per.ip.overrides max.connection.creation.rate
          connections.max.idle.ms client.quota.callback.class quota.* controller.quota.* replication.quota.*
          alter.log.dirs.replication.quota.*",

@@ -1,5 +1,6 @@
 //! A broker's settings, and those that a topic can override.
 
+mod access;
 mod describe;
 mod foreign;
 mod groups;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 use millrace_wire::{BrokerId, Endpoint, ErrorCode, Refusal};
 
+pub use access::{AccessSettings, read_password};
 pub use describe::{Described, Layer, Source};
 pub use groups::GroupSettings;
 pub use listeners::Listener;
@@ -98,6 +100,7 @@ pub struct Config {
     pub metrics_listener: Option<Endpoint>,
     pub metrics_max_group_series: usize,
     pub disk_fault_file: Option<PathBuf>,
+    pub access: AccessSettings,
     pub groups: GroupSettings,
     pub topic_defaults: TopicSettings,
     /// The settings that were given in each place, as they were written. The first place wins.
@@ -203,11 +206,13 @@ impl Config {
             metrics_listener: values.given(&table::METRICS_LISTENER)?,
             metrics_max_group_series: values.get(&table::METRICS_MAX_GROUP_SERIES)?,
             disk_fault_file: values.given(&table::DISK_FAULT_FILE)?,
+            access: AccessSettings::resolve(values)?,
             groups: GroupSettings::resolve(values, replicas)?,
             topic_defaults: TopicSettings::resolve(values, None)?,
             given: vec![(Source::File, values.texts())],
             warnings: values.warnings().to_vec(),
         };
+        config.warnings.extend(config.access.warning());
         // A broker does this again once it knows its machine.
         config.divide_memory(config.shards.unwrap_or(1), usize::MAX)?;
         Ok(config)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use millrace_wire::{BrokerId, Endpoint};
 
 use super::value::{self, Parsed, hours, limit, milliseconds, minutes, number, seconds};
-use super::{Cleanup, Cpus, Durability, listeners};
+use super::{Cleanup, Cpus, Durability, access, listeners};
 
 const INT_MAX: u64 = i32::MAX as u64;
 const LONG_MAX: u64 = i64::MAX as u64;
@@ -174,6 +174,18 @@ table! {
     METRICS_MAX_GROUP_SERIES: usize = "metrics.max.group.series", default "1000" => |text| number(text, 0..=10_000);
     /// For drills. While this file holds `stall`, `full` or `fail`, the broker's disk acts that way.
     DISK_FAULT_FILE: PathBuf = "disk.fault.file" => |text| Ok(PathBuf::from(text));
+
+    /// `standard` turns [ACLs](security.md#acls) on, as does the name of either of Kafka's own classes. Give every broker
+    /// the same. Without it every client may do anything.
+    AUTHORIZER: () = "authorizer.class.name" => access::authorizer;
+    /// Those whom no ACL holds back, as `User:NAME;...`.
+    SUPER_USERS: Vec<String> = "super.users" => access::principals;
+    /// Whether a resource that no ACL covers is open to all.
+    ALLOW_WITHOUT_ACL: bool = "allow.everyone.if.no.acl.found", default "false" => value::boolean;
+    /// A [user to create](security.md#the-first-user) at start-up. That happens once for each name.
+    INITIAL_USER: String = "initial.user" => access::user;
+    /// The file whose first line is its password.
+    INITIAL_PASSWORD_FILE: PathBuf = "initial.user.password.file" => |text| Ok(PathBuf::from(text));
 
     /// Partitions of `__consumer_offsets`, which are fixed once it exists.
     OFFSETS_PARTITIONS: i32 = "offsets.topic.num.partitions", default "50" => |text| number(text, 1..=INT_MAX);

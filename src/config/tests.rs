@@ -104,8 +104,9 @@ fn a_bad_setting_is_named_with_its_fix() {
         (&["zookeeper.connect=z:2181"], "list them in controller.quorum.voters"),
         (&["controller.quorum.fetch.timeout.ms=9"], "use broker.session.timeout.ms"),
         (&["security.inter.broker.protocol=SSL"], "give PLAINTEXT"),
-        (&["authorizer.class.name=a.B"], "only trusted clients"),
-        (&["allow.everyone.if.no.acl.found=false"], "no ACLs"),
+        (&["authorizer.class.name=a.B"], "give standard"),
+        (&["super.users=User:a,User:b"], "with ; between users"),
+        (&["initial.user=admin"], "give both"),
         (&["node.id=1", "broker.id=2"], "broker.id and node.id are one setting"),
         (&["log.retention.hours=0"], "or -1 for no limit"),
         (&["log.cleaner.min.cleanable.ratio=NaN"], "from 0 to 1"),
@@ -171,13 +172,13 @@ fn each_setting_that_means_nothing_here_gets_one_warning() {
         "num.io.threads=9",
         "security.inter.broker.protocol=SSL",
         "security.inter.broker.protocol=plaintext",
-        "authorizer.class.name=",
+        "config.providers=",
     ]);
     let warnings = config.unwrap().warnings;
     let names: Vec<_> = warnings.iter().map(|warning| warning.split('"').nth(1).unwrap()).collect();
     assert_eq!(
         names,
-        ["transaction.state.log.min.isr", "num.io.threads", "security.inter.broker.protocol", "authorizer.class.name"]
+        ["transaction.state.log.min.isr", "num.io.threads", "security.inter.broker.protocol", "config.providers"]
     );
 }
 

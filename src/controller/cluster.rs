@@ -7,6 +7,7 @@ use millrace_wire::{
     BrokerId, ErrorCode, PartitionId, PartitionState, Placement, Refusal, Setting, TopicId, TopicState,
 };
 
+use super::access::Entries;
 use super::brokers::Brokers;
 use super::election::Rules;
 use super::nodes::{self, Assignment, BadNode, ConfigNode, MoveNode, StateNode, TopicNode};
@@ -229,6 +230,7 @@ pub struct Cluster {
     /// The partitions for which an unclean election has been asked.
     pub unclean_wanted: BTreeSet<PartitionId>,
     pub unclean_elections: u64,
+    pub access: Entries,
 }
 
 impl Cluster {
@@ -243,6 +245,7 @@ impl Cluster {
             preferred_brokers: None,
             unclean_wanted: BTreeSet::new(),
             unclean_elections: 0,
+            access: Entries::default(),
         }
     }
 

@@ -3,6 +3,7 @@
 //! It works from levels, not edges. Whatever happens only marks partitions to be checked against the quorum's tree,
 //! so a controller that has just been elected does exactly what one that saw every event would do.
 
+mod access;
 mod admin;
 mod brokers;
 mod cluster;

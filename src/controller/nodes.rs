@@ -29,6 +29,12 @@ pub const CLUSTER_CONFIG: &str = "/config/cluster";
 pub const BROKER_CONFIGS: &str = "/config/brokers";
 pub const TOPIC_CONFIGS: &str = "/config/topics";
 pub const PRODUCER_IDS: &str = "/producer_ids";
+pub const ACCESS: &str = "/access";
+pub const ACLS: &str = "/access/acls";
+pub const QUOTAS: &str = "/access/quotas";
+pub const INITIAL_USERS: &str = "/access/initial_users";
+/// The values under it are never shown to a client.
+pub const SECRETS: &str = "/access/secrets";
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -60,6 +66,8 @@ pub enum Subject<'a> {
     Partition(&'a str, i32),
     Removal,
     Elections,
+    /// A user, an ACL or a quota.
+    Access,
 }
 
 impl<'a> Subject<'a> {
@@ -80,6 +88,8 @@ impl<'a> Subject<'a> {
             Self::Settings
         } else if [PREFERRED_ELECTION, UNCLEAN_ELECTION, UNCLEAN_COUNT].contains(&path) {
             Self::Elections
+        } else if under(ACCESS).is_some() {
+            Self::Access
         } else {
             Self::TopicSettings(under(TOPIC_CONFIGS)?)
         })

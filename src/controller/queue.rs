@@ -3,19 +3,20 @@
 //! A queue holds names, not messages, so it is bounded by the size of the cluster however long its broker is silent.
 //! One message is in flight at a time, and the next is built from the states of that moment.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::time::{Duration, Instant};
 
 use millrace_wire::controller::{BrokerSettings, Commands, DeletedTopic, PlacedPartition, UpdateMetadata};
 use millrace_wire::{BrokerEpoch, BrokerId, ControllerEpoch, PartitionId, Revision, TopicId, TopicState};
 
+use super::access::{self, Edit};
 use super::cluster::{Cluster, Partition, Topics};
 use super::survey::Survey;
 
 const FIRST_RESEND: Duration = Duration::from_millis(100);
 const LAST_RESEND: Duration = Duration::from_secs(1);
-/// With more deletions than this to tell, the broker is told everything afresh.
+/// With more deletions or changes of access than this to tell, the broker is told everything afresh.
 const MAX_DELETED: usize = 1024;
 const MAX_DOOMED: usize = 1 << 16;
 
@@ -34,6 +35,8 @@ struct News {
     cluster: bool,
     partitions: BTreeSet<PartitionId>,
     deleted: BTreeSet<TopicId>,
+    /// By path.
+    access: BTreeMap<String, Edit>,
 }
 
 struct InFlight {
@@ -73,6 +76,15 @@ impl Queue {
         self.news.partitions.retain(|partition| partition.topic != topic);
         self.news.deleted.insert(topic);
         if self.news.deleted.len() > MAX_DELETED {
+            self.news = News { everything: true, ..News::default() };
+        }
+    }
+
+    pub fn tell_access(&mut self, path: &str, edit: Edit) {
+        if !self.news.everything {
+            self.news.access.insert(path.to_owned(), edit);
+        }
+        if self.news.access.len() > MAX_DELETED {
             self.news = News { everything: true, ..News::default() };
         }
     }
@@ -124,7 +136,7 @@ impl Queue {
         if self.news == News::default() && stop_replica.is_empty() && query_log_ends.is_empty() {
             return None;
         }
-        let News { everything, partitions, deleted, .. } = take(&mut self.news);
+        let News { everything, partitions, deleted, access, .. } = take(&mut self.news);
         let (topics, settings) = (&view.cluster.topics, view.cluster.settings.iter());
         let partitions: Vec<_> = if everything { topics.partition_ids().collect() } else { Vec::from_iter(partitions) };
         let commands = Commands {
@@ -143,6 +155,7 @@ impl Queue {
                     .map(|(&broker, settings)| BrokerSettings { broker, settings: settings.clone() })
                     .collect(),
                 unclean_elections: view.cluster.unclean_elections,
+                access: if everything { view.cluster.access.all() } else { access::change_of(access.into_values()) },
             },
             query_log_ends,
         };

@@ -20,6 +20,7 @@ impl Controller {
         let mut removals = tree.subtree(nodes::DELETE_TOPICS).chain(tree.subtree(nodes::DELETE_REPLICAS));
         removals.try_for_each(|(path, _)| self.read_removal(tree, path))?;
         self.read_elections(tree)?;
+        tree.subtree(nodes::ACCESS).try_for_each(|(path, _)| self.read_access(tree, path))?;
         self.read_brokers(tree)
     }
 
@@ -34,6 +35,7 @@ impl Controller {
                 Some(Subject::Partition(name, index)) => self.read_partition(tree, name, index)?,
                 Some(Subject::Removal) => self.read_removal(tree, path)?,
                 Some(Subject::Elections) => self.read_elections(tree)?,
+                Some(Subject::Access) => self.read_access(tree, path)?,
                 None => {}
             }
         }
@@ -108,6 +110,13 @@ impl Controller {
     fn read_removal(&mut self, tree: &Tree, path: &str) -> Result<(), BadNode> {
         if let Some((broker, partitions)) = self.cluster.removals.read(tree, path, &self.cluster.brokers)? {
             self.queues.entry(broker).and_modify(|queue| queue.tell_to_remove(partitions));
+        }
+        Ok(())
+    }
+
+    fn read_access(&mut self, tree: &Tree, path: &str) -> Result<(), BadNode> {
+        if let Some(edit) = self.cluster.access.read(tree, path)? {
+            self.queues.values_mut().for_each(|queue| queue.tell_access(path, edit.clone()));
         }
         Ok(())
     }

@@ -237,9 +237,9 @@ impl Quorum {
         self.progress.iter().find(|it| it.broker == broker).map_or(Revision(0), |it| it.revision)
     }
 
-    /// The mirror, as the contents of a file that [`Salvage::from_export`] reads.
-    pub fn export(&self) -> Vec<u8> {
-        salvage::export(&self.context.mirror)
+    /// The mirror without the subtree `omitted`, as the contents of a file that [`Salvage::from_export`] reads.
+    pub fn export(&self, omitted: &str) -> Vec<u8> {
+        salvage::export(&self.context.mirror, omitted)
     }
 
     pub fn status(&self) -> QuorumStatusResponse {

@@ -8,13 +8,15 @@ use millrace_wire::quorum::{OnDisk, RaftMember, SessionId, StoredRecord, TreeOp,
 use millrace_wire::{BrokerId, ClusterId, Endpoint, Revision};
 
 use super::mirror::Mirror;
-use super::{Op, OpError, Stored, Tree};
+use super::{Op, OpError, Stored, Tree, is_within};
 use crate::runtime::disk::{self, SmallFile};
 
 const EXPORT: SmallFile = SmallFile { kind: "quorum-export", version: 1 };
 
-pub(super) fn export(mirror: &Mirror) -> Vec<u8> {
-    EXPORT.encode(&pack(&OnDisk::Record(record(mirror, 1))))
+pub(super) fn export(mirror: &Mirror, omitted: &str) -> Vec<u8> {
+    let mut record = record(mirror, 1);
+    record.snapshot.iter_mut().for_each(|snapshot| snapshot.nodes.retain(|node| !is_within(&node.path, omitted)));
+    EXPORT.encode(&pack(&OnDisk::Record(record)))
 }
 
 fn record(mirror: &Mirror, raft_id: u64) -> StoredRecord {

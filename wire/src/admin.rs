@@ -1,5 +1,6 @@
 //! The tables of `schemas/admin.fbs`, which documents their fields.
 
+use crate::access::AccessChange;
 use crate::common::ReplicaSet;
 use crate::generated::admin_generated as fb;
 use crate::{BrokerId, ErrorCode, Refusal, Revision};
@@ -64,6 +65,7 @@ tables! {
         add_partitions: Vec<NewPartitions>,
         alter_settings: Vec<SettingsChange>,
         resign_controller: bool,
+        alter_access: Vec<AccessChange>,
     }
 
     pub struct AdminResult: AdminResultArgs {

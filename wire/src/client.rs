@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use crate::access::{DescribeAccessRequest, DescribeAccessResponse, IdentifyRequest, IdentifyResponse};
 use crate::admin::{AdminRequest, AdminResponse};
 use crate::generated::client_generated as fb;
 use crate::group::*;
@@ -98,6 +99,7 @@ tables! {
 
     pub struct ProduceResponse: ProduceResponseArgs {
         partitions: Vec<ProduceResult>,
+        throttle_ms: u32,
     }
 
     #[derive(Copy)]
@@ -137,6 +139,7 @@ tables! {
 
     pub struct FetchResponse: FetchResponseArgs {
         partitions: Vec<FetchResult>,
+        throttle_ms: u32,
     }
 
     #[derive(Copy)]
@@ -356,6 +359,8 @@ messages! {
         CreateTopic(CreateTopicRequest),
         DeleteTopic(DeleteTopicRequest),
         Admin(AdminRequest),
+        Identify(IdentifyRequest),
+        DescribeAccess(DescribeAccessRequest),
         DescribeSettings(DescribeSettingsRequest),
         QuorumRead(QuorumReadRequest),
         QuorumWatch(QuorumWatchRequest),
@@ -391,6 +396,8 @@ messages! {
         CreateTopic(CreateTopicResponse),
         DeleteTopic(DeleteTopicResponse),
         Admin(AdminResponse),
+        Identify(IdentifyResponse),
+        DescribeAccess(DescribeAccessResponse),
         DescribeSettings(DescribeSettingsResponse),
         QuorumRead(QuorumReadResponse),
         QuorumWatch(QuorumWatchResponse),

@@ -2,6 +2,7 @@
 
 use flatbuffers::FlatBufferBuilder;
 
+use crate::access::AccessChange;
 use crate::admin::{AdminRequest, AdminResponse};
 use crate::generated::controller_generated as fb;
 use crate::peer::{IsrProposal, LogEnd};
@@ -50,6 +51,7 @@ tables! {
         deleted: Vec<DeletedTopic>,
         settings: Vec<BrokerSettings>,
         unclean_elections: u64,
+        access: AccessChange,
     }
 
     pub struct Commands: CommandsArgs {

@@ -1,6 +1,7 @@
 //! flatc's output for `schemas/`. Run `schemas/generate` after changing a schema.
 #![allow(unsafe_code, warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 
+pub(crate) mod access_generated;
 pub(crate) mod admin_generated;
 pub(crate) mod client_generated;
 pub(crate) mod common_generated;

@@ -5,6 +5,7 @@ mod codec;
 #[macro_use]
 mod sample;
 
+pub mod access;
 pub mod admin;
 pub mod batch;
 pub mod client;

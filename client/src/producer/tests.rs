@@ -230,7 +230,7 @@ fn results_are_matched_by_partition_and_not_by_position() {
         base_offset: Offset(offset),
         ..Default::default()
     };
-    let response = ProduceResponse { partitions: vec![result(2, 20), result(0, 5)] };
+    let response = ProduceResponse { partitions: vec![result(2, 20), result(0, 5)], throttle_ms: 0 };
     let attempts: Vec<_> = sent.iter().map(|sent| (sent.partition, sent.attempt)).collect();
     let mut answers = Vec::new();
     link::interpret(&attempts, Ok(Some((response.into(), Bytes::new()))), &mut answers);

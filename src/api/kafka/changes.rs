@@ -4,16 +4,16 @@ use std::hash::Hash;
 use std::rc::Rc;
 use std::time::Instant;
 
+use millrace_wire::access::AccessChange;
 use millrace_wire::admin::{AdminRequest, AdminResult};
 use millrace_wire::{ErrorCode, Refusal};
 use rustc_hash::FxHashMap;
 
-use crate::broker::link::{ControlReply, ControlRequest};
+use crate::broker::caller::Caller;
 use crate::broker::ops::deadline_in;
-use crate::broker::shard::Shard;
 
 /// For a request without a timeout, whose client still needs to hear of errors.
-const DEFAULT_TIMEOUT_MS: u32 = 30_000;
+pub const DEFAULT_TIMEOUT_MS: u32 = 30_000;
 /// The controller takes no more at once.
 const ITEMS_PER_REQUEST: usize = 10_000;
 
@@ -34,16 +34,13 @@ pub fn distinct<T, K: Hash + Eq>(items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<(T
     items.into_iter().filter_map(judge).collect()
 }
 
-pub async fn ask(shard: &Rc<Shard>, request: AdminRequest, deadline: Instant) -> Result<Vec<AdminResult>, Refusal> {
-    match shard.ask_control(ControlRequest::Admin(request), deadline).await? {
-        ControlReply::Admin(response) => Ok(response.results),
-        _ => unreachable!("a change is answered with its results"),
-    }
+pub async fn ask(caller: &Rc<Caller>, request: AdminRequest, deadline: Instant) -> Result<Vec<AdminResult>, Refusal> {
+    Ok(caller.administer(request, deadline).await?.results)
 }
 
 /// Asks the controller for the items that are not refused yet, and returns an outcome for every item.
 pub async fn make<T>(
-    shard: &Rc<Shard>,
+    caller: &Rc<Caller>,
     items: Vec<Result<T, Refusal>>,
     timeout_ms: i32,
     request: impl Fn(Vec<T>) -> AdminRequest,
@@ -53,7 +50,7 @@ pub async fn make<T>(
     let mut open: Vec<_> = outcomes.iter_mut().filter(|outcome| outcome.is_ok()).collect();
     let unanswered = || Err(ErrorCode::UNKNOWN_SERVER_ERROR.because("the controller's answer left this out"));
     for part in open.chunks_mut(ITEMS_PER_REQUEST) {
-        let results = ask(shard, request(asked.drain(..part.len()).collect()), deadline).await;
+        let results = ask(caller, request(asked.drain(..part.len()).collect()), deadline).await;
         for (index, outcome) in part.iter_mut().enumerate() {
             **outcome = match &results {
                 Ok(results) => results.get(index).map_or_else(unanswered, AdminResult::outcome),
@@ -62,6 +59,14 @@ pub async fn make<T>(
         }
     }
     outcomes
+}
+
+pub async fn alter_access(
+    caller: &Rc<Caller>,
+    items: Vec<Result<AccessChange, Refusal>>,
+    validate_only: bool,
+) -> Vec<Outcome> {
+    make(caller, items, 0, |alter_access| AdminRequest { alter_access, validate_only, ..Default::default() }).await
 }
 
 pub fn code_and_message(outcome: Outcome) -> (ErrorCode, Option<String>) {

@@ -5,12 +5,9 @@ use millrace_wire::kafka::*;
 use millrace_wire::{BrokerId, ErrorCode, PartitionState, TopicState};
 
 use super::{Client, partitions};
+use crate::broker::caller::{Caller, Operation, Resource};
 use crate::broker::metadata::Metadata;
 use crate::controller::is_internal;
-
-/// A bit for each of Kafka's ACL operations that applies. Anyone may do anything.
-const TOPIC_OPERATIONS: i32 = 0b0_1101_1111_1000;
-const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 
 pub fn api_versions(code: ErrorCode) -> ApiVersionsResponse {
     let apis = APIS.iter().map(|api| ApiVersion { key: api.key, min: *api.versions.start(), max: *api.versions.end() });
@@ -19,34 +16,38 @@ pub fn api_versions(code: ErrorCode) -> ApiVersionsResponse {
 
 pub async fn metadata(client: &Client, version: i16, request: MetadataRequest) -> MetadataResponse {
     let all_topics = request.topics.as_ref().is_none_or(|topics| version == 0 && topics.is_empty());
-    let (known, mut names, mut topics) = (client.shard.metadata(), Vec::new(), Vec::new());
+    let (known, mut names, mut topics) = (client.caller.metadata(), Vec::new(), Vec::new());
     let mut create_missing = request.allow_auto_topic_creation;
+    let nameless = |id, code| DescribedTopic { code, name: (version < 12).then(String::new), id, ..Default::default() };
     for MetadataTopic { id, name } in request.topics.into_iter().flatten() {
         // Beside an id, some clients send an empty name in place of null.
         match (name.filter(|name| !name.is_empty() || id == Default::default()), known.topics.get(&id)) {
             (Some(name), _) => names.push(name),
+            (None, Some(topic)) if !client.caller.may(Operation::DESCRIBE, Resource::Topic(&topic.name)) => {
+                topics.push(nameless(id, ErrorCode::TOPIC_AUTHORIZATION_FAILED));
+            }
             (None, Some(topic)) => {
                 names.push(topic.name.clone());
                 create_missing = false;
             }
-            (None, None) => {
-                let name = (version < 12).then(String::new);
-                topics.push(DescribedTopic { code: ErrorCode::UNKNOWN_TOPIC_ID, name, id, ..Default::default() });
-            }
+            (None, None) => topics.push(nameless(id, ErrorCode::UNKNOWN_TOPIC_ID)),
         }
     }
 
     let asked = native::MetadataRequest { topics: names, all_topics, create_missing, ..Default::default() };
-    let view = client.shard.describe(asked, &client.listener).await;
-    let live = client.shard.metadata();
-    let authorized_operations = if request.include_topic_authorized_operations { TOPIC_OPERATIONS } else { NOT_ASKED };
+    let view = client.caller.describe(asked).await;
+    let live = client.caller.metadata();
     topics.extend(view.topics.into_iter().map(|TopicState { name, id, partitions, .. }| DescribedTopic {
         code: ErrorCode::NONE,
         is_internal: is_internal(&name),
+        authorized_operations: operations(
+            &client.caller,
+            request.include_topic_authorized_operations,
+            Resource::Topic(&name),
+        ),
         name: Some(name),
         id,
         partitions: partitions.into_iter().map(|state| partition(state, &view.brokers, &live, version)).collect(),
-        authorized_operations,
     }));
     let missing = |TopicError { name, code, .. }| DescribedTopic { code, name: Some(name), ..Default::default() };
     topics.extend(view.missing.into_iter().map(missing));
@@ -58,7 +59,11 @@ pub async fn metadata(client: &Client, version: i16, request: MetadataRequest) -
         brokers: view.brokers.into_iter().map(partitions::broker).map(broker).collect(),
         cluster_id: Some(view.cluster_id.to_string()),
         topics,
-        cluster_authorized_operations: cluster_operations(request.include_cluster_authorized_operations),
+        cluster_authorized_operations: operations(
+            &client.caller,
+            request.include_cluster_authorized_operations,
+            Resource::Cluster,
+        ),
     }
 }
 
@@ -82,23 +87,28 @@ pub fn describe(client: &Client, request: &DescribeClusterRequest) -> DescribeCl
         let message = Some("this is a broker's endpoint: use bootstrap.servers".to_owned());
         return DescribeClusterResponse { code, message, ..Default::default() };
     }
-    let metadata = client.shard.metadata();
-    let brokers = metadata.brokers_on(&client.listener);
+    let metadata = client.caller.metadata();
+    let brokers = metadata.brokers_on(client.caller.listener());
     DescribeClusterResponse {
         cluster_id: metadata.cluster_id.to_string(),
         controller_id: controller(client, metadata.controller.unwrap_or(BrokerId::NONE), &brokers),
         brokers: brokers.into_iter().map(partitions::broker).collect(),
-        authorized_operations: cluster_operations(request.include_authorized_operations),
+        authorized_operations: operations(&client.caller, request.include_authorized_operations, Resource::Cluster),
         ..Default::default()
     }
 }
 
 /// Clients send admin requests there, so it must be one that they can reach. Any broker takes them.
 fn controller(client: &Client, controller: BrokerId, listed: &[BrokerInfo]) -> BrokerId {
-    let candidates = [controller, client.shard.common.config.broker_id];
+    let candidates = [controller, client.caller.config().broker_id];
     candidates.into_iter().find(|&id| listed.iter().any(|broker| broker.id == id)).unwrap_or(BrokerId::NONE)
 }
 
-fn cluster_operations(asked: bool) -> i32 {
-    if asked { CLUSTER_OPERATIONS } else { NOT_ASKED }
+/// For the fields that tell a client what it may do.
+pub fn operations(caller: &Caller, asked: bool, resource: Resource) -> i32 {
+    match asked {
+        true if caller.may(Operation::DESCRIBE, resource) => caller.operations(resource),
+        true => 0,
+        false => NOT_ASKED,
+    }
 }

@@ -9,15 +9,15 @@ use millrace_wire::{BrokerId, ErrorCode, Refusal};
 use rustc_hash::FxHashSet;
 
 use super::changes::{self, Outcome, code_and_message, distinct};
-use crate::broker::shard::Shard;
+use crate::broker::caller::Caller;
 use crate::config::{Described, Layer, Source};
 
-pub fn describe(shard: &Shard, mut request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+pub fn describe(caller: &Caller, mut request: DescribeConfigsRequest) -> DescribeConfigsResponse {
     // Or a small request could ask for one long answer many times.
     let mut seen = FxHashSet::default();
     request.resources.retain(|resource| seen.insert((resource.resource_type, resource.name.clone())));
 
-    let settings = |resource_type, name: &str| shard.settings(&owner(resource_type, name)?);
+    let settings = |resource_type, name: &str| caller.settings(&owner(resource_type, name)?);
     let describe = |ConfigResource { resource_type, name, keys }| match settings(resource_type, &name) {
         Ok(mut settings) => {
             if let Some(keys) = keys.filter(|keys: &Vec<String>| !keys.is_empty()) {
@@ -34,7 +34,7 @@ pub fn describe(shard: &Shard, mut request: DescribeConfigsRequest) -> DescribeC
 }
 
 /// AlterConfigs, which drops the settings that it does not name.
-pub async fn replace(shard: &Rc<Shard>, request: AlterConfigsRequest) -> AlterConfigsResponse {
+pub async fn replace(caller: &Rc<Caller>, request: AlterConfigsRequest) -> AlterConfigsResponse {
     let edit = |CreatableConfig { name, value }| EditedConfig {
         name,
         operation: if value.is_some() { SET_CONFIG } else { DELETE_CONFIG },
@@ -46,17 +46,21 @@ pub async fn replace(shard: &Rc<Shard>, request: AlterConfigsRequest) -> AlterCo
         configs: configs.into_iter().map(edit).collect(),
     };
     let (resources, validate_only) = (request.resources.into_iter().map(resource).collect(), request.validate_only);
-    alter(shard, IncrementalAlterConfigsRequest { resources, validate_only }, true).await
+    alter(caller, IncrementalAlterConfigsRequest { resources, validate_only }, true).await
 }
 
-pub async fn alter(shard: &Rc<Shard>, request: IncrementalAlterConfigsRequest, replace: bool) -> AlterConfigsResponse {
+pub async fn alter(
+    caller: &Rc<Caller>,
+    request: IncrementalAlterConfigsRequest,
+    replace: bool,
+) -> AlterConfigsResponse {
     let IncrementalAlterConfigsRequest { resources, validate_only } = request;
     let key = |resource: &EditedResource| (resource.resource_type, resource.name.clone());
     let item =
         |(resource, outcome): (EditedResource, Outcome)| (key(&resource), outcome.and(change(resource, replace)));
     let (keys, items): (Vec<_>, Vec<_>) = distinct(resources, key).into_iter().map(item).unzip();
     let request = |alter_settings| AdminRequest { alter_settings, validate_only, ..Default::default() };
-    let outcomes = changes::make(shard, items, 0, request).await.into_iter().map(code_and_message);
+    let outcomes = changes::make(caller, items, 0, request).await.into_iter().map(code_and_message);
     let altered = |((resource_type, name), (code, message))| AlteredResource { code, message, resource_type, name };
     AlterConfigsResponse { throttle_time_ms: 0, resources: keys.into_iter().zip(outcomes).map(altered).collect() }
 }

@@ -8,13 +8,13 @@ use millrace_wire::kafka::*;
 use millrace_wire::{ErrorCode, NewTopic, Refusal, Setting};
 
 use super::{changes, configs};
+use crate::broker::caller::{Caller, Operation, Resource};
 use crate::broker::link::{ControlReply, ControlRequest};
-use crate::broker::shard::Shard;
 
 /// Each has all its settings listed in the response.
 const MAX_TOPICS: usize = 10_000;
 
-pub async fn topics(shard: &Rc<Shard>, request: CreateTopicsRequest) -> CreateTopicsResponse {
+pub async fn topics(caller: &Rc<Caller>, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let deadline = changes::deadline(request.timeout_ms);
     let (mut response, count) = (CreateTopicsResponse::default(), request.topics.len());
     for (topic, outcome) in changes::distinct(request.topics, |topic| topic.name.clone()) {
@@ -24,7 +24,7 @@ pub async fn topics(shard: &Rc<Shard>, request: CreateTopicsRequest) -> CreateTo
             _ if count > MAX_TOPICS => {
                 Err(ErrorCode::INVALID_REQUEST.because(format!("the limit is {MAX_TOPICS} topics")))
             }
-            _ => create(shard, topic, request.validate_only, deadline).await,
+            _ => create(caller, topic, request.validate_only, deadline).await,
         };
         let refused =
             |Refusal { code, message }| CreatedTopic { name, code, message: Some(message), ..Default::default() };
@@ -34,16 +34,20 @@ pub async fn topics(shard: &Rc<Shard>, request: CreateTopicsRequest) -> CreateTo
 }
 
 async fn create(
-    shard: &Rc<Shard>,
+    caller: &Rc<Caller>,
     topic: CreatableTopic,
     validate_only: bool,
     deadline: Instant,
 ) -> Result<CreatedTopic, Refusal> {
-    let (topic, config) = (new_topic(topic, validate_only)?, shard.config());
-    let reply = shard.ask_control(ControlRequest::CreateTopic(topic.clone()), deadline).await?;
+    let (topic, config) = (new_topic(topic, validate_only)?, caller.config());
+    let reply = caller.ask_control(ControlRequest::CreateTopic(topic.clone()), deadline).await?;
     let ControlReply::Topic(id, _) = reply else { unreachable!("a creation is answered with a topic's id") };
+    if !caller.may(Operation::DESCRIBE_CONFIGS, Resource::Topic(&topic.name)) {
+        let configs_code = ErrorCode::TOPIC_AUTHORIZATION_FAILED;
+        return Ok(CreatedTopic { name: topic.name, id, configs_code, ..Default::default() });
+    }
 
-    let (partitions, replication_factor) = match (shard.metadata().topics.get(&id), topic.assignments.first()) {
+    let (partitions, replication_factor) = match (caller.metadata().topics.get(&id), topic.assignments.first()) {
         (Some(made), _) => (made.partitions.len() as i32, made.partitions[0].replicas.len() as i16),
         (None, Some(first)) => (topic.assignments.len() as i32, first.brokers.len() as i16),
         (None, None) => (

@@ -1,5 +1,6 @@
 //! Fetch. The response is encoded around its batches, which go to the socket as they are stored.
 
+use millrace_wire::access::Direction;
 use millrace_wire::kafka::*;
 use millrace_wire::{ErrorCode, PartitionId};
 
@@ -7,7 +8,7 @@ use super::partitions::{self, Hints};
 use super::session::{Entry, Topic};
 use super::{Client, respond, unsigned};
 use crate::api::connection::Reply;
-use crate::broker::metadata::Metadata;
+use crate::broker::caller::{Caller, Operation};
 use crate::broker::ops::{Fetch, Fetched, Wanted};
 
 pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -> Reply {
@@ -22,19 +23,30 @@ pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -
         (FetchResponse { session_id: session.id, ..Default::default() }, session.incremental);
     let (entries, turns) = session.in_turn();
 
-    let resolved = resolve(&client.shard.metadata(), &entries, by_id);
+    let resolved = resolve(&client.caller, &entries, by_id);
     let partitions: Vec<_> = resolved.iter().flatten().copied().collect();
     let max_wait_ms = if partitions.len() < entries.len() { 0 } else { max_wait_ms };
     let request = Fetch { max_wait_ms, min_bytes, max_bytes, partitions };
-    let (mut fetched, held) = match client.shard.fetch_alone(request, &client.stream).await {
-        Ok((fetched, held)) => (fetched.into_iter(), held),
+    let read = client.caller.fetch(request, &client.stream, None).await;
+    response.throttle_time_ms = client.caller.throttle_ms(Direction::FETCH) as i32;
+    let (mut fetched, held) = match read {
+        Ok(Some((fetched, held))) => (fetched.into_iter(), held),
+        Ok(None) => {
+            // Java's consumer takes a full response without partitions only if it has a throttle time and no session.
+            let (throttle_time_ms, session_id) =
+                (response.throttle_time_ms.max(1), if incremental { session.id } else { 0 });
+            if incremental {
+                client.sessions.keep(session);
+            }
+            return respond(exchange, &FetchResponse { throttle_time_ms, session_id, ..response });
+        }
         Err(refusal) => return refuse(refusal.code),
     };
 
     let (mut hints, mut batches) = (Hints::new(client), Vec::new());
     for ((topic, entry), wanted) in entries.into_iter().zip(resolved) {
-        let unknown = || Fetched::failed(PartitionId::default(), ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
-        let fetched = wanted.and_then(|_| fetched.next()).unwrap_or_else(unknown);
+        let fetched = wanted.and_then(|_| fetched.next().ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
+        let fetched = fetched.unwrap_or_else(|code| Fetched::failed(PartitionId::default(), code));
         let answer = answer(entry.wanted.index, &fetched, exchange.version, &mut hints);
         if !entry.is_news(&answer, turns) && incremental {
             continue;
@@ -58,23 +70,16 @@ pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -
     Reply::Frame { head: bytes, chunks: chunks.collect(), unsent: held }
 }
 
-/// None for each partition of a topic whose name is unknown.
-fn resolve(metadata: &Metadata, entries: &[(&Topic, &mut Entry)], by_id: bool) -> Vec<Option<Wanted>> {
+fn resolve(caller: &Caller, entries: &[(&Topic, &mut Entry)], by_id: bool) -> Vec<Result<Wanted, ErrorCode>> {
     let resolve = |(topic, entry): &(&Topic, &mut Entry)| {
         let FetchPartition { index, current_leader_epoch, offset, last_fetched_epoch, max_bytes, .. } = entry.wanted;
         let partition = if by_id {
             PartitionId { topic: topic.id, index }
         } else {
-            partitions::named(metadata, &topic.name, index)?
+            partitions::find(caller, Operation::READ, &topic.name, index)?
         };
         let max_bytes = unsigned(max_bytes);
-        Some(Wanted {
-            partition,
-            leader_epoch: current_leader_epoch,
-            offset,
-            max_bytes,
-            last_epoch: last_fetched_epoch,
-        })
+        Ok(Wanted { partition, leader_epoch: current_leader_epoch, offset, max_bytes, last_epoch: last_fetched_epoch })
     };
     entries.iter().map(resolve).collect()
 }

@@ -7,10 +7,10 @@ use millrace_wire::group::{self as native, Membership, PartitionCode, PartitionO
 use millrace_wire::kafka::*;
 use millrace_wire::{ErrorCode, Refusal, TopicId};
 
-use crate::broker::shard::Shard;
+use crate::broker::caller::{Caller, Operation, Resource};
 use crate::{group, runtime};
 
-pub async fn commit(shard: &Rc<Shard>, request: OffsetCommitRequest) -> OffsetCommitResponse {
+pub async fn commit(caller: &Rc<Caller>, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let OffsetCommitRequest { group, generation, member_id, instance_id, topics: given, .. } = request;
     let partition = |CommitPartition { index, offset, leader_epoch, metadata }| PartitionOffset {
         index,
@@ -25,7 +25,7 @@ pub async fn commit(shard: &Rc<Shard>, request: OffsetCommitRequest) -> OffsetCo
     };
     let member = Membership { group, member_id, instance_id, generation };
     let request = native::OffsetCommitRequest { member, topics: given.iter().cloned().map(topic).collect() };
-    let topics = match shard.ask_coordinator(group::Request::Commit(request)).await {
+    let topics = match caller.ask_coordinator(group::Request::Commit(request)).await {
         Ok(native::OffsetCommitResponse { topics }) => outcomes(topics),
         Err(Refusal { code, .. }) => {
             let refused = |CommitTopic { name, partitions }| OffsetOutcomes {
@@ -38,24 +38,31 @@ pub async fn commit(shard: &Rc<Shard>, request: OffsetCommitRequest) -> OffsetCo
     OffsetCommitResponse { throttle_time_ms: 0, topics }
 }
 
-pub async fn fetch(shard: &Rc<Shard>, version: i16, request: OffsetFetchRequest) -> OffsetFetchResponse {
+pub async fn fetch(caller: &Rc<Caller>, version: i16, request: OffsetFetchRequest) -> OffsetFetchResponse {
     if version < 8 {
-        let CommittedGroup { topics, code, .. } = fetch_group(shard, version, request.group, request.topics).await;
+        let CommittedGroup { topics, code, .. } = fetch_group(caller, version, request.group, request.topics).await;
         return OffsetFetchResponse { topics, code, ..Default::default() };
     }
     let (mut response, mut seen) = (OffsetFetchResponse::default(), BTreeSet::new());
     // A small request could otherwise ask for all of a large group many times over.
     for OffsetFetchGroup { group, topics } in request.groups.into_iter().filter(|it| seen.insert(it.group.clone())) {
-        response.groups.push(fetch_group(shard, version, group, topics).await);
+        response.groups.push(fetch_group(caller, version, group, topics).await);
         runtime::yield_if_needed().await;
     }
     response
 }
 
-async fn fetch_group(shard: &Rc<Shard>, version: i16, group: String, asked: Option<Vec<GroupTopic>>) -> CommittedGroup {
+async fn fetch_group(
+    caller: &Rc<Caller>,
+    version: i16,
+    group: String,
+    asked: Option<Vec<GroupTopic>>,
+) -> CommittedGroup {
     let (all_topics, asked) = (asked.is_none(), asked.unwrap_or_default());
-    let request = native::OffsetFetchRequest { group: group.clone(), topics: named(asked.clone()), all_topics };
-    match shard.ask_coordinator(group::Request::Fetch(request)).await {
+    let (allowed, denied): (Vec<_>, _) =
+        asked.iter().cloned().partition(|it| caller.may(Operation::DESCRIBE, Resource::Topic(&it.name)));
+    let request = native::OffsetFetchRequest { group: group.clone(), topics: named(allowed), all_topics };
+    match caller.ask_coordinator(group::Request::Fetch(request)).await {
         Ok(native::OffsetFetchResponse { topics }) => {
             let code = ErrorCode::NONE;
             let partition = |PartitionOffset { index, offset, leader_epoch, metadata }| CommittedPartition {
@@ -69,26 +76,31 @@ async fn fetch_group(shard: &Rc<Shard>, version: i16, group: String, asked: Opti
                 name: topic,
                 partitions: partitions.into_iter().map(partition).collect(),
             };
-            CommittedGroup { group, topics: topics.into_iter().map(topic).collect(), code }
+            let denied = refused(denied, ErrorCode::TOPIC_AUTHORIZATION_FAILED);
+            CommittedGroup { group, topics: topics.into_iter().map(topic).chain(denied).collect(), code }
         }
         Err(Refusal { code, .. }) => {
             // Older Java consumers retry the second here, and take the first for fatal.
             let is_unavailable = code == ErrorCode::COORDINATOR_NOT_AVAILABLE;
             let code = if is_unavailable { ErrorCode::COORDINATOR_LOAD_IN_PROGRESS } else { code };
-            let partition = |index| CommittedPartition { index, code, ..Default::default() };
-            let refused = |GroupTopic { name, partitions }| CommittedTopic {
-                name,
-                partitions: partitions.into_iter().map(partition).collect(),
-            };
             // Version 1 has only its partitions to carry an error.
-            CommittedGroup { group, topics: asked.into_iter().filter(|_| version < 2).map(refused).collect(), code }
+            CommittedGroup { group, topics: if version < 2 { refused(asked, code) } else { Vec::new() }, code }
         }
     }
 }
 
-pub async fn delete(shard: &Rc<Shard>, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
+fn refused(topics: Vec<GroupTopic>, code: ErrorCode) -> Vec<CommittedTopic> {
+    let partition = |index| CommittedPartition { index, code, ..Default::default() };
+    let topic = |GroupTopic { name, partitions }| CommittedTopic {
+        name,
+        partitions: partitions.into_iter().map(partition).collect(),
+    };
+    topics.into_iter().map(topic).collect()
+}
+
+pub async fn delete(caller: &Rc<Caller>, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
     let request = native::OffsetDeleteRequest { group: request.group, topics: named(request.topics) };
-    match shard.ask_coordinator(group::Request::DeleteOffsets(request)).await {
+    match caller.ask_coordinator(group::Request::DeleteOffsets(request)).await {
         Ok(native::OffsetDeleteResponse { topics }) => {
             OffsetDeleteResponse { topics: outcomes(topics), ..Default::default() }
         }

@@ -7,11 +7,10 @@ use millrace_wire::kafka::*;
 use millrace_wire::{ErrorCode, Refusal};
 
 use super::Client;
-use crate::broker::shard::Shard;
+use super::cluster::operations;
+use crate::broker::caller::{Caller, Resource};
 use crate::group::{self, Joiner};
 
-/// A bit for each of Kafka's ACL operations on a group: read, delete and describe.
-const GROUP_OPERATIONS: i32 = 0b1_0100_1000;
 /// The type of every group here.
 const CLASSIC: &str = "classic";
 
@@ -25,21 +24,22 @@ fn without_loading(code: ErrorCode) -> ErrorCode {
 }
 
 pub async fn find(client: &Client, version: i16, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
-    let usable = match request.key_type {
-        GROUP_KEY => client.shard.create_offsets_topic().await,
-        _ => Err(ErrorCode::INVALID_REQUEST.because("only groups have coordinators: transactions are not supported")),
+    let keys = if version >= 4 { request.keys } else { vec![request.key] };
+    let found = match request.key_type {
+        GROUP_KEY => client.caller.find_coordinators(&keys).await,
+        _ => vec![Err(ErrorCode::INVALID_REQUEST.because("only groups have coordinators")); keys.len()],
     };
-    let find = |key: String| match usable.clone().and_then(|()| client.shard.find_coordinator(&key, &client.listener)) {
+    let describe = |(key, found)| match found {
         Ok(native::FindCoordinatorResponse { broker: id, endpoint, .. }) => {
             FoundCoordinator { key, id, host: endpoint.host, port: endpoint.port.into(), ..Default::default() }
         }
         Err(Refusal { code, message }) => FoundCoordinator { key, code, message: Some(message), ..Default::default() },
     };
+    let mut coordinators: Vec<_> = keys.into_iter().zip(found).map(describe).collect();
     if version >= 4 {
-        let coordinators = request.keys.into_iter().map(find).collect();
         return FindCoordinatorResponse { coordinators, ..Default::default() };
     }
-    let FoundCoordinator { id, host, port, code, message, .. } = find(request.key);
+    let FoundCoordinator { id, host, port, code, message, .. } = coordinators.remove(0);
     FindCoordinatorResponse { id, host, port, code, message, ..Default::default() }
 }
 
@@ -70,7 +70,7 @@ pub async fn join(client: &Client, version: i16, client_id: String, request: Joi
         instance_id,
         subscription,
     };
-    match client.shard.ask_coordinator::<native::JoinGroupResponse>(group::Request::Join(request, joiner)).await {
+    match client.caller.ask_coordinator::<native::JoinGroupResponse>(group::Request::Join(request, joiner)).await {
         Err(refusal) => refused(refusal.code, member_id),
         Ok(joined) if joined.member_id_required => refused(ErrorCode::MEMBER_ID_REQUIRED, joined.member_id),
         Ok(joined) => JoinGroupResponse {
@@ -86,13 +86,13 @@ pub async fn join(client: &Client, version: i16, client_id: String, request: Joi
     }
 }
 
-pub async fn sync(shard: &Rc<Shard>, request: SyncGroupRequest) -> SyncGroupResponse {
+pub async fn sync(caller: &Rc<Caller>, request: SyncGroupRequest) -> SyncGroupResponse {
     let SyncGroupRequest { group, generation, member_id, instance_id, protocol_type, protocol, assignments } = request;
     let member = Membership { group, member_id, instance_id, generation };
     let assignment = |SyncAssignment { member_id, assignment }| native::MemberAssignment { member_id, assignment };
     let assignments = assignments.into_iter().map(assignment).collect();
     let request = native::SyncGroupRequest { member, protocol_type, protocol, assignments };
-    match shard.ask_coordinator(group::Request::Sync(request)).await {
+    match caller.ask_coordinator(group::Request::Sync(request)).await {
         Ok(native::SyncGroupResponse { protocol_type, protocol, assignment }) => {
             let (protocol_type, protocol) = (Some(protocol_type), Some(protocol));
             SyncGroupResponse { protocol_type, protocol, assignment, ..Default::default() }
@@ -101,20 +101,20 @@ pub async fn sync(shard: &Rc<Shard>, request: SyncGroupRequest) -> SyncGroupResp
     }
 }
 
-pub async fn heartbeat(shard: &Rc<Shard>, request: HeartbeatRequest) -> HeartbeatResponse {
+pub async fn heartbeat(caller: &Rc<Caller>, request: HeartbeatRequest) -> HeartbeatResponse {
     let HeartbeatRequest { group, generation, member_id, instance_id } = request;
     let request = native::HeartbeatRequest { member: Membership { group, member_id, instance_id, generation } };
-    let code = without_loading(code_of(&shard.coordinate(group::Request::Heartbeat(request)).await.await));
+    let code = without_loading(code_of(&caller.coordinate(group::Request::Heartbeat(request)).await.await));
     HeartbeatResponse { throttle_time_ms: 0, code }
 }
 
-pub async fn leave(shard: &Rc<Shard>, version: i16, request: LeaveGroupRequest) -> LeaveGroupResponse {
+pub async fn leave(caller: &Rc<Caller>, version: i16, request: LeaveGroupRequest) -> LeaveGroupResponse {
     let LeaveGroupRequest { group, member_id, mut members } = request;
     members.extend((version < 3).then(|| Leaver { member_id, ..Default::default() }));
     let leaving =
         |it: &Leaver| native::LeavingMember { member_id: it.member_id.clone(), instance_id: it.instance_id.clone() };
     let request = native::LeaveGroupRequest { group, members: members.iter().map(leaving).collect() };
-    match shard.ask_coordinator(group::Request::Leave(request)).await {
+    match caller.ask_coordinator(group::Request::Leave(request)).await {
         Ok(native::LeaveGroupResponse { codes }) if version < 3 => {
             LeaveGroupResponse { code: codes[0], ..Default::default() }
         }
@@ -126,7 +126,7 @@ pub async fn leave(shard: &Rc<Shard>, version: i16, request: LeaveGroupRequest) 
     }
 }
 
-pub async fn describe(shard: &Rc<Shard>, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
+pub async fn describe(caller: &Rc<Caller>, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
     let member = |member: native::MemberDescription| DescribedMember {
         member_id: member.member_id,
         instance_id: member.instance_id,
@@ -138,18 +138,18 @@ pub async fn describe(shard: &Rc<Shard>, request: DescribeGroupsRequest) -> Desc
     let group =
         |native::GroupDescription { group, code, state, protocol_type, protocol, members, .. }| DescribedGroup {
             code,
+            authorized_operations: operations(caller, request.include_authorized_operations, Resource::Group(&group)),
             group,
             state,
             protocol_type,
             protocol,
             members: members.into_iter().map(member).collect(),
-            authorized_operations: if request.include_authorized_operations { GROUP_OPERATIONS } else { NOT_ASKED },
         };
-    let groups = shard.describe_groups(&request.groups).await.into_iter().map(group).collect();
+    let groups = caller.describe_groups(&request.groups).await.into_iter().map(group).collect();
     DescribeGroupsResponse { throttle_time_ms: 0, groups }
 }
 
-pub async fn list(shard: &Rc<Shard>, request: ListGroupsRequest) -> ListGroupsResponse {
+pub async fn list(caller: &Rc<Caller>, request: ListGroupsRequest) -> ListGroupsResponse {
     let lower = |names: &[String]| names.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
     let (states, types): (std::collections::BTreeSet<_>, _) = (lower(&request.states), lower(&request.types));
     let is_wanted = |listing: &native::GroupListing| {
@@ -162,14 +162,14 @@ pub async fn list(shard: &Rc<Shard>, request: ListGroupsRequest) -> ListGroupsRe
         state,
         group_type: CLASSIC.to_owned(),
     };
-    let found = shard.list_groups().await;
+    let found = caller.list_groups().await;
     let code = code_of(&found);
     let groups = found.into_iter().flatten().filter(is_wanted).map(listed).collect();
     ListGroupsResponse { throttle_time_ms: 0, code, groups }
 }
 
-pub async fn delete(shard: &Rc<Shard>, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
-    let codes = shard.delete_groups(&request.groups).await;
+pub async fn delete(caller: &Rc<Caller>, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
+    let codes = caller.delete_groups(&request.groups).await;
     let groups = request.groups.into_iter().zip(codes).map(|(group, code)| DeletedGroup { group, code }).collect();
     DeleteGroupsResponse { throttle_time_ms: 0, groups }
 }

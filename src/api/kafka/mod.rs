@@ -3,6 +3,7 @@
 //! Kafka takes a connection's requests one at a time, and clients rely on each seeing the effects of those before it.
 //! So it is here, except that a run of produce requests is at work together.
 
+mod acls;
 mod changes;
 mod cluster;
 mod configs;
@@ -14,16 +15,17 @@ mod offsets;
 mod partitions;
 mod produce;
 mod quorum;
+mod quotas;
 mod replicas;
 mod session;
 mod topics;
 mod trim;
+mod users;
 
 use std::future::ready;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures_lite::future::{BoxedLocal, FutureExt};
@@ -34,7 +36,9 @@ use millrace_wire::{ErrorCode, Revision};
 
 use self::produce::Unnamed;
 use self::session::Sessions;
+use super::FIRST_METADATA_WAIT;
 use super::connection::{self, ALONE, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
+use crate::broker::caller::{ANONYMOUS, Caller};
 use crate::broker::metrics::RequestType;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::Source;
@@ -46,24 +50,23 @@ const SIZE_BYTES: usize = 4;
 const HEADER_BYTES: usize = 8;
 /// Array elements in one request: twice the most partitions that a cluster has.
 const MAX_ENTRIES: usize = 200_000;
-/// A broker that knows nothing of its cluster can only mislead a client, which does better to try another.
-const FIRST_METADATA_WAIT: Duration = Duration::from_secs(2);
 
 /// Serves a connection whose first request has the size `first`.
 pub async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: [u8; SIZE_BYTES]) -> io::Result<()> {
     let known = runtime::timeout(FIRST_METADATA_WAIT, shard.metadata_where(|revision| revision > Revision(0))).await;
     known.map_err(|_| io::Error::other("this broker has not yet heard from a controller"))?;
     let sessions = Sessions::new(shard.budgets.sessions.clone());
-    let client = Rc::new(Client { shard: shard.clone(), listener, stream: stream.clone(), sessions });
-    let kafka = |source| Kafka { source, prefix: first.into(), client, unnamed: Unnamed::default() };
+    let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), ANONYMOUS);
+    let client = Rc::new(Client { caller, stream: stream.clone(), sessions });
+    let max_request_bytes = shard.common.config.request_max_bytes;
+    let kafka = |source| Kafka { source, prefix: first.into(), max_request_bytes, client, unnamed: Unnamed::default() };
     connection::serve(shard, stream, kafka).await;
     Ok(())
 }
 
 /// What a request needs to know of its connection.
 struct Client {
-    shard: Rc<Shard>,
-    listener: Arc<str>,
+    caller: Rc<Caller>,
     stream: Stream,
     sessions: Sessions,
 }
@@ -72,6 +75,7 @@ struct Kafka {
     source: Source,
     /// The size and header of the request in progress.
     prefix: Vec<u8>,
+    max_request_bytes: usize,
     client: Rc<Client>,
     unnamed: Unnamed,
 }
@@ -103,7 +107,7 @@ impl Protocol for Kafka {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && self.prefix.is_empty() => return Ok(None),
             result => result?,
         }
-        let (size, limit) = (self.size(), self.client.shard.common.config.request_max_bytes);
+        let (size, limit) = (self.size(), self.max_request_bytes);
         if !(HEADER_BYTES..=limit).contains(&size) {
             let range = format!("from {HEADER_BYTES} to {limit} (socket.request.max.bytes)");
             return Err(invalid(format!("a Kafka request has the size {size}, which is not {range}")));
@@ -113,6 +117,7 @@ impl Protocol for Kafka {
         match (&self.prefix[SIZE_BYTES..]).get_i16() {
             // Its weight stands for its response, which can be about this large.
             key if key == ProduceRequest::API.key => {
+                self.client.caller.pace_produce(rest).await;
                 Ok(Some(Cost { weight: size / 4, body_bytes: 0, payload_bytes: rest }))
             }
             _ if size <= MAX_BODY_BYTES => Ok(Some(Cost { weight: ALONE, body_bytes: rest, payload_bytes: 0 })),
@@ -150,7 +155,12 @@ impl Protocol for Kafka {
         // Produce requests pile up, so each may list little more than it has batches for.
         let entries = if api == ProduceRequest::API { MAX_ENTRIES.min(64 + rest.len() / 32) } else { MAX_ENTRIES };
         let malformed = |cause| invalid(format!("its Kafka {name} request of version {version} is malformed: {cause}"));
-        let client_id = if api == JoinGroupRequest::API { Exchange::client_id(&rest) } else { String::new() };
+        let client_id = Exchange::client_id(&rest);
+        // It was charged to the client id of the request before it.
+        if self.client.caller.identify(&client_id) && api == ProduceRequest::API {
+            self.client.caller.pace_produce(rest.len()).await;
+        }
+        let client_id = if api == JoinGroupRequest::API { client_id.into_owned() } else { String::new() };
         Ok(match exchange.decode_request(rest, entries).map_err(malformed)? {
             Request::Produce(request) => {
                 produce::start(&self.client, &mut self.unnamed, exchange, request, memory).await?
@@ -161,41 +171,48 @@ impl Protocol for Kafka {
 }
 
 async fn answer(client: Rc<Client>, exchange: Exchange, client_id: String, request: Request) -> Reply {
-    let (shard, version) = (&client.shard, exchange.version);
+    let (caller, version) = (&client.caller, exchange.version);
     match request {
         Request::Produce(_) => unreachable!("`start` takes these"),
         Request::Fetch(request) => fetch::fetch(&client, exchange, request).await,
-        Request::ListOffsets(request) => respond(exchange, &offsets::list(shard, version, request).await),
-        Request::DeleteRecords(request) => respond(exchange, &trim::delete_records(shard, request).await),
-        Request::OffsetForLeaderEpoch(request) => respond(exchange, &offsets::epoch_ends(shard, request).await),
+        Request::ListOffsets(request) => respond(exchange, &offsets::list(caller, version, request).await),
+        Request::DeleteRecords(request) => respond(exchange, &trim::delete_records(caller, request).await),
+        Request::OffsetForLeaderEpoch(request) => respond(exchange, &offsets::epoch_ends(caller, request).await),
         Request::ApiVersions(_) => respond(exchange, &cluster::api_versions(ErrorCode::NONE)),
         Request::Metadata(request) => respond(exchange, &cluster::metadata(&client, version, request).await),
-        Request::DescribeQuorum(request) => respond(exchange, &quorum::describe(shard, request).await),
-        Request::AddRaftVoter(request) => respond(exchange, &quorum::add_voter(shard, request).await),
-        Request::RemoveRaftVoter(request) => respond(exchange, &quorum::remove_voter(shard, request).await),
+        Request::DescribeQuorum(request) => respond(exchange, &quorum::describe(caller, request).await),
+        Request::AddRaftVoter(request) => respond(exchange, &quorum::add_voter(caller, request).await),
+        Request::RemoveRaftVoter(request) => respond(exchange, &quorum::remove_voter(caller, request).await),
         Request::DescribeCluster(request) => respond(exchange, &cluster::describe(&client, &request)),
-        Request::InitProducerId(request) => respond(exchange, &produce::init(shard, &request).await),
+        Request::InitProducerId(request) => respond(exchange, &produce::init(caller, &request).await),
         Request::FindCoordinator(request) => respond(exchange, &groups::find(&client, version, request).await),
         Request::JoinGroup(request) => respond(exchange, &groups::join(&client, version, client_id, request).await),
-        Request::SyncGroup(request) => respond(exchange, &groups::sync(shard, request).await),
-        Request::Heartbeat(request) => respond(exchange, &groups::heartbeat(shard, request).await),
-        Request::LeaveGroup(request) => respond(exchange, &groups::leave(shard, version, request).await),
-        Request::DescribeGroups(request) => respond(exchange, &groups::describe(shard, request).await),
-        Request::ListGroups(request) => respond(exchange, &groups::list(shard, request).await),
-        Request::DeleteGroups(request) => respond(exchange, &groups::delete(shard, request).await),
-        Request::OffsetCommit(request) => respond(exchange, &group_offsets::commit(shard, request).await),
-        Request::OffsetFetch(request) => respond(exchange, &group_offsets::fetch(shard, version, request).await),
-        Request::OffsetDelete(request) => respond(exchange, &group_offsets::delete(shard, request).await),
-        Request::CreateTopics(request) => respond(exchange, &create::topics(shard, request).await),
-        Request::DeleteTopics(request) => respond(exchange, &topics::delete(shard, version, request).await),
-        Request::CreatePartitions(request) => respond(exchange, &topics::add_partitions(shard, request).await),
-        Request::AlterPartitionReassignments(request) => respond(exchange, &replicas::reassign(shard, request).await),
-        Request::ListPartitionReassignments(request) => respond(exchange, &replicas::list(shard, request)),
-        Request::ElectLeaders(request) => respond(exchange, &replicas::elect(shard, request).await),
-        Request::DescribeLogDirs(request) => respond(exchange, &replicas::log_dirs(shard, request).await),
-        Request::AlterConfigs(request) => respond(exchange, &configs::replace(shard, request).await),
-        Request::IncrementalAlterConfigs(request) => respond(exchange, &configs::alter(shard, request, false).await),
-        Request::DescribeConfigs(request) => respond(exchange, &configs::describe(shard, request)),
+        Request::SyncGroup(request) => respond(exchange, &groups::sync(caller, request).await),
+        Request::Heartbeat(request) => respond(exchange, &groups::heartbeat(caller, request).await),
+        Request::LeaveGroup(request) => respond(exchange, &groups::leave(caller, version, request).await),
+        Request::DescribeGroups(request) => respond(exchange, &groups::describe(caller, request).await),
+        Request::ListGroups(request) => respond(exchange, &groups::list(caller, request).await),
+        Request::DeleteGroups(request) => respond(exchange, &groups::delete(caller, request).await),
+        Request::OffsetCommit(request) => respond(exchange, &group_offsets::commit(caller, request).await),
+        Request::OffsetFetch(request) => respond(exchange, &group_offsets::fetch(caller, version, request).await),
+        Request::OffsetDelete(request) => respond(exchange, &group_offsets::delete(caller, request).await),
+        Request::CreateTopics(request) => respond(exchange, &create::topics(caller, request).await),
+        Request::DeleteTopics(request) => respond(exchange, &topics::delete(caller, version, request).await),
+        Request::CreatePartitions(request) => respond(exchange, &topics::add_partitions(caller, request).await),
+        Request::AlterPartitionReassignments(request) => respond(exchange, &replicas::reassign(caller, request).await),
+        Request::ListPartitionReassignments(request) => respond(exchange, &replicas::list(caller, request)),
+        Request::ElectLeaders(request) => respond(exchange, &replicas::elect(caller, request).await),
+        Request::DescribeLogDirs(request) => respond(exchange, &replicas::log_dirs(caller, request).await),
+        Request::DescribeAcls(request) => respond(exchange, &acls::describe(caller, request).await),
+        Request::CreateAcls(request) => respond(exchange, &acls::create(caller, request).await),
+        Request::DeleteAcls(request) => respond(exchange, &acls::delete(caller, request).await),
+        Request::DescribeClientQuotas(request) => respond(exchange, &quotas::describe(caller, request).await),
+        Request::AlterClientQuotas(request) => respond(exchange, &quotas::alter(caller, request).await),
+        Request::DescribeUserScramCredentials(request) => respond(exchange, &users::describe(caller, request).await),
+        Request::AlterUserScramCredentials(request) => respond(exchange, &users::alter(caller, request).await),
+        Request::AlterConfigs(request) => respond(exchange, &configs::replace(caller, request).await),
+        Request::IncrementalAlterConfigs(request) => respond(exchange, &configs::alter(caller, request, false).await),
+        Request::DescribeConfigs(request) => respond(exchange, &configs::describe(caller, request)),
     }
 }
 

@@ -6,20 +6,20 @@ use millrace_wire::ErrorCode;
 use millrace_wire::client::{EARLIEST, MAX_TIMESTAMP, OffsetQuery, OffsetResult};
 use millrace_wire::kafka::*;
 
-use super::partitions::{by_name, named};
+use super::partitions::{by_name, find};
+use crate::broker::caller::{Caller, Operation};
 use crate::broker::ops::EpochQuery;
-use crate::broker::shard::Shard;
 
-pub async fn list(shard: &Rc<Shard>, version: i16, request: ListOffsetsRequest) -> ListOffsetsResponse {
-    let (metadata, mut response, mut queries) = (shard.metadata(), ListOffsetsResponse::default(), Vec::new());
+pub async fn list(caller: &Rc<Caller>, version: i16, request: ListOffsetsRequest) -> ListOffsetsResponse {
+    let (mut response, mut queries) = (ListOffsetsResponse::default(), Vec::new());
     let lowest = if version >= 7 { MAX_TIMESTAMP } else { EARLIEST };
     for ListOffsetsTopic { name, partitions } in request.topics {
         let ask = |ListOffsetsPartition { index, current_leader_epoch: leader_epoch, timestamp }| {
             let mut answer = ListedPartition { index, ..Default::default() };
-            match named(&metadata, &name, index) {
-                None => answer.code = ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
-                Some(_) if timestamp < lowest => answer.code = ErrorCode::UNSUPPORTED_VERSION,
-                Some(partition) => queries.push(OffsetQuery { partition, leader_epoch, timestamp }),
+            match find(caller, Operation::DESCRIBE, &name, index) {
+                Err(code) => answer.code = code,
+                Ok(_) if timestamp < lowest => answer.code = ErrorCode::UNSUPPORTED_VERSION,
+                Ok(partition) => queries.push(OffsetQuery { partition, leader_epoch, timestamp }),
             }
             answer
         };
@@ -28,7 +28,7 @@ pub async fn list(shard: &Rc<Shard>, version: i16, request: ListOffsetsRequest) 
     }
 
     let asked = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions).filter(|answer| answer.code.is_ok());
-    match shard.list_offsets(queries).await {
+    match caller.list_offsets(queries).await {
         Err(refusal) => asked.for_each(|answer| answer.code = refusal.code),
         Ok(results) => {
             for (answer, OffsetResult { code, offset, timestamp, leader_epoch, .. }) in asked.zip(results) {
@@ -41,13 +41,13 @@ pub async fn list(shard: &Rc<Shard>, version: i16, request: ListOffsetsRequest) 
     response
 }
 
-pub async fn epoch_ends(shard: &Rc<Shard>, request: OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse {
-    let (metadata, mut response, mut queries) = (shard.metadata(), OffsetForLeaderEpochResponse::default(), Vec::new());
+pub async fn epoch_ends(caller: &Rc<Caller>, request: OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse {
+    let (mut response, mut queries) = (OffsetForLeaderEpochResponse::default(), Vec::new());
     for EpochTopic { name, partitions } in request.topics {
         let ask = |EpochPartition { index, current_leader_epoch: leader_epoch, leader_epoch: asked }| {
-            let partition = named(&metadata, &name, index);
+            let partition = find(caller, Operation::DESCRIBE, &name, index);
             queries.extend(partition.map(|partition| EpochQuery { partition, leader_epoch, asked }));
-            let code = partition.map_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, |_| ErrorCode::NONE);
+            let code = partition.err().unwrap_or(ErrorCode::NONE);
             EpochEndPartition { index, code, ..Default::default() }
         };
         let partitions = partitions.into_iter().map(ask).collect();
@@ -55,7 +55,7 @@ pub async fn epoch_ends(shard: &Rc<Shard>, request: OffsetForLeaderEpochRequest)
     }
 
     let asked = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions).filter(|answer| answer.code.is_ok());
-    for (answer, result) in asked.zip(shard.epoch_ends(queries).await) {
+    for (answer, result) in asked.zip(caller.epoch_ends(queries).await) {
         match result {
             Ok(end) => (answer.leader_epoch, answer.end_offset) = end,
             Err(code) => answer.code = by_name(code),

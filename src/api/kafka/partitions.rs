@@ -8,10 +8,16 @@ use millrace_wire::kafka::{Broker, CurrentLeader};
 use millrace_wire::{BrokerId, ErrorCode, PartitionId};
 
 use super::Client;
+use crate::broker::caller::{Caller, Operation};
 use crate::broker::metadata::Metadata;
 
 pub fn named(metadata: &Metadata, topic: &str, index: i32) -> Option<PartitionId> {
     metadata.topic_ids.get(topic).map(|&topic| PartitionId { topic, index })
+}
+
+/// For an answer to a client, which must not show whether a topic exists that it may not use.
+pub fn find(caller: &Caller, operation: Operation, topic: &str, index: i32) -> Result<PartitionId, ErrorCode> {
+    caller.find_topic(operation, topic).map(|topic| PartitionId { topic, index })
 }
 
 /// The code for a client that gave the topic's name. It may have been deleted since that was looked up.
@@ -37,7 +43,7 @@ pub struct Hints<'a> {
 
 impl<'a> Hints<'a> {
     pub fn new(client: &'a Client) -> Self {
-        Self { metadata: client.shard.metadata(), listener: &client.listener, leaders: BTreeMap::new() }
+        Self { metadata: client.caller.metadata(), listener: client.caller.listener(), leaders: BTreeMap::new() }
     }
 
     pub fn leader(&mut self, partition: PartitionId, code: ErrorCode) -> CurrentLeader {

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use bytes::BytesMut;
 use futures_lite::future::{BoxedLocal, FutureExt};
+use millrace_wire::access::Direction;
 use millrace_wire::batch::{BatchHeader, Compression};
 use millrace_wire::client::{Acks, ProduceResult};
 use millrace_wire::common::check_topic_name;
@@ -15,10 +16,10 @@ use rustc_hash::FxHashMap;
 use super::partitions::{self, Hints};
 use super::{Client, respond, unsigned};
 use crate::api::connection::Reply;
+use crate::broker::caller::{Caller, Operation};
 use crate::broker::link::{ControlReply, ControlRequest};
 use crate::broker::metadata::Metadata;
 use crate::broker::ops::deadline_in;
-use crate::broker::shard::Shard;
 use crate::runtime::Permit;
 
 /// In every message format.
@@ -64,24 +65,32 @@ pub async fn start(
     request: ProduceRequest,
     memory: Option<Permit>,
 ) -> io::Result<BoxedLocal<Reply>> {
-    let (shard, metadata) = (&client.shard, client.shard.metadata());
-    shard.note_unrouted(unnamed.take_known(&metadata)).await;
+    let caller = &client.caller;
+    // No topic may appear between this and the look-ups below.
+    while let known = unnamed.take_known(&caller.metadata())
+        && !known.is_empty()
+    {
+        caller.note_unrouted(known).await;
+    }
 
     let (mut response, mut batches, mut places) = (ProduceResponse::default(), Vec::new(), FxHashMap::default());
     for ProduceTopic { name, partitions } in request.topics {
+        let topic = caller.find_topic(Operation::WRITE, &name);
         let mut answers = Vec::with_capacity(partitions.len());
         for ProducePartition { index, records } in partitions {
             let batch = if let Records::Here(batch) = records { batch } else { BytesMut::new() };
             let mut answer = ProducedPartition { index, ..Default::default() };
-            match (partitions::named(&metadata, &name, index), check_format(&batch, exchange.version)) {
-                (Some(partition), Ok(())) => {
+            match (topic.map(|topic| PartitionId { topic, index }), check_format(&batch, exchange.version)) {
+                (Ok(partition), Ok(())) => {
                     places.insert(partition, (response.topics.len(), answers.len()));
                     batches.push((partition, batch));
                 }
-                (Some(_), Err(refusal)) => refuse(&mut answer, refusal),
-                (None, _) => {
-                    unnamed.note(&name, index, &batch)?;
-                    answer.code = ErrorCode::UNKNOWN_TOPIC_OR_PARTITION;
+                (Ok(_), Err(refusal)) => refuse(&mut answer, refusal),
+                (Err(code), _) => {
+                    if code == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION {
+                        unnamed.note(&name, index, &batch)?;
+                    }
+                    answer.code = code;
                 }
             }
             answers.push(answer);
@@ -90,7 +99,7 @@ pub async fn start(
     }
 
     let results = match Acks::try_from(request.acks) {
-        Ok(acks) => shard.produce(batches, acks, deadline_in(unsigned(request.timeout_ms)), memory).await,
+        Ok(acks) => caller.produce(batches, acks, deadline_in(unsigned(request.timeout_ms)), memory).await,
         Err(refusal) => Err(refusal),
     };
     let client = client.clone();
@@ -101,6 +110,7 @@ pub async fn start(
                 .for_each(|answer| refuse(answer, refusal.clone())),
         }
         if request.acks != Acks::None as i16 {
+            response.throttle_time_ms = client.caller.throttle_ms(Direction::PRODUCE) as i32;
             return respond(exchange, &response);
         }
         let failure = response.topics.iter().flat_map(|topic| &topic.partitions).find(|answer| !answer.code.is_ok());
@@ -151,13 +161,16 @@ fn fill_in(
 }
 
 /// As with Kafka, a producer without transactions gets a new id each time.
-pub async fn init(shard: &Shard, request: &InitProducerIdRequest) -> InitProducerIdResponse {
+pub async fn init(caller: &Caller, request: &InitProducerIdRequest) -> InitProducerIdResponse {
     if request.transactional_id.is_some() {
         return InitProducerIdResponse { code: ErrorCode::INVALID_REQUEST, ..Default::default() };
     }
-    match shard.common.control.ask(ControlRequest::NewProducerId, deadline_in(INIT_TIMEOUT_MS)).await {
+    match caller.ask_control(ControlRequest::NewProducerId, deadline_in(INIT_TIMEOUT_MS)).await {
         Ok(ControlReply::ProducerId(producer_id)) => {
             InitProducerIdResponse { producer_id, producer_epoch: ProducerEpoch(0), ..Default::default() }
+        }
+        Err(Refusal { code: code @ ErrorCode::CLUSTER_AUTHORIZATION_FAILED, .. }) => {
+            InitProducerIdResponse { code, ..Default::default() }
         }
         // The one code that every client retries here.
         _ => InitProducerIdResponse { code: ErrorCode::COORDINATOR_LOAD_IN_PROGRESS, ..Default::default() },

@@ -9,29 +9,30 @@ use millrace_wire::kafka::*;
 use millrace_wire::{BrokerId, DirectoryId, ErrorCode, Refusal, Revision};
 
 use super::unsigned;
+use crate::broker::caller::{Caller, Operation, Resource};
 use crate::broker::link::{ControlReply, ControlRequest, QuorumRequest};
 use crate::broker::ops::deadline_in;
-use crate::broker::shard::Shard;
 
 const METADATA_TOPIC: &str = "__cluster_metadata";
 /// For the requests that carry none.
 const TIMEOUT_MS: u32 = 5000;
 
-async fn ask(shard: &Rc<Shard>, request: QuorumRequest, timeout_ms: u32) -> Result<QuorumStatusResponse, Refusal> {
-    match shard.ask_control(ControlRequest::Quorum(request), deadline_in(timeout_ms)).await? {
+async fn ask(caller: &Rc<Caller>, request: QuorumRequest, timeout_ms: u32) -> Result<QuorumStatusResponse, Refusal> {
+    match caller.ask_control(ControlRequest::Quorum(request), deadline_in(timeout_ms)).await? {
         ControlReply::QuorumStatus(status) => Ok(status),
         other => unreachable!("{request:?} was answered by {other:?}"),
     }
 }
 
-pub async fn describe(shard: &Rc<Shard>, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
+pub async fn describe(caller: &Rc<Caller>, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
     let status = match &request.topics[..] {
         [QuorumTopic { name, partitions }]
             if name == METADATA_TOPIC && matches!(partitions[..], [QuorumPartition { index: 0 }]) =>
         {
-            ask(shard, QuorumRequest::Describe, TIMEOUT_MS).await
+            ask(caller, QuorumRequest::Describe, TIMEOUT_MS).await
         }
-        _ => Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION.because(format!("the only quorum is {METADATA_TOPIC}-0"))),
+        _ => (caller.check(Operation::DESCRIBE, Resource::Cluster))
+            .and(Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION.because(format!("the only quorum is {METADATA_TOPIC}-0")))),
     };
     let status = match status {
         Ok(status) => status,
@@ -77,34 +78,35 @@ pub async fn describe(shard: &Rc<Shard>, request: DescribeQuorumRequest) -> Desc
 }
 
 /// The listeners are not looked at: a running broker has told the quorum where it is.
-pub async fn add_voter(shard: &Rc<Shard>, request: AddRaftVoterRequest) -> RaftVoterResponse {
+pub async fn add_voter(caller: &Rc<Caller>, request: AddRaftVoterRequest) -> RaftVoterResponse {
     let AddRaftVoterRequest { cluster_id, timeout_ms, id, directory, .. } = request;
-    respond(change(shard, cluster_id, (id, directory), true, unsigned(timeout_ms)).await)
+    respond(change(caller, cluster_id, (id, directory), true, unsigned(timeout_ms)).await)
 }
 
-pub async fn remove_voter(shard: &Rc<Shard>, request: RemoveRaftVoterRequest) -> RaftVoterResponse {
-    respond(change(shard, request.cluster_id, (request.id, request.directory), false, TIMEOUT_MS).await)
+pub async fn remove_voter(caller: &Rc<Caller>, request: RemoveRaftVoterRequest) -> RaftVoterResponse {
+    respond(change(caller, request.cluster_id, (request.id, request.directory), false, TIMEOUT_MS).await)
 }
 
 async fn change(
-    shard: &Rc<Shard>,
+    caller: &Rc<Caller>,
     cluster_id: Option<String>,
     (broker, directory): (BrokerId, DirectoryId),
     add: bool,
     timeout_ms: u32,
 ) -> Result<(), Refusal> {
-    let own = shard.metadata().cluster_id.to_string();
+    caller.check(Operation::ALTER, Resource::Cluster)?;
+    let own = caller.metadata().cluster_id.to_string();
     if cluster_id.is_some_and(|id| id != own) {
         return Err(ErrorCode::INCONSISTENT_CLUSTER_ID.because(format!("this is the cluster {own}")));
     }
     // Removing the voter of a lost disk must not remove the one that has taken its place.
-    let status = ask(shard, QuorumRequest::Describe, timeout_ms).await?;
+    let status = ask(caller, QuorumRequest::Describe, timeout_ms).await?;
     let running = status.brokers.iter().find(|it| it.broker == broker && it.live);
     if running.is_some_and(|it| it.directory != directory && directory != DirectoryId::NONE) {
         let code = if add { ErrorCode::INVALID_REQUEST } else { ErrorCode::VOTER_NOT_FOUND };
         return Err(code.because(format!("broker {broker} runs with another directory id")));
     }
-    ask(shard, QuorumRequest::ChangeVoter { broker, add }, timeout_ms).await.map(drop)
+    ask(caller, QuorumRequest::ChangeVoter { broker, add }, timeout_ms).await.map(drop)
 }
 
 fn respond(result: Result<(), Refusal>) -> RaftVoterResponse {

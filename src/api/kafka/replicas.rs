@@ -11,15 +11,18 @@ use millrace_wire::{ErrorCode, PartitionState, Refusal};
 
 use super::changes::{self, Outcome, code_and_message};
 use super::partitions;
-use crate::broker::shard::Shard;
+use crate::broker::caller::{Caller, Operation, Resource};
 use crate::runtime;
 
 pub async fn reassign(
-    shard: &Rc<Shard>,
+    caller: &Rc<Caller>,
     request: AlterPartitionReassignmentsRequest,
 ) -> AlterPartitionReassignmentsResponse {
     let AlterPartitionReassignmentsRequest { timeout_ms, allow_replication_factor_change, topics } = request;
-    let metadata = shard.metadata();
+    if let Err(Refusal { code, message }) = caller.check(Operation::ALTER, Resource::Cluster) {
+        return AlterPartitionReassignmentsResponse { code, message: Some(message), ..Default::default() };
+    }
+    let metadata = caller.metadata();
     let item = |name: &str, ReassignablePartition { index, replicas }: &ReassignablePartition| {
         let NamedPartition { topic, index } = named(name, *index)?;
         if let Some(replicas) = replicas.as_ref().filter(|_| !allow_replication_factor_change)
@@ -34,7 +37,7 @@ pub async fn reassign(
     };
     let items = topics.iter().flat_map(|topic| topic.partitions.iter().map(|it| item(&topic.name, it))).collect();
     let request = |reassign| AdminRequest { reassign, ..Default::default() };
-    let outcomes = changes::make(shard, items, timeout_ms, request).await;
+    let outcomes = changes::make(caller, items, timeout_ms, request).await;
     let asked = topics.into_iter().map(|ReassignableTopic { name, partitions }| NamedPartitions {
         name,
         partitions: partitions.iter().map(|partition| partition.index).collect(),
@@ -43,9 +46,15 @@ pub async fn reassign(
     AlterPartitionReassignmentsResponse { allow_replication_factor_change, topics, ..Default::default() }
 }
 
-pub fn list(shard: &Shard, request: ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse {
+pub fn list(caller: &Caller, request: ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse {
     let (wanted, mut response) = (Wanted::new(request.topics), ListPartitionReassignmentsResponse::default());
-    for topic in shard.metadata().topics.values() {
+    let metadata = match caller.whole_metadata() {
+        Ok(metadata) => metadata,
+        Err(Refusal { code, message }) => {
+            return ListPartitionReassignmentsResponse { code, message: Some(message), ..response };
+        }
+    };
+    for topic in metadata.topics.values() {
         let moving = topic.partitions.iter().filter(|state| state.is_moving() && wanted.has(&topic.name, state.index));
         let describe = |PartitionState { index, replicas, adding, removing, .. }| MovingPartition {
             index,
@@ -61,8 +70,14 @@ pub fn list(shard: &Shard, request: ListPartitionReassignmentsRequest) -> ListPa
     response
 }
 
-pub async fn elect(shard: &Rc<Shard>, request: ElectLeadersRequest) -> ElectLeadersResponse {
+pub async fn elect(caller: &Rc<Caller>, request: ElectLeadersRequest) -> ElectLeadersResponse {
     let ElectLeadersRequest { election_type, topics, timeout_ms } = request;
+    if let Err(Refusal { code, .. }) = caller.check(Operation::ALTER, Resource::Cluster) {
+        // Version 0 has only its partitions to carry an error.
+        let asked = topics.unwrap_or_default();
+        let outcomes = asked.iter().flat_map(|topic| &topic.partitions).map(|_| Err(code.because(""))).collect();
+        return ElectLeadersResponse { code, topics: by_topic(asked, outcomes), ..Default::default() };
+    }
     if ![PREFERRED_ELECTION, UNCLEAN_ELECTION].contains(&election_type) {
         return ElectLeadersResponse { code: ErrorCode::INVALID_REQUEST, ..Default::default() };
     }
@@ -71,10 +86,10 @@ pub async fn elect(shard: &Rc<Shard>, request: ElectLeadersRequest) -> ElectLead
         |partitions| AdminRequest { elect: Some(Election { unclean, all, partitions }), ..Default::default() };
     if let Some(topics) = topics {
         let items = topics.iter().flat_map(|topic| topic.partitions.iter().map(|&index| named(&topic.name, index)));
-        let outcomes = changes::make(shard, items.collect(), timeout_ms, request).await;
+        let outcomes = changes::make(caller, items.collect(), timeout_ms, request).await;
         return ElectLeadersResponse { topics: by_topic(topics, outcomes), ..Default::default() };
     }
-    match changes::ask(shard, request(Vec::new()), changes::deadline(timeout_ms)).await {
+    match changes::ask(caller, request(Vec::new()), changes::deadline(timeout_ms)).await {
         Ok(results) => {
             let topics = results.chunk_by(|a, b| a.topic == b.topic).map(|results| NamedPartitions {
                 name: results[0].topic.clone(),
@@ -87,9 +102,12 @@ pub async fn elect(shard: &Rc<Shard>, request: ElectLeadersRequest) -> ElectLead
     }
 }
 
-pub async fn log_dirs(shard: &Rc<Shard>, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
-    let (wanted, replicas) = (Wanted::new(request.topics), shard.status(true).await.replicas);
-    let (metadata, mut topics) = (shard.metadata(), Vec::new());
+pub async fn log_dirs(caller: &Rc<Caller>, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
+    let (wanted, replicas) = match caller.status(true).await {
+        Ok(status) => (Wanted::new(request.topics), status.replicas),
+        Err(Refusal { code, .. }) => return DescribeLogDirsResponse { code, ..Default::default() },
+    };
+    let (metadata, mut topics) = (caller.metadata(), Vec::new());
     for replicas in replicas.chunk_by(|a, b| a.partition.topic == b.partition.topic) {
         let Some(topic) = metadata.topics.get(&replicas[0].partition.topic) else { continue };
         let describe = |replica: &ReplicaStatus| LogDirPartition {
@@ -102,7 +120,7 @@ pub async fn log_dirs(shard: &Rc<Shard>, request: DescribeLogDirsRequest) -> Des
             topics.push(LogDirTopic { name: topic.name.clone(), partitions });
         }
     }
-    let path = &shard.common.config.log_dir;
+    let path = &caller.config().log_dir;
     let [total_bytes, usable_bytes] = runtime::disk::space(path).map_or([-1; 2], |space| space.map(|it| it as i64));
     let path = std::path::absolute(path).unwrap_or_else(|_| path.clone()).display().to_string();
     let dirs = vec![LogDir { code: ErrorCode::NONE, path, topics, total_bytes, usable_bytes }];

@@ -5,18 +5,18 @@ use std::rc::Rc;
 use millrace_wire::kafka::*;
 use millrace_wire::{ErrorCode, client};
 
-use super::partitions::{by_name, named};
+use super::partitions::{by_name, find};
 use super::unsigned;
+use crate::broker::caller::{Caller, Operation};
 use crate::broker::ops::deadline_in;
-use crate::broker::shard::Shard;
 
-pub async fn delete_records(shard: &Rc<Shard>, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
-    let (metadata, mut response, mut cuts) = (shard.metadata(), DeleteRecordsResponse::default(), Vec::new());
+pub async fn delete_records(caller: &Rc<Caller>, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+    let (mut response, mut cuts) = (DeleteRecordsResponse::default(), Vec::new());
     for DeleteRecordsTopic { name, partitions } in request.topics {
         let ask = |DeleteRecordsPartition { index, offset }| {
-            let partition = named(&metadata, &name, index);
+            let partition = find(caller, Operation::DELETE, &name, index);
             cuts.extend(partition.map(|partition| client::DeleteRecordsPartition { partition, offset }));
-            let code = partition.map_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, |_| ErrorCode::NONE);
+            let code = partition.err().unwrap_or(ErrorCode::NONE);
             TrimmedPartition { index, code, ..Default::default() }
         };
         let partitions = partitions.into_iter().map(ask).collect();
@@ -24,7 +24,7 @@ pub async fn delete_records(shard: &Rc<Shard>, request: DeleteRecordsRequest) ->
     }
 
     let asked = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions).filter(|answer| answer.code.is_ok());
-    match shard.delete_records(cuts, deadline_in(unsigned(request.timeout_ms))).await {
+    match caller.delete_records(cuts, deadline_in(unsigned(request.timeout_ms))).await {
         Err(refusal) => asked.for_each(|answer| answer.code = refusal.code),
         Ok(results) => {
             for (answer, result) in asked.zip(results) {

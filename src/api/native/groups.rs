@@ -11,7 +11,7 @@ use crate::group::{self, Answer, Joiner};
 
 /// Gives back any other request. A connection's requests reach a coordinator in the order in which they were sent.
 pub async fn start(client: &Rc<Client>, request: Request) -> Result<BoxedLocal<Answer>, Request> {
-    let (client, shard) = (client.clone(), client.shard.clone());
+    let caller = client.caller.clone();
     let request = match request {
         Request::JoinGroup(request) => {
             let joiner =
@@ -25,25 +25,22 @@ pub async fn start(client: &Rc<Client>, request: Request) -> Result<BoxedLocal<A
         Request::OffsetFetch(request) => group::Request::Fetch(request),
         Request::OffsetDelete(request) => group::Request::DeleteOffsets(request),
         Request::FindCoordinator(FindCoordinatorRequest { group }) => {
-            return Ok(later(async move {
-                shard.create_offsets_topic().await?;
-                shard.find_coordinator(&group, &client.listener)
-            }));
+            return Ok(later(async move { caller.find_coordinators(&[group]).await.remove(0) }));
         }
         Request::DescribeGroups(DescribeGroupsRequest { groups }) => {
             return Ok(later(
-                async move { Ok(DescribeGroupsResponse { groups: shard.describe_groups(&groups).await }) },
+                async move { Ok(DescribeGroupsResponse { groups: caller.describe_groups(&groups).await }) },
             ));
         }
         Request::DeleteGroups(DeleteGroupsRequest { groups }) => {
-            return Ok(later(async move { Ok(DeleteGroupsResponse { codes: shard.delete_groups(&groups).await }) }));
+            return Ok(later(async move { Ok(DeleteGroupsResponse { codes: caller.delete_groups(&groups).await }) }));
         }
         Request::ListGroups(_) => {
-            return Ok(later(async move { Ok(ListGroupsResponse { groups: shard.list_groups().await? }) }));
+            return Ok(later(async move { Ok(ListGroupsResponse { groups: caller.list_groups().await? }) }));
         }
         other => return Err(other),
     };
-    Ok(shard.coordinate(request).await.boxed_local())
+    Ok(caller.coordinate(request).await.boxed_local())
 }
 
 fn later<T: Into<Response>>(

@@ -12,7 +12,9 @@ use futures_lite::future::BoxedLocal;
 use millrace_wire::frame::{GREETING_BYTES, Greeting, Limits, Port};
 
 use self::requests::Client;
+use super::FIRST_METADATA_WAIT;
 use super::connection::{self, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
+use crate::broker::caller::{ANONYMOUS, Caller};
 use crate::broker::metrics::RequestType;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::{Frame, FrameReader, Source};
@@ -39,7 +41,8 @@ pub async fn greet(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: 
 async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>) {
     let limits = Limits { body_bytes: MAX_BODY_BYTES, payload_bytes: shard.common.config.request_max_bytes };
     let unsent = Budget::new(2 * shard.max_fetch_bytes());
-    let client = Rc::new(Client { shard: shard.clone(), listener, stream: stream.clone(), unsent });
+    let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), ANONYMOUS);
+    let client = Rc::new(Client { caller, stream: stream.clone(), unsent });
     connection::serve(shard, stream, |source| Native { reader: FrameReader::over(source, limits), client }).await;
 }
 
@@ -57,7 +60,14 @@ impl Protocol for Native {
     }
 
     async fn announce(&mut self) -> io::Result<Option<Cost>> {
-        let header = self.reader.header().await?;
+        let (header, caller) = (self.reader.header().await?, &self.client.caller);
+        if header.is_some() && !caller.can_be_judged() {
+            let loaded = runtime::timeout(FIRST_METADATA_WAIT, caller.until_it_can_be_judged()).await;
+            loaded.map_err(|_| io::Error::other("this broker has not yet been sent the ACLs"))?;
+        }
+        if let Some(header) = header.as_ref().filter(|header| header.payload_bytes > 0) {
+            caller.pace_produce(header.payload_bytes).await;
+        }
         Ok(header.map(|it| Cost { weight: it.body_bytes, body_bytes: it.body_bytes, payload_bytes: it.payload_bytes }))
     }
 

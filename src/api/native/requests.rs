@@ -1,27 +1,26 @@
 //! From each native request to the broker's operation, and back to a response.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use bytes::BytesMut;
 use futures_lite::future::{BoxedLocal, FutureExt};
+use millrace_wire::access::{Direction, IdentifyResponse};
 use millrace_wire::admin::AdminRequest;
 use millrace_wire::client::*;
 use millrace_wire::{ErrorCode, Message, ProducerEpoch, Refusal, frame};
 
 use super::groups;
 use crate::api::connection::Reply;
+use crate::broker::caller::Caller;
 use crate::broker::link::{ControlReply, ControlRequest, QuorumRequest};
 use crate::broker::ops::deadline_in;
-use crate::broker::shard::Shard;
 use crate::runtime::framed::Frame;
 use crate::runtime::net::Stream;
 use crate::runtime::{Budget, Permit};
 
 /// What a request needs to know of its connection.
 pub struct Client {
-    pub shard: Rc<Shard>,
-    pub listener: Arc<str>,
+    pub caller: Rc<Caller>,
     pub stream: Stream,
     /// Fetched batches that are not yet sent.
     pub unsent: Budget,
@@ -32,11 +31,15 @@ fn plain(id: u64, response: impl Into<Response>) -> Reply {
 }
 
 pub async fn start(client: &Rc<Client>, frame: Frame, memory: Option<Permit>) -> BoxedLocal<Reply> {
-    let (Frame { header, body, payload }, shard) = (frame, &client.shard);
+    let (Frame { header, body, payload }, caller) = (frame, &client.caller);
     let (id, request) = (header.request_id, Request::decode(header.kind, &body));
     let started = match request {
-        Ok(Request::Produce(request)) => produce(shard, id, request, payload, memory).await,
+        Ok(Request::Produce(request)) => produce(caller, id, request, payload, memory).await,
         Ok(_) if !payload.is_empty() => Err(ErrorCode::INVALID_REQUEST.because("only a produce request has a payload")),
+        Ok(Request::Identify(request)) => {
+            caller.identify(&request.client_id);
+            Ok(async move { plain(id, IdentifyResponse {}) }.boxed_local())
+        }
         Ok(request) => Ok(match groups::start(client, request).await {
             Ok(answer) => async move { plain(id, answer.await.unwrap_or_else(Response::from)) }.boxed_local(),
             Err(request) => {
@@ -51,7 +54,7 @@ pub async fn start(client: &Rc<Client>, frame: Frame, memory: Option<Permit>) ->
 }
 
 async fn produce(
-    shard: &Rc<Shard>,
+    caller: &Rc<Caller>,
     id: u64,
     request: ProduceRequest,
     mut payload: BytesMut,
@@ -64,11 +67,12 @@ async fn produce(
         return Err(ErrorCode::INVALID_REQUEST.because(cause));
     }
     let batches = request.partitions.iter().map(|part| (part.partition, payload.split_to(part.length as usize)));
-    let results = shard.produce(batches.collect(), acks, deadline_in(request.timeout_ms), memory).await?;
+    let results = caller.produce(batches.collect(), acks, deadline_in(request.timeout_ms), memory).await?;
+    let caller = caller.clone();
     let reply = async move {
         let partitions = results.await;
         if acks != Acks::None {
-            return plain(id, ProduceResponse { partitions });
+            return plain(id, ProduceResponse { partitions, throttle_ms: caller.throttle_ms(Direction::PRODUCE) });
         }
         partitions
             .into_iter()
@@ -79,28 +83,30 @@ async fn produce(
 }
 
 async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Refusal> {
-    let Client { shard, listener, stream, unsent } = client;
-    let ask = |request, timeout_ms| shard.ask_control(request, deadline_in(timeout_ms));
+    let Client { caller, stream, unsent } = client;
+    let ask = |request, timeout_ms| caller.ask_control(request, deadline_in(timeout_ms));
     let deleting = matches!(request, Request::DeleteTopic(_));
     let reply = match request {
         Request::Fetch(request) => {
-            let (fetched, held) = shard.fetch(request.into(), stream, unsent).await?;
+            let (fetched, held) = caller.fetch(request.into(), stream, Some(unsent)).await?.unwrap_or_default();
+            let throttle_ms = caller.throttle_ms(Direction::FETCH);
             let bytes = fetched.iter().map(|part| part.result.length as usize).sum();
             let (partitions, chunks): (_, Vec<_>) = fetched.into_iter().map(|part| (part.result, part.chunks)).unzip();
-            let head = frame::encode(id, &Response::from(FetchResponse { partitions }), bytes);
+            let head = frame::encode(id, &Response::from(FetchResponse { partitions, throttle_ms }), bytes);
             let chunks = chunks.into_iter().flatten().map(|chunk| (head.len(), chunk)).collect();
             return Ok(Reply::Frame { head, chunks, unsent: held });
         }
-        Request::Metadata(request) => return Ok(plain(id, shard.describe(request, listener).await)),
-        Request::BrokerStatus(request) => return Ok(plain(id, shard.status(request.with_replicas).await)),
-        Request::DescribeSettings(request) => return Ok(plain(id, shard.settings_in_force(&request)?)),
+        Request::Metadata(request) => return Ok(plain(id, caller.describe(request).await)),
+        Request::BrokerStatus(request) => return Ok(plain(id, caller.status(request.with_replicas).await?)),
+        Request::DescribeSettings(request) => return Ok(plain(id, caller.settings_in_force(&request)?)),
+        Request::DescribeAccess(request) => return Ok(plain(id, caller.describe_access(request).await?)),
         Request::DeleteRecords(request) => {
-            let partitions = shard.delete_records(request.partitions, deadline_in(request.timeout_ms)).await?;
+            let partitions = caller.delete_records(request.partitions, deadline_in(request.timeout_ms)).await?;
             return Ok(plain(id, DeleteRecordsResponse { partitions }));
         }
         Request::DescribeProducers(_) => return Err(ErrorCode::UNSUPPORTED_VERSION.because("it is not served")),
         Request::ListOffsets(request) => {
-            let partitions = shard.list_offsets(request.partitions).await?;
+            let partitions = caller.list_offsets(request.partitions).await?;
             return Ok(plain(id, ListOffsetsResponse { partitions }));
         }
         Request::InitProducer(request) => ask(ControlRequest::NewProducerId, request.timeout_ms),

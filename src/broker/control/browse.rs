@@ -3,7 +3,13 @@
 use millrace_wire::client::{NodeChange, QuorumReadResponse, QuorumWatchResponse};
 use millrace_wire::{ErrorCode, Refusal, Revision};
 
-use crate::quorum::{Change, Quorum, Tree};
+use crate::controller::nodes;
+use crate::quorum::{Change, Node, Quorum, Tree, is_within};
+
+/// Every value that a client sees passes through here.
+fn shown(path: &str, node: &Node) -> String {
+    if is_within(path, nodes::SECRETS) { r#"{"hidden":true}"#.to_owned() } else { node.value.clone() }
+}
 
 pub fn check_path(path: &str) -> Result<(), Refusal> {
     const MAX_BYTES: usize = 1024;
@@ -22,7 +28,7 @@ pub fn read(tree: &Tree, path: &str) -> Result<QuorumReadResponse, Refusal> {
     }
     Ok(QuorumReadResponse {
         revision: tree.revision(),
-        value: node.map(|node| node.value.clone()),
+        value: node.map(|node| shown(trimmed, node)),
         version: node.map_or(0, |node| node.version),
         ephemeral: node.is_some_and(|node| node.owner.is_some()),
         children: children.into_iter().map(str::to_owned).collect(),
@@ -39,10 +45,11 @@ pub fn changes(quorum: &Quorum, path: &str, after: Revision) -> Option<QuorumWat
     let Some(known) = known else {
         let nodes = quorum.tree().subtree(path);
         let changes =
-            nodes.map(|(path, node)| NodeChange { revision, path: path.into(), value: Some(node.value.clone()) });
+            nodes.map(|(path, node)| NodeChange { revision, path: path.into(), value: Some(shown(path, node)) });
         return Some(QuorumWatchResponse { revision, snapshot: true, changes: changes.collect() });
     };
-    let describe = |Change { revision, path, node }| NodeChange { revision, path, value: node.map(|node| node.value) };
+    let describe =
+        |Change { revision, path, node }| NodeChange { revision, value: node.map(|node| shown(&path, &node)), path };
     let changes: Vec<_> = known.into_iter().map(describe).collect();
     (!changes.is_empty()).then_some(QuorumWatchResponse { revision, snapshot: false, changes })
 }

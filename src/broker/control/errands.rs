@@ -7,6 +7,7 @@ use millrace_wire::{BrokerId, ErrorCode, Refusal};
 
 use super::context::{Context, RESEND};
 use crate::broker::link::{ControlReply, ControlResult, QuorumRequest};
+use crate::controller::nodes;
 use crate::quorum::RequestId;
 
 /// It must fit in one response.
@@ -82,7 +83,7 @@ impl Errand {
 }
 
 fn export(context: &Context) -> ControlResult {
-    let contents = context.quorum.export();
+    let contents = context.quorum.export(nodes::SECRETS);
     if contents.len() > MAX_EXPORT_BYTES {
         let message =
             format!("the quorum's state has {} bytes, and an export {MAX_EXPORT_BYTES} at most", contents.len());

@@ -44,6 +44,9 @@ fn apply(metadata: &mut Metadata, update: &UpdateMetadata) {
     metadata.broker_settings = update.settings.iter().map(|given| (given.broker, given.settings.clone())).collect();
     metadata.cluster_settings = metadata.broker_settings.remove(&BrokerId::NONE).unwrap_or_default();
     metadata.unclean_elections = update.unclean_elections;
+    if !update.access.is_empty() {
+        Arc::make_mut(&mut metadata.access).apply(&update.access, update.revision);
+    }
     for deleted in &update.deleted {
         if let Some(topic) = metadata.topics.remove(&deleted.id) {
             metadata.topic_ids.remove(&topic.name);

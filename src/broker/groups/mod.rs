@@ -11,10 +11,9 @@ use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use millrace_wire::client::Response;
 use millrace_wire::group::*;
 use millrace_wire::{ErrorCode, PartitionId, PartitionState, Refusal};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use self::driver::Driver;
 use self::surroundings::not_coordinator;
@@ -24,7 +23,7 @@ use super::shard::{Interest, Shard};
 use crate::config::Share;
 use crate::group::{self, Answer, Coordinator, Now, Request};
 use crate::log::{self, Log};
-use crate::runtime::{self, Task};
+use crate::runtime::Task;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -70,40 +69,6 @@ impl Shard {
             Err(refusal) => Err(refusal),
         };
         async move { submitted?.result().await }
-    }
-
-    /// `T` is the request's own response.
-    pub async fn ask_coordinator<T: TryFrom<Response>>(self: &Rc<Self>, request: Request) -> Result<T, Refusal> {
-        let response = self.coordinate(request).await.await?;
-        Ok(response.try_into().unwrap_or_else(|_| unreachable!("a request gets the response of its name")))
-    }
-
-    /// In the order given, but once for a group that is named twice, or a small request could have a huge answer.
-    pub async fn describe_groups(self: &Rc<Self>, groups: &[String]) -> Vec<GroupDescription> {
-        let (mut seen, mut descriptions) = (FxHashSet::default(), Vec::new());
-        for group in groups.iter().filter(|&group| seen.insert(group)) {
-            match self.ask_coordinator(Request::Describe(group.clone())).await {
-                Ok(DescribeGroupsResponse { groups }) => descriptions.extend(groups),
-                Err(Refusal { code, .. }) => {
-                    descriptions.push(GroupDescription { group: group.clone(), code, ..Default::default() });
-                }
-            }
-            runtime::yield_if_needed().await;
-        }
-        descriptions
-    }
-
-    /// The outcomes, in the order given.
-    pub async fn delete_groups(self: &Rc<Self>, groups: &[String]) -> Vec<ErrorCode> {
-        let mut outcomes = Vec::with_capacity(groups.len());
-        for group in groups {
-            match self.ask_coordinator(Request::Delete(group.clone())).await {
-                Ok(DeleteGroupsResponse { codes }) => outcomes.extend(codes),
-                Err(Refusal { code, .. }) => outcomes.push(code),
-            }
-            runtime::yield_if_needed().await;
-        }
-        outcomes
     }
 
     /// The groups that this broker coordinates. It fails rather than leave any out.

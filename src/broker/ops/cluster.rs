@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Instant;
 
-use millrace_wire::admin::AdminResponse;
+use millrace_wire::admin::{AdminRequest, AdminResponse};
 use millrace_wire::client::{MetadataRequest, MetadataResponse, TopicError};
 use millrace_wire::common::check_topic_name;
 use millrace_wire::{BrokerId, ErrorCode, NewTopic, Refusal, Revision, TopicState};
@@ -19,12 +19,17 @@ const AUTO_CREATE_MS: u32 = 2000;
 
 impl Shard {
     /// `listener` names the one that the client came in on.
-    pub async fn describe(self: &Rc<Self>, mut request: MetadataRequest, listener: &str) -> MetadataResponse {
+    pub async fn describe(
+        self: &Rc<Self>,
+        mut request: MetadataRequest,
+        listener: &str,
+        check_creation: impl Fn(&str) -> Result<(), Refusal>,
+    ) -> MetadataResponse {
         request.topics.sort_unstable();
         request.topics.dedup();
         let mut refused = FxHashMap::default();
         if request.create_missing && self.config().auto_create_topics {
-            refused = self.create_missing(&request.topics).await;
+            refused = self.create_missing(&request.topics, check_creation).await;
         }
         if request.max_wait_ms > 0 {
             let newer = self.metadata_where(|revision| revision > request.known_revision);
@@ -68,12 +73,31 @@ impl Shard {
         Ok(reply)
     }
 
+    pub async fn administer(
+        self: &Rc<Self>,
+        request: AdminRequest,
+        deadline: Instant,
+    ) -> Result<AdminResponse, Refusal> {
+        match self.ask_control(ControlRequest::Admin(request), deadline).await? {
+            ControlReply::Admin(response) => Ok(response),
+            _ => unreachable!("a change is answered with its results"),
+        }
+    }
+
     /// Returns the names that could not be created.
-    async fn create_missing(self: &Rc<Self>, names: &[String]) -> FxHashMap<String, Refusal> {
+    async fn create_missing(
+        self: &Rc<Self>,
+        names: &[String],
+        check: impl Fn(&str) -> Result<(), Refusal>,
+    ) -> FxHashMap<String, Refusal> {
         let deadline = deadline_in(AUTO_CREATE_MS);
         let mut refused = FxHashMap::default();
         for name in names {
             if self.metadata().topic_named(name).is_some() || check_topic_name(name).is_err() {
+                continue;
+            }
+            if let Err(refusal) = check(name) {
+                refused.insert(name.clone(), refusal);
                 continue;
             }
             let topic = NewTopic { name: name.clone(), partitions: -1, replication_factor: -1, ..Default::default() };

@@ -1,4 +1,4 @@
-//! The broker's operations, which every client protocol calls. Any shard takes any of them, and routes the work.
+//! The broker's operations, which every client protocol calls through a `Caller`. Any shard takes any of them, and routes the work.
 
 mod cluster;
 mod fetch;
@@ -16,6 +16,7 @@ use rustc_hash::FxHashSet;
 
 pub use self::fetch::{Fetch, Fetched, Unsent, Wanted};
 pub use self::offsets::{EpochEnd, EpochQuery};
+pub(super) use self::produce::unwritten;
 pub use self::status::Totals;
 use super::shard::Shard;
 
@@ -37,7 +38,7 @@ fn check_distinct(mut partitions: impl Iterator<Item = PartitionId>) -> Result<(
 
 impl Shard {
     /// Why `route` found no owner.
-    fn unknown(&self, partition: PartitionId) -> Refusal {
+    pub(super) fn unknown(&self, partition: PartitionId) -> Refusal {
         let PartitionId { topic, index } = partition;
         match self.metadata().topics.get(&topic) {
             Some(topic) => {

@@ -34,13 +34,11 @@ impl Shard {
         let mut results = Vec::new();
         batches.retain(|&(partition, _)| {
             let Err(refusal) = self.check_is_open_to_clients(partition.topic) else { return true };
-            results.push(result(partition, Err(ProduceError { refusal, maybe_written: false })));
+            results.push(unwritten(partition, refusal));
             false
         });
         let (groups, unknown) = self.route(batches, |(partition, _)| *partition);
-        let refuse = |&(partition, _): &(PartitionId, _)| {
-            result(partition, Err(ProduceError { refusal: self.unknown(partition), maybe_written: false }))
-        };
+        let refuse = |&(partition, _): &(PartitionId, _)| unwritten(partition, self.unknown(partition));
         results.extend(unknown.iter().map(refuse));
         let header = |(partition, batch): (_, BytesMut)| Some((partition, BatchHeader::parse(&batch).ok()?));
         self.note_unrouted(unknown.into_iter().filter_map(header).collect()).await;
@@ -109,6 +107,10 @@ impl Shard {
 
 fn is_compressed(batch: &[u8]) -> bool {
     BatchHeader::parse(batch).is_ok_and(|header| header.compression() != Ok(Compression::None))
+}
+
+pub(in crate::broker) fn unwritten(partition: PartitionId, refusal: Refusal) -> ProduceResult {
+    result(partition, Err(ProduceError { refusal, maybe_written: false }))
 }
 
 fn result(partition: PartitionId, outcome: Result<Offset, ProduceError>) -> ProduceResult {

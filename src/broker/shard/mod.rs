@@ -23,6 +23,7 @@ pub use self::budgets::Budgets;
 pub use self::router::{Job, Router};
 use self::streams::StreamTask;
 pub(super) use self::waiting::{Answers, Interest, Watchers};
+use super::access::Meters;
 use super::control::driver::{ControlHandle, Progress};
 use super::groups::Groups;
 use super::link::{FromShard, ToShards};
@@ -45,6 +46,7 @@ pub struct Common {
     pub clients: Arc<()>,
     pub control: ControlHandle,
     pub throttle: Throttle,
+    pub meters: Meters,
     pub volume: Arc<Volume>,
 }
 
@@ -80,6 +82,10 @@ pub struct Counters {
     /// Of consumers' reads of one partition.
     pub cache_hits: u64,
     pub cache_misses: u64,
+    /// By the ACLs.
+    pub denials: u64,
+    /// How long requests have been held for their quotas.
+    pub throttled_us: u64,
 }
 
 impl Shard {

@@ -9,6 +9,7 @@ mod settings;
 
 use std::collections::BTreeMap;
 
+use millrace_wire::access::{AccessChange, AccessEntry};
 use millrace_wire::admin::{AdminRequest, AdminResult};
 use millrace_wire::controller::Administer;
 use millrace_wire::{ErrorCode, Refusal};
@@ -36,9 +37,16 @@ pub enum Progress {
 
 /// The checks that need no knowledge of the cluster, so that any broker can make them.
 pub fn check_admin_request(request: &AdminRequest) -> Result<(), Refusal> {
-    let AdminRequest { reassign, elect, add_partitions, alter_settings, resign_controller, .. } = request;
+    let AdminRequest { reassign, elect, add_partitions, alter_settings, alter_access, resign_controller, .. } = request;
     let elected = elect.as_ref().map_or(0, |election| election.partitions.len().max(1));
-    let counts = [reassign.len(), elected, add_partitions.len(), alter_settings.len(), (*resign_controller).into()];
+    let counts = [
+        reassign.len(),
+        elected,
+        add_partitions.len(),
+        alter_settings.len(),
+        alter_access.len(),
+        (*resign_controller).into(),
+    ];
     let items: usize = counts.iter().sum();
     let message = if counts.iter().filter(|&&count| count > 0).count() > 1 {
         "a request asks for one kind of change only".to_owned()
@@ -63,7 +71,8 @@ fn size_of(request: &AdminRequest) -> usize {
         let edits = item.edits.iter().map(|edit| 4 + edit.name.len() + edit.value.len());
         item.topic.as_ref().map_or(0, String::len) + edits.sum::<usize>()
     });
-    moves.chain(elected).chain(grown).chain(altered).sum()
+    let access = request.alter_access.iter().flat_map(AccessChange::entries).map(AccessEntry::bytes);
+    moves.chain(elected).chain(grown).chain(altered).chain(access).sum()
 }
 
 pub fn administer(cluster: &Cluster, tree: &Tree, asked: &Administer) -> Result<Progress, BadNode> {
@@ -88,6 +97,12 @@ pub fn administer(cluster: &Cluster, tree: &Tree, asked: &Administer) -> Result<
     } else if !admin.add_partitions.is_empty() {
         let mut placer = Placer::new(cluster, tree)?;
         each(&admin.add_partitions, |it| (&it.topic, -1), |item| placer.grow(item, &mut write))
+    } else if !admin.alter_access.is_empty() {
+        admin
+            .alter_access
+            .iter()
+            .map(|change| AdminResult::new("", -1, cluster.access.alter(change, &mut write)))
+            .collect()
     } else {
         let results = each(&admin.alter_settings, settings::subject, |item| settings::alter(cluster, item, &mut write));
         results.into_iter().map(|result| AdminResult { index: -1, ..result }).collect()

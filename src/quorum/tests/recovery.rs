@@ -49,7 +49,7 @@ fn old_voters_give_way_to_a_recovered_quorum_even_if_they_have_a_leader() {
 fn an_export_holds_the_state_and_any_damage_to_it_is_found() {
     let mut cluster = Cluster::ready(1, 2, 0);
     cluster.write(1, vec![set("/a", 1)]).unwrap();
-    let (path, export) = (Path::new("export"), cluster.quorum(1).export());
+    let (path, export) = (Path::new("export"), cluster.quorum(1).export("/nothing"));
     assert_eq!(Salvage::from_export(path, &export).unwrap().tree(), cluster.quorum(1).tree());
     assert!((0..export.len()).all(|length| Salvage::from_export(path, &export[..length]).is_err()));
 }

@@ -3,6 +3,7 @@
 extern crate alloc;
 
 use crate::generated::common_generated::*;
+use crate::generated::access_generated::*;
 
 pub enum ReassignmentOffset {}
 #[derive(Copy, Clone, PartialEq)]
@@ -835,6 +836,7 @@ impl<'a> AdminRequest<'a> {
   pub const VT_ADD_PARTITIONS: ::flatbuffers::VOffsetT = 12;
   pub const VT_ALTER_SETTINGS: ::flatbuffers::VOffsetT = 14;
   pub const VT_RESIGN_CONTROLLER: ::flatbuffers::VOffsetT = 16;
+  pub const VT_ALTER_ACCESS: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -846,6 +848,7 @@ impl<'a> AdminRequest<'a> {
     args: &'args AdminRequestArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AdminRequest<'bldr>> {
     let mut builder = AdminRequestBuilder::new(_fbb);
+    if let Some(x) = args.alter_access { builder.add_alter_access(x); }
     if let Some(x) = args.alter_settings { builder.add_alter_settings(x); }
     if let Some(x) = args.add_partitions { builder.add_add_partitions(x); }
     if let Some(x) = args.elect { builder.add_elect(x); }
@@ -909,6 +912,14 @@ impl<'a> AdminRequest<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(AdminRequest::VT_RESIGN_CONTROLLER, Some(false)).unwrap()}
   }
+  /// Users, ACLs and quotas.
+  #[inline]
+  pub fn alter_access(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<AccessChange<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<AccessChange>>>>(AdminRequest::VT_ALTER_ACCESS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AdminRequest<'_> {
@@ -924,6 +935,7 @@ impl ::flatbuffers::Verifiable for AdminRequest<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NewPartitions>>>>("add_partitions", Self::VT_ADD_PARTITIONS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SettingsChange>>>>("alter_settings", Self::VT_ALTER_SETTINGS, false)?
      .visit_field::<bool>("resign_controller", Self::VT_RESIGN_CONTROLLER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<AccessChange>>>>("alter_access", Self::VT_ALTER_ACCESS, false)?
      .finish();
     Ok(())
   }
@@ -936,6 +948,7 @@ pub struct AdminRequestArgs<'a> {
     pub add_partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NewPartitions<'a>>>>>,
     pub alter_settings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SettingsChange<'a>>>>>,
     pub resign_controller: bool,
+    pub alter_access: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<AccessChange<'a>>>>>,
 }
 impl<'a> Default for AdminRequestArgs<'a> {
   #[inline]
@@ -948,6 +961,7 @@ impl<'a> Default for AdminRequestArgs<'a> {
       add_partitions: None,
       alter_settings: None,
       resign_controller: false,
+      alter_access: None,
     }
   }
 }
@@ -986,6 +1000,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdminRequestBuilder<'a, 'b, A
     self.fbb_.push_slot::<bool>(AdminRequest::VT_RESIGN_CONTROLLER, resign_controller, false);
   }
   #[inline]
+  pub fn add_alter_access(&mut self, alter_access: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<AccessChange<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AdminRequest::VT_ALTER_ACCESS, alter_access);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdminRequestBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AdminRequestBuilder {
@@ -1010,6 +1028,7 @@ impl ::core::fmt::Debug for AdminRequest<'_> {
       ds.field("add_partitions", &self.add_partitions());
       ds.field("alter_settings", &self.alter_settings());
       ds.field("resign_controller", &self.resign_controller());
+      ds.field("alter_access", &self.alter_access());
       ds.finish()
   }
 }

@@ -10,7 +10,7 @@ pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 pub const ENUM_MAX_CLIENT_KIND: u16 = 161;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 58] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 62] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -67,6 +67,10 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 58] = [
   ClientKind::QuorumExportResponse,
   ClientKind::DescribeSettingsRequest,
   ClientKind::DescribeSettingsResponse,
+  ClientKind::IdentifyRequest,
+  ClientKind::IdentifyResponse,
+  ClientKind::DescribeAccessRequest,
+  ClientKind::DescribeAccessResponse,
   ClientKind::DescribeProducersRequest,
   ClientKind::DescribeProducersResponse,
 ];
@@ -133,6 +137,10 @@ impl ClientKind {
   pub const QuorumExportResponse: Self = Self(83);
   pub const DescribeSettingsRequest: Self = Self(90);
   pub const DescribeSettingsResponse: Self = Self(91);
+  pub const IdentifyRequest: Self = Self(110);
+  pub const IdentifyResponse: Self = Self(111);
+  pub const DescribeAccessRequest: Self = Self(112);
+  pub const DescribeAccessResponse: Self = Self(113);
   pub const DescribeProducersRequest: Self = Self(160);
   pub const DescribeProducersResponse: Self = Self(161);
 
@@ -195,6 +203,10 @@ impl ClientKind {
     Self::QuorumExportResponse,
     Self::DescribeSettingsRequest,
     Self::DescribeSettingsResponse,
+    Self::IdentifyRequest,
+    Self::IdentifyResponse,
+    Self::DescribeAccessRequest,
+    Self::DescribeAccessResponse,
     Self::DescribeProducersRequest,
     Self::DescribeProducersResponse,
   ];
@@ -257,6 +269,10 @@ impl ClientKind {
       Self::QuorumExportResponse => Some("QuorumExportResponse"),
       Self::DescribeSettingsRequest => Some("DescribeSettingsRequest"),
       Self::DescribeSettingsResponse => Some("DescribeSettingsResponse"),
+      Self::IdentifyRequest => Some("IdentifyRequest"),
+      Self::IdentifyResponse => Some("IdentifyResponse"),
+      Self::DescribeAccessRequest => Some("DescribeAccessRequest"),
+      Self::DescribeAccessResponse => Some("DescribeAccessResponse"),
       Self::DescribeProducersRequest => Some("DescribeProducersRequest"),
       Self::DescribeProducersResponse => Some("DescribeProducersResponse"),
       _ => None,
@@ -1590,6 +1606,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ProduceResponse<'a> {
 
 impl<'a> ProduceResponse<'a> {
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_THROTTLE_MS: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1601,6 +1618,7 @@ impl<'a> ProduceResponse<'a> {
     args: &'args ProduceResponseArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ProduceResponse<'bldr>> {
     let mut builder = ProduceResponseBuilder::new(_fbb);
+    builder.add_throttle_ms(args.throttle_ms);
     if let Some(x) = args.partitions { builder.add_partitions(x); }
     builder.finish()
   }
@@ -1613,6 +1631,14 @@ impl<'a> ProduceResponse<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProduceResult>>>>(ProduceResponse::VT_PARTITIONS, None)}
   }
+  /// How long the client is over its quota for. Its next request may wait that long.
+  #[inline]
+  pub fn throttle_ms(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ProduceResponse::VT_THROTTLE_MS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ProduceResponse<'_> {
@@ -1622,18 +1648,21 @@ impl ::flatbuffers::Verifiable for ProduceResponse<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProduceResult>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .visit_field::<u32>("throttle_ms", Self::VT_THROTTLE_MS, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ProduceResponseArgs<'a> {
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProduceResult<'a>>>>>,
+    pub throttle_ms: u32,
 }
 impl<'a> Default for ProduceResponseArgs<'a> {
   #[inline]
   fn default() -> Self {
     ProduceResponseArgs {
       partitions: None,
+      throttle_ms: 0,
     }
   }
 }
@@ -1646,6 +1675,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProduceResponseBuilder<'a, 'b
   #[inline]
   pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ProduceResult<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ProduceResponse::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_throttle_ms(&mut self, throttle_ms: u32) {
+    self.fbb_.push_slot::<u32>(ProduceResponse::VT_THROTTLE_MS, throttle_ms, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProduceResponseBuilder<'a, 'b, A> {
@@ -1666,6 +1699,7 @@ impl ::core::fmt::Debug for ProduceResponse<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ProduceResponse");
       ds.field("partitions", &self.partitions());
+      ds.field("throttle_ms", &self.throttle_ms());
       ds.finish()
   }
 }
@@ -2369,6 +2403,7 @@ impl<'a> ::flatbuffers::Follow<'a> for FetchResponse<'a> {
 
 impl<'a> FetchResponse<'a> {
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_THROTTLE_MS: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2380,6 +2415,7 @@ impl<'a> FetchResponse<'a> {
     args: &'args FetchResponseArgs<'args>
   ) -> ::flatbuffers::WIPOffset<FetchResponse<'bldr>> {
     let mut builder = FetchResponseBuilder::new(_fbb);
+    builder.add_throttle_ms(args.throttle_ms);
     if let Some(x) = args.partitions { builder.add_partitions(x); }
     builder.finish()
   }
@@ -2393,6 +2429,14 @@ impl<'a> FetchResponse<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<FetchResult>>>>(FetchResponse::VT_PARTITIONS, None)}
   }
+  /// How long the client is over its quota for. Until then a response may have no partitions.
+  #[inline]
+  pub fn throttle_ms(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(FetchResponse::VT_THROTTLE_MS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FetchResponse<'_> {
@@ -2402,18 +2446,21 @@ impl ::flatbuffers::Verifiable for FetchResponse<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<FetchResult>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .visit_field::<u32>("throttle_ms", Self::VT_THROTTLE_MS, false)?
      .finish();
     Ok(())
   }
 }
 pub struct FetchResponseArgs<'a> {
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<FetchResult<'a>>>>>,
+    pub throttle_ms: u32,
 }
 impl<'a> Default for FetchResponseArgs<'a> {
   #[inline]
   fn default() -> Self {
     FetchResponseArgs {
       partitions: None,
+      throttle_ms: 0,
     }
   }
 }
@@ -2426,6 +2473,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FetchResponseBuilder<'a, 'b, 
   #[inline]
   pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<FetchResult<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FetchResponse::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_throttle_ms(&mut self, throttle_ms: u32) {
+    self.fbb_.push_slot::<u32>(FetchResponse::VT_THROTTLE_MS, throttle_ms, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FetchResponseBuilder<'a, 'b, A> {
@@ -2446,6 +2497,7 @@ impl ::core::fmt::Debug for FetchResponse<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("FetchResponse");
       ds.field("partitions", &self.partitions());
+      ds.field("throttle_ms", &self.throttle_ms());
       ds.finish()
   }
 }

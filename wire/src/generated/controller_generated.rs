@@ -5,6 +5,7 @@ extern crate alloc;
 use crate::generated::admin_generated::*;
 use crate::generated::peer_generated::*;
 use crate::generated::common_generated::*;
+use crate::generated::access_generated::*;
 
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CONTROLLER_KIND: u16 = 0;
@@ -793,6 +794,7 @@ impl<'a> UpdateMetadata<'a> {
   pub const VT_DELETED: ::flatbuffers::VOffsetT = 12;
   pub const VT_SETTINGS: ::flatbuffers::VOffsetT = 14;
   pub const VT_UNCLEAN_ELECTIONS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_ACCESS: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -806,6 +808,7 @@ impl<'a> UpdateMetadata<'a> {
     let mut builder = UpdateMetadataBuilder::new(_fbb);
     builder.add_unclean_elections(args.unclean_elections);
     builder.add_revision(args.revision);
+    if let Some(x) = args.access { builder.add_access(x); }
     if let Some(x) = args.settings { builder.add_settings(x); }
     if let Some(x) = args.deleted { builder.add_deleted(x); }
     if let Some(x) = args.topics { builder.add_topics(x); }
@@ -869,6 +872,14 @@ impl<'a> UpdateMetadata<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(UpdateMetadata::VT_UNCLEAN_ELECTIONS, Some(0)).unwrap()}
   }
+  /// The users, ACLs and quotas that have changed.
+  #[inline]
+  pub fn access(&self) -> Option<AccessChange<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<AccessChange>>(UpdateMetadata::VT_ACCESS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for UpdateMetadata<'_> {
@@ -884,6 +895,7 @@ impl ::flatbuffers::Verifiable for UpdateMetadata<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<DeletedTopic>>>>("deleted", Self::VT_DELETED, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerSettings>>>>("settings", Self::VT_SETTINGS, false)?
      .visit_field::<u64>("unclean_elections", Self::VT_UNCLEAN_ELECTIONS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<AccessChange>>("access", Self::VT_ACCESS, false)?
      .finish();
     Ok(())
   }
@@ -896,6 +908,7 @@ pub struct UpdateMetadataArgs<'a> {
     pub deleted: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DeletedTopic<'a>>>>>,
     pub settings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerSettings<'a>>>>>,
     pub unclean_elections: u64,
+    pub access: Option<::flatbuffers::WIPOffset<AccessChange<'a>>>,
 }
 impl<'a> Default for UpdateMetadataArgs<'a> {
   #[inline]
@@ -908,6 +921,7 @@ impl<'a> Default for UpdateMetadataArgs<'a> {
       deleted: None,
       settings: None,
       unclean_elections: 0,
+      access: None,
     }
   }
 }
@@ -946,6 +960,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UpdateMetadataBuilder<'a, 'b,
     self.fbb_.push_slot::<u64>(UpdateMetadata::VT_UNCLEAN_ELECTIONS, unclean_elections, 0);
   }
   #[inline]
+  pub fn add_access(&mut self, access: ::flatbuffers::WIPOffset<AccessChange<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<AccessChange>>(UpdateMetadata::VT_ACCESS, access);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UpdateMetadataBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     UpdateMetadataBuilder {
@@ -970,6 +988,7 @@ impl ::core::fmt::Debug for UpdateMetadata<'_> {
       ds.field("deleted", &self.deleted());
       ds.field("settings", &self.settings());
       ds.field("unclean_elections", &self.unclean_elections());
+      ds.field("access", &self.access());
       ds.finish()
   }
 }

@@ -52,6 +52,9 @@ structs! {
         replication_factor: i16 [5..] = -1,
         configs: Option<Vec<CreatedConfig>> [5..] = Some(Vec::new()),
     }
+    tagged {
+        0 => configs_code: ErrorCode [5..],
+    }
 
     pub struct CreatedConfig {
         name: String,

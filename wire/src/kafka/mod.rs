@@ -7,6 +7,7 @@
 #[macro_use]
 mod codec;
 
+mod access;
 mod admin;
 mod cluster;
 mod data;
@@ -18,10 +19,12 @@ mod quorum;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::ops::RangeInclusive;
 
 use bytes::BytesMut;
 
+pub use self::access::*;
 pub use self::admin::*;
 pub use self::cluster::*;
 pub use self::codec::{Encoded, Field, Malformed, Reader, Records, Writer};
@@ -105,6 +108,9 @@ apis! {
     21 DeleteRecords(DeleteRecordsRequest) -> DeleteRecordsResponse, 0..=2, flexible from 2;
     22 InitProducerId(InitProducerIdRequest) -> InitProducerIdResponse, 0..=4, flexible from 2;
     23 OffsetForLeaderEpoch(OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse, 2..=4, flexible from 4;
+    29 DescribeAcls(DescribeAclsRequest) -> DescribeAclsResponse, 0..=3, flexible from 2;
+    30 CreateAcls(CreateAclsRequest) -> CreateAclsResponse, 0..=3, flexible from 2;
+    31 DeleteAcls(DeleteAclsRequest) -> DeleteAclsResponse, 0..=3, flexible from 2;
     32 DescribeConfigs(DescribeConfigsRequest) -> DescribeConfigsResponse, 0..=4, flexible from 4;
     33 AlterConfigs(AlterConfigsRequest) -> AlterConfigsResponse, 0..=2, flexible from 2;
     35 DescribeLogDirs(DescribeLogDirsRequest) -> DescribeLogDirsResponse, 0..=4, flexible from 2;
@@ -115,6 +121,10 @@ apis! {
     45 AlterPartitionReassignments(AlterPartitionReassignmentsRequest) -> AlterPartitionReassignmentsResponse, 0..=1, flexible from 0;
     46 ListPartitionReassignments(ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse, 0..=0, flexible from 0;
     47 OffsetDelete(OffsetDeleteRequest) -> OffsetDeleteResponse, 0..=0, flexible from 1;
+    48 DescribeClientQuotas(DescribeClientQuotasRequest) -> DescribeClientQuotasResponse, 0..=1, flexible from 1;
+    49 AlterClientQuotas(AlterClientQuotasRequest) -> AlterClientQuotasResponse, 0..=1, flexible from 1;
+    50 DescribeUserScramCredentials(DescribeUserScramCredentialsRequest) -> DescribeUserScramCredentialsResponse, 0..=0, flexible from 0;
+    51 AlterUserScramCredentials(AlterUserScramCredentialsRequest) -> AlterUserScramCredentialsResponse, 0..=0, flexible from 0;
     55 DescribeQuorum(DescribeQuorumRequest) -> DescribeQuorumResponse, 0..=2, flexible from 0;
     60 DescribeCluster(DescribeClusterRequest) -> DescribeClusterResponse, 0..=1, flexible from 0;
     80 AddRaftVoter(AddRaftVoterRequest) -> RaftVoterResponse, 0..=0, flexible from 0;
@@ -152,9 +162,9 @@ impl Exchange {
     }
 
     /// Of a request that `decode_request` would take, from the same bytes.
-    pub fn client_id(rest: &[u8]) -> String {
+    pub fn client_id(rest: &[u8]) -> Cow<'_, str> {
         let length = rest.first_chunk().map_or(0, |&bytes| i16::from_be_bytes(bytes).max(0) as usize);
-        String::from_utf8_lossy(rest.get(2..2 + length).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(rest.get(2..2 + length).unwrap_or_default())
     }
 
     pub fn encode_response(self, response: &impl Field) -> Encoded {

@@ -1,0 +1,119 @@
+//! Holding a client to its byte rates. It is told how long to pause, and made to wait whether it does or not.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millrace_wire::Revision;
+use millrace_wire::access::{Direction, MAX_NAME_BYTES, USER_PREFIX};
+
+use super::Caller;
+use crate::broker::access::Meter;
+use crate::broker::ops::{Fetch, Fetched};
+use crate::runtime;
+
+/// A produce request that has waited this long goes ahead on credit, before its client gives up and sends it again.
+const PATIENCE: Duration = Duration::from_secs(3);
+const MAX_CREDIT: Duration = Duration::from_secs(60);
+/// How soon a request that waits finds that its quota has changed. Also the least that a fetch may be held.
+const RECHECK: Duration = Duration::from_millis(100);
+/// Fetches that began together may run up this much debt. Later ones lose what they have read.
+const FETCH_CREDIT: Duration = Duration::from_millis(500);
+/// One response takes at most a second's bytes over this, so that consumers who share a quota take turns.
+const FETCHES_PER_SECOND: u64 = 10;
+
+#[derive(Default)]
+pub(super) struct Tenant {
+    client_id: String,
+    /// For producing and for fetching, with the revision of the quotas that they were found by.
+    meters: Option<(Revision, [Option<Arc<Meter>>; 2])>,
+    /// When the debt that its last produce request left is paid.
+    paid_at: Option<Instant>,
+}
+
+/// Leave to read.
+pub(super) struct FetchTurn(Option<Arc<Meter>>);
+
+impl FetchTurn {
+    /// Returns whether the batches may be sent.
+    pub fn take(self, fetched: &[Fetched]) -> bool {
+        self.0.is_none_or(|meter| {
+            let bytes = fetched.iter().map(|part| part.result.length as usize).sum();
+            bytes == 0 || meter.charge(bytes, FETCH_CREDIT, Instant::now())
+        })
+    }
+}
+
+impl Caller {
+    /// Returns whether it is another than before.
+    pub fn identify(&self, client_id: &str) -> bool {
+        // What is left is still longer than any that a quota names.
+        let client_id = &client_id[..client_id.floor_char_boundary(2 * MAX_NAME_BYTES)];
+        let mut tenant = self.tenant.borrow_mut();
+        let is_new = tenant.client_id != client_id;
+        if is_new {
+            (tenant.client_id, tenant.meters) = (client_id.to_owned(), None);
+        }
+        is_new
+    }
+
+    /// Waits until a produce request of this size may be read, and charges for it. Waiting in the socket, it holds no
+    /// memory that other tenants need.
+    pub async fn pace_produce(&self, bytes: usize) {
+        let mut arrived = None;
+        while let Some(meter) = self.meter(Direction::PRODUCE) {
+            let now = Instant::now();
+            let has_waited = now >= *arrived.get_or_insert(now) + PATIENCE;
+            let has_paid = self.tenant.borrow().paid_at.is_none_or(|at| at <= now);
+            if meter.charge(bytes, if has_waited && has_paid { MAX_CREDIT } else { Duration::ZERO }, now) {
+                self.tenant.borrow_mut().paid_at = Some(now + meter.debt(now));
+                return;
+            }
+            // Chance picks among a tenant's connections, or the same one could always be first.
+            self.hold(meter.debt(now).min(RECHECK) + Duration::from_micros(fastrand::u64(..2000))).await;
+        }
+    }
+
+    /// Fits the request to the quota. None if the debt outlasts the time that it may wait.
+    pub(super) async fn await_fetch_turn(&self, request: &mut Fetch) -> Option<FetchTurn> {
+        let Some(meter) = self.meter(Direction::FETCH) else { return Some(FetchTurn(None)) };
+        let (debt, limit) =
+            (meter.debt(Instant::now()), RECHECK.max(Duration::from_millis(request.max_wait_ms.into())));
+        if !debt.is_zero() {
+            self.hold(debt.min(limit)).await;
+        }
+        request.max_wait_ms = request.max_wait_ms.saturating_sub(millis(debt));
+        request.max_bytes = u64::from(request.max_bytes).min(meter.bytes_per_second / FETCHES_PER_SECOND) as u32;
+        (debt <= limit).then_some(FetchTurn(Some(meter)))
+    }
+
+    /// How long the client should pause, for a response.
+    pub fn throttle_ms(&self, direction: Direction) -> u32 {
+        self.meter(direction).map_or(0, |meter| millis(meter.debt(Instant::now())))
+    }
+
+    async fn hold(&self, time: Duration) {
+        self.shard.count(|counters| counters.throttled_us += time.as_micros() as u64);
+        runtime::sleep(time).await;
+    }
+
+    fn meter(&self, direction: Direction) -> Option<Arc<Meter>> {
+        let metadata = self.metadata();
+        let (quotas, revision) = (&metadata.access.quotas, metadata.access.revision);
+        if quotas.is_empty() {
+            return None;
+        }
+        let Tenant { client_id, meters, .. } = &mut *self.tenant.borrow_mut();
+        let find = |direction| {
+            let limit = quotas.limit(&self.identity.principal[USER_PREFIX.len()..], client_id, direction)?;
+            Some(self.shard.common.meters.find(limit, Instant::now()))
+        };
+        meters.take_if(|(found_at, _)| *found_at != revision);
+        let (_, meters) = meters.get_or_insert_with(|| (revision, [Direction::PRODUCE, Direction::FETCH].map(find)));
+        meters[usize::from(direction == Direction::FETCH)].clone()
+    }
+}
+
+/// Rounded up, and within Kafka's signed range.
+fn millis(time: Duration) -> u32 {
+    time.as_micros().div_ceil(1000).min(i32::MAX as u128) as u32
+}
