@@ -23,7 +23,9 @@ fn start(brokers: usize, settings: &[&str]) -> Cluster {
 }
 
 fn find(cluster: &Cluster) -> Result<BrokerId> {
-    Ok(cluster.call::<FindCoordinatorResponse>(FindCoordinatorRequest { group: GROUP.into() })?.broker)
+    Ok(cluster
+        .call::<FindCoordinatorResponse>(FindCoordinatorRequest { key: GROUP.into(), transactional: false })?
+        .broker)
 }
 
 fn code<T: Debug>(result: Result<T>) -> ErrorCode {
@@ -88,7 +90,7 @@ pub fn store(cluster: &Cluster, member: &Membership, index: usize, offset: i64) 
 
 fn fetch() -> OffsetFetchRequest {
     let topics = vec![TopicPartitions { topic: TOPIC.into(), partitions: vec![0, 1, 2, 3] }];
-    OffsetFetchRequest { group: GROUP.into(), topics, all_topics: false }
+    OffsetFetchRequest { group: GROUP.into(), topics, all_topics: false, require_stable: false }
 }
 
 /// The first answer that any coordinator gives.

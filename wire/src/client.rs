@@ -7,6 +7,7 @@ use crate::admin::{AdminRequest, AdminResponse};
 use crate::generated::client_generated as fb;
 use crate::group::*;
 use crate::settings::{DescribeSettingsRequest, DescribeSettingsResponse};
+use crate::txn::*;
 use crate::{
     BrokerId, ClusterId, CoordinatorEpoch, DirectoryId, Endpoint, ErrorCode, Incarnation, LeaderEpoch, NewTopic,
     Offset, PartitionId, ProducerEpoch, ProducerId, Refusal, Revision, TopicId, TopicState,
@@ -380,6 +381,12 @@ messages! {
         DescribeGroups(DescribeGroupsRequest),
         ListGroups(ListGroupsRequest),
         DeleteGroups(DeleteGroupsRequest),
+        InitTransactions(InitTransactionsRequest),
+        EndTransaction(EndTransactionRequest),
+        TxnOffsetCommit(TxnOffsetCommitRequest),
+        DescribeTransactions(DescribeTransactionsRequest),
+        ListTransactions(ListTransactionsRequest),
+        AbortTransaction(AbortTransactionRequest),
     }
 }
 
@@ -415,6 +422,12 @@ messages! {
         DescribeGroups(DescribeGroupsResponse),
         ListGroups(ListGroupsResponse),
         DeleteGroups(DeleteGroupsResponse),
+        InitTransactions(InitTransactionsResponse),
+        EndTransaction(EndTransactionResponse),
+        TxnOffsetCommit(TxnOffsetCommitResponse),
+        DescribeTransactions(DescribeTransactionsResponse),
+        ListTransactions(ListTransactionsResponse),
+        AbortTransaction(AbortTransactionResponse),
     }
 }
 

@@ -10,3 +10,4 @@ pub(crate) mod group_generated;
 pub(crate) mod peer_generated;
 pub(crate) mod quorum_generated;
 pub(crate) mod settings_generated;
+pub(crate) mod txn_generated;

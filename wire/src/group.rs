@@ -14,7 +14,8 @@ pub const NO_GENERATION: i32 = -1;
 
 tables! {
     pub struct FindCoordinatorRequest: FindCoordinatorRequestArgs {
-        group: String,
+        key: String,
+        transactional: bool,
     }
 
     pub struct FindCoordinatorResponse: FindCoordinatorResponseArgs {
@@ -141,6 +142,7 @@ tables! {
         group: String,
         topics: Vec<TopicPartitions>,
         all_topics: bool,
+        require_stable: bool,
     }
 
     pub struct OffsetFetchResponse: OffsetFetchResponseArgs {

@@ -26,6 +26,7 @@ pub mod peer;
 pub mod quorum;
 pub mod scram;
 pub mod settings;
+pub mod txn;
 
 pub use codec::{DecodeError, Message};
 pub use common::{Endpoint, NewTopic, PartitionId, PartitionState, Placement, Setting, TopicState};

@@ -84,7 +84,11 @@ impl Admin {
 
     /// The broker that coordinates the group, or would if it existed.
     pub async fn find_coordinator(&self, group: &str) -> Result<BrokerId, Error> {
-        Ok(self.cluster.ask::<FindCoordinatorResponse>(FindCoordinatorRequest { group: group.into() }).await?.broker)
+        Ok(self
+            .cluster
+            .ask::<FindCoordinatorResponse>(FindCoordinatorRequest { key: group.into(), transactional: false })
+            .await?
+            .broker)
     }
 
     /// Every offset that the group has.

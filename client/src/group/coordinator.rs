@@ -59,7 +59,7 @@ impl Coordinator {
         let route = match known {
             Some(route) => route,
             None => {
-                let request = FindCoordinatorRequest { group: self.group.clone() };
+                let request = FindCoordinatorRequest { key: self.group.clone(), transactional: false };
                 let FindCoordinatorResponse { endpoint, shard, .. } = self.cluster.ask(request).await?;
                 lock(&self.route).insert(Route { endpoint, shard: Some(shard) }).clone()
             }
@@ -77,7 +77,12 @@ impl Coordinator {
     /// The offsets that the group has for these partitions, or for all.
     pub async fn committed(&self, wanted: Option<&Partitions>) -> Result<Offsets, Error> {
         let topics = wanted.map(partitions::to_request).unwrap_or_default();
-        let request = OffsetFetchRequest { group: self.group.clone(), topics, all_topics: wanted.is_none() };
+        let request = OffsetFetchRequest {
+            group: self.group.clone(),
+            topics,
+            all_topics: wanted.is_none(),
+            require_stable: false,
+        };
         self.call(request, |response: OffsetFetchResponse| Ok(partitions::from_fetch(response.topics))).await
     }
 

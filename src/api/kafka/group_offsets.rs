@@ -61,7 +61,8 @@ async fn fetch_group(
     let (all_topics, asked) = (asked.is_none(), asked.unwrap_or_default());
     let (allowed, denied): (Vec<_>, _) =
         asked.iter().cloned().partition(|it| caller.may(Operation::DESCRIBE, Resource::Topic(&it.name)));
-    let request = native::OffsetFetchRequest { group: group.clone(), topics: named(allowed), all_topics };
+    let request =
+        native::OffsetFetchRequest { group: group.clone(), topics: named(allowed), all_topics, require_stable: false };
     match caller.ask_coordinator(group::Request::Fetch(request)).await {
         Ok(native::OffsetFetchResponse { topics }) => {
             let code = ErrorCode::NONE;

@@ -24,7 +24,7 @@ pub async fn start(client: &Rc<Client>, request: Request) -> Result<BoxedLocal<A
         Request::OffsetCommit(request) => group::Request::Commit(request),
         Request::OffsetFetch(request) => group::Request::Fetch(request),
         Request::OffsetDelete(request) => group::Request::DeleteOffsets(request),
-        Request::FindCoordinator(FindCoordinatorRequest { group }) => {
+        Request::FindCoordinator(FindCoordinatorRequest { key: group, transactional: false }) => {
             return Ok(later(async move { caller.find_coordinators(&[group]).await.remove(0) }));
         }
         Request::DescribeGroups(DescribeGroupsRequest { groups }) => {
@@ -37,6 +37,16 @@ pub async fn start(client: &Rc<Client>, request: Request) -> Result<BoxedLocal<A
         }
         Request::ListGroups(_) => {
             return Ok(later(async move { Ok(ListGroupsResponse { groups: caller.list_groups().await? }) }));
+        }
+        Request::FindCoordinator(_)
+        | Request::InitTransactions(_)
+        | Request::EndTransaction(_)
+        | Request::TxnOffsetCommit(_)
+        | Request::DescribeTransactions(_)
+        | Request::ListTransactions(_)
+        | Request::AbortTransaction(_) => {
+            let refusal = millrace_wire::ErrorCode::UNSUPPORTED_VERSION.because("this broker has no transactions");
+            return Ok(std::future::ready(Err(refusal)).boxed_local());
         }
         other => return Err(other),
     };

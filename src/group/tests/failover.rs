@@ -70,7 +70,14 @@ fn a_replay_skips_unknown_kinds_of_record_and_stops_at_one_that_it_cannot_read()
 /// Clients that do anything at any time, under a coordinator that is often replaced.
 #[test]
 fn live_state_and_replay_agree_and_every_request_is_answered() {
-    let all = || Request::Fetch(OffsetFetchRequest { group: GROUP.into(), topics: Vec::new(), all_topics: true });
+    let all = || {
+        Request::Fetch(OffsetFetchRequest {
+            group: GROUP.into(),
+            topics: Vec::new(),
+            all_topics: true,
+            require_stable: false,
+        })
+    };
     let (mut commits, mut stable) = (0, 0);
     for seed in 0..40 {
         let (mut random, mut desk) = (fastrand::Rng::with_seed(seed), Desk::new());

@@ -267,7 +267,12 @@ fn partition_0(topic: &str) -> Vec<TopicPartitions> {
 }
 
 fn fetch(topic: &str) -> Request {
-    Request::Fetch(OffsetFetchRequest { group: GROUP.into(), topics: partition_0(topic), all_topics: false })
+    Request::Fetch(OffsetFetchRequest {
+        group: GROUP.into(),
+        topics: partition_0(topic),
+        all_topics: false,
+        require_stable: false,
+    })
 }
 
 #[test]

@@ -141,7 +141,7 @@ fn groups_beyond_their_share_of_memory_are_refused_and_the_others_go_on() {
     cluster.create("events", 1, 1, &[]);
     let mut client = cluster.connect(BROKER);
     eventually("a coordinator", || {
-        client.call::<FindCoordinatorResponse>(FindCoordinatorRequest { group: "g".into() })
+        client.call::<FindCoordinatorResponse>(FindCoordinatorRequest { key: "g".into(), transactional: false })
     });
     let mut commit = |number: usize| {
         let member = Membership { group: format!("{number:30000}"), generation: NO_GENERATION, ..Default::default() };

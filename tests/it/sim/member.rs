@@ -48,7 +48,12 @@ pub fn commit(member: Membership, topic: &str, share: &[i32], offset: u64) -> Re
 }
 
 pub fn fetch(group: &str) -> Request {
-    Request::Fetch(OffsetFetchRequest { group: group.into(), topics: Vec::new(), all_topics: true })
+    Request::Fetch(OffsetFetchRequest {
+        group: group.into(),
+        topics: Vec::new(),
+        all_topics: true,
+        require_stable: false,
+    })
 }
 
 pub fn share_in(assignment: &[u8]) -> Vec<i32> {

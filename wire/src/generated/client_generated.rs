@@ -10,7 +10,7 @@ pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 pub const ENUM_MAX_CLIENT_KIND: u16 = 161;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 62] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 74] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -71,6 +71,18 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 62] = [
   ClientKind::IdentifyResponse,
   ClientKind::DescribeAccessRequest,
   ClientKind::DescribeAccessResponse,
+  ClientKind::InitTransactionsRequest,
+  ClientKind::InitTransactionsResponse,
+  ClientKind::EndTransactionRequest,
+  ClientKind::EndTransactionResponse,
+  ClientKind::TxnOffsetCommitRequest,
+  ClientKind::TxnOffsetCommitResponse,
+  ClientKind::DescribeTransactionsRequest,
+  ClientKind::DescribeTransactionsResponse,
+  ClientKind::ListTransactionsRequest,
+  ClientKind::ListTransactionsResponse,
+  ClientKind::AbortTransactionRequest,
+  ClientKind::AbortTransactionResponse,
   ClientKind::DescribeProducersRequest,
   ClientKind::DescribeProducersResponse,
 ];
@@ -141,6 +153,18 @@ impl ClientKind {
   pub const IdentifyResponse: Self = Self(111);
   pub const DescribeAccessRequest: Self = Self(112);
   pub const DescribeAccessResponse: Self = Self(113);
+  pub const InitTransactionsRequest: Self = Self(130);
+  pub const InitTransactionsResponse: Self = Self(131);
+  pub const EndTransactionRequest: Self = Self(132);
+  pub const EndTransactionResponse: Self = Self(133);
+  pub const TxnOffsetCommitRequest: Self = Self(134);
+  pub const TxnOffsetCommitResponse: Self = Self(135);
+  pub const DescribeTransactionsRequest: Self = Self(136);
+  pub const DescribeTransactionsResponse: Self = Self(137);
+  pub const ListTransactionsRequest: Self = Self(138);
+  pub const ListTransactionsResponse: Self = Self(139);
+  pub const AbortTransactionRequest: Self = Self(140);
+  pub const AbortTransactionResponse: Self = Self(141);
   pub const DescribeProducersRequest: Self = Self(160);
   pub const DescribeProducersResponse: Self = Self(161);
 
@@ -207,6 +231,18 @@ impl ClientKind {
     Self::IdentifyResponse,
     Self::DescribeAccessRequest,
     Self::DescribeAccessResponse,
+    Self::InitTransactionsRequest,
+    Self::InitTransactionsResponse,
+    Self::EndTransactionRequest,
+    Self::EndTransactionResponse,
+    Self::TxnOffsetCommitRequest,
+    Self::TxnOffsetCommitResponse,
+    Self::DescribeTransactionsRequest,
+    Self::DescribeTransactionsResponse,
+    Self::ListTransactionsRequest,
+    Self::ListTransactionsResponse,
+    Self::AbortTransactionRequest,
+    Self::AbortTransactionResponse,
     Self::DescribeProducersRequest,
     Self::DescribeProducersResponse,
   ];
@@ -273,6 +309,18 @@ impl ClientKind {
       Self::IdentifyResponse => Some("IdentifyResponse"),
       Self::DescribeAccessRequest => Some("DescribeAccessRequest"),
       Self::DescribeAccessResponse => Some("DescribeAccessResponse"),
+      Self::InitTransactionsRequest => Some("InitTransactionsRequest"),
+      Self::InitTransactionsResponse => Some("InitTransactionsResponse"),
+      Self::EndTransactionRequest => Some("EndTransactionRequest"),
+      Self::EndTransactionResponse => Some("EndTransactionResponse"),
+      Self::TxnOffsetCommitRequest => Some("TxnOffsetCommitRequest"),
+      Self::TxnOffsetCommitResponse => Some("TxnOffsetCommitResponse"),
+      Self::DescribeTransactionsRequest => Some("DescribeTransactionsRequest"),
+      Self::DescribeTransactionsResponse => Some("DescribeTransactionsResponse"),
+      Self::ListTransactionsRequest => Some("ListTransactionsRequest"),
+      Self::ListTransactionsResponse => Some("ListTransactionsResponse"),
+      Self::AbortTransactionRequest => Some("AbortTransactionRequest"),
+      Self::AbortTransactionResponse => Some("AbortTransactionResponse"),
       Self::DescribeProducersRequest => Some("DescribeProducersRequest"),
       Self::DescribeProducersResponse => Some("DescribeProducersResponse"),
       _ => None,

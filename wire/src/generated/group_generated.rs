@@ -21,7 +21,8 @@ impl<'a> ::flatbuffers::Follow<'a> for FindCoordinatorRequest<'a> {
 }
 
 impl<'a> FindCoordinatorRequest<'a> {
-  pub const VT_GROUP: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TRANSACTIONAL: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -33,17 +34,26 @@ impl<'a> FindCoordinatorRequest<'a> {
     args: &'args FindCoordinatorRequestArgs<'args>
   ) -> ::flatbuffers::WIPOffset<FindCoordinatorRequest<'bldr>> {
     let mut builder = FindCoordinatorRequestBuilder::new(_fbb);
-    if let Some(x) = args.group { builder.add_group(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.add_transactional(args.transactional);
     builder.finish()
   }
 
 
+  /// A group, or a transactional id.
   #[inline]
-  pub fn group(&self) -> Option<&'a str> {
+  pub fn key(&self) -> Option<&'a str> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FindCoordinatorRequest::VT_GROUP, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FindCoordinatorRequest::VT_KEY, None)}
+  }
+  #[inline]
+  pub fn transactional(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(FindCoordinatorRequest::VT_TRANSACTIONAL, Some(false)).unwrap()}
   }
 }
 
@@ -53,19 +63,22 @@ impl ::flatbuffers::Verifiable for FindCoordinatorRequest<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("group", Self::VT_GROUP, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<bool>("transactional", Self::VT_TRANSACTIONAL, false)?
      .finish();
     Ok(())
   }
 }
 pub struct FindCoordinatorRequestArgs<'a> {
-    pub group: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub transactional: bool,
 }
 impl<'a> Default for FindCoordinatorRequestArgs<'a> {
   #[inline]
   fn default() -> Self {
     FindCoordinatorRequestArgs {
-      group: None,
+      key: None,
+      transactional: false,
     }
   }
 }
@@ -76,8 +89,12 @@ pub struct FindCoordinatorRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FindCoordinatorRequestBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_group(&mut self, group: ::flatbuffers::WIPOffset<&'b  str>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FindCoordinatorRequest::VT_GROUP, group);
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FindCoordinatorRequest::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_transactional(&mut self, transactional: bool) {
+    self.fbb_.push_slot::<bool>(FindCoordinatorRequest::VT_TRANSACTIONAL, transactional, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FindCoordinatorRequestBuilder<'a, 'b, A> {
@@ -97,7 +114,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FindCoordinatorRequestBuilder
 impl ::core::fmt::Debug for FindCoordinatorRequest<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("FindCoordinatorRequest");
-      ds.field("group", &self.group());
+      ds.field("key", &self.key());
+      ds.field("transactional", &self.transactional());
       ds.finish()
   }
 }
@@ -152,7 +170,7 @@ impl<'a> FindCoordinatorResponse<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(FindCoordinatorResponse::VT_ENDPOINT, None)}
   }
-  /// The shard that holds the group. Any other serves it too.
+  /// The shard that holds the key. Any other serves it too.
   #[inline]
   pub fn shard(&self) -> u16 {
     // Safety:
@@ -2772,6 +2790,7 @@ impl<'a> OffsetFetchRequest<'a> {
   pub const VT_GROUP: ::flatbuffers::VOffsetT = 4;
   pub const VT_TOPICS: ::flatbuffers::VOffsetT = 6;
   pub const VT_ALL_TOPICS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_REQUIRE_STABLE: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2785,6 +2804,7 @@ impl<'a> OffsetFetchRequest<'a> {
     let mut builder = OffsetFetchRequestBuilder::new(_fbb);
     if let Some(x) = args.topics { builder.add_topics(x); }
     if let Some(x) = args.group { builder.add_group(x); }
+    builder.add_require_stable(args.require_stable);
     builder.add_all_topics(args.all_topics);
     builder.finish()
   }
@@ -2812,6 +2832,14 @@ impl<'a> OffsetFetchRequest<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(OffsetFetchRequest::VT_ALL_TOPICS, Some(false)).unwrap()}
   }
+  /// Fail with UNSTABLE_OFFSET_COMMIT rather than give an offset that an open transaction may yet replace.
+  #[inline]
+  pub fn require_stable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OffsetFetchRequest::VT_REQUIRE_STABLE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OffsetFetchRequest<'_> {
@@ -2823,6 +2851,7 @@ impl ::flatbuffers::Verifiable for OffsetFetchRequest<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("group", Self::VT_GROUP, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TopicPartitions>>>>("topics", Self::VT_TOPICS, false)?
      .visit_field::<bool>("all_topics", Self::VT_ALL_TOPICS, false)?
+     .visit_field::<bool>("require_stable", Self::VT_REQUIRE_STABLE, false)?
      .finish();
     Ok(())
   }
@@ -2831,6 +2860,7 @@ pub struct OffsetFetchRequestArgs<'a> {
     pub group: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub topics: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TopicPartitions<'a>>>>>,
     pub all_topics: bool,
+    pub require_stable: bool,
 }
 impl<'a> Default for OffsetFetchRequestArgs<'a> {
   #[inline]
@@ -2839,6 +2869,7 @@ impl<'a> Default for OffsetFetchRequestArgs<'a> {
       group: None,
       topics: None,
       all_topics: false,
+      require_stable: false,
     }
   }
 }
@@ -2861,6 +2892,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OffsetFetchRequestBuilder<'a,
     self.fbb_.push_slot::<bool>(OffsetFetchRequest::VT_ALL_TOPICS, all_topics, false);
   }
   #[inline]
+  pub fn add_require_stable(&mut self, require_stable: bool) {
+    self.fbb_.push_slot::<bool>(OffsetFetchRequest::VT_REQUIRE_STABLE, require_stable, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OffsetFetchRequestBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OffsetFetchRequestBuilder {
@@ -2881,6 +2916,7 @@ impl ::core::fmt::Debug for OffsetFetchRequest<'_> {
       ds.field("group", &self.group());
       ds.field("topics", &self.topics());
       ds.field("all_topics", &self.all_topics());
+      ds.field("require_stable", &self.require_stable());
       ds.finish()
   }
 }
