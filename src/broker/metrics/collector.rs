@@ -145,8 +145,8 @@ mod tests {
     fn threads_that_never_answer_are_shown_as_such_and_no_jobs_pile_up_for_them() {
         let config = Config::default();
         let ((control, _inbox), (router, jobs)) = (ControlHandle::new(&config), Router::new(2));
-        let (clients, throttle, volume) = Default::default();
-        let common = Arc::new(Common { config, router, clients, control, throttle, volume });
+        let (clients, throttle, meters, volume) = Default::default();
+        let common = Arc::new(Common { config, router, clients, control, throttle, meters, volume });
         let test = async {
             let collector = Collector::new(Watched::default());
             assert_eq!(collector.unready().await, Some("it is recovering its logs"));
