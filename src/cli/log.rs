@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use millrace_wire::batch::Record;
+use millrace_wire::batch::{Marker, Record};
 use serde_json::json;
 
 use super::client::{self, Format, Output, write_json};
@@ -21,7 +21,7 @@ pub struct Args {
 enum Action {
     /// Print a line for each sound batch, and report the others
     Dump {
-        /// Print a line for each record instead. `produce --format json` reads their JSON
+        /// Print a line for each record instead, aborted ones too. `produce --format json` reads their JSON
         #[arg(long)]
         records: bool,
 
@@ -56,6 +56,7 @@ pub fn run(Args { action }: Args) -> Result<()> {
             for file in std::mem::take(&mut run.files) {
                 let report = run.check(&file, |batch| match action {
                     Action::Dump { records: false, .. } => write_batch(output, &file, &batch, input.format),
+                    Action::Dump { .. } if batch.header.is_control() => Ok(()),
                     Action::Dump { .. } => batch.records().try_for_each(|it| write_record(output, &it, input.format)),
                     Action::Verify(_) => Ok(()),
                 })?;
@@ -79,7 +80,8 @@ pub fn run(Args { action }: Args) -> Result<()> {
 }
 
 fn write_batch(output: &mut Output, file: &Path, batch: &Found, format: Format) -> io::Result<()> {
-    let Found { position, header, .. } = batch;
+    let Found { position, header, bytes } = batch;
+    let marker = Marker::parse(bytes);
     let fields = [
         ("position", json!(position)),
         ("base_offset", json!(header.base_offset)),
@@ -93,12 +95,15 @@ fn write_batch(output: &mut Output, file: &Path, batch: &Found, format: Format) 
         ("base_sequence", json!(header.base_sequence)),
         ("max_timestamp", json!(header.max_timestamp)),
         ("timestamp_type", json!(if header.has_log_append_time() { "LogAppendTime" } else { "CreateTime" })),
+        ("transactional", json!(header.is_transactional())),
+        ("marker", json!(marker.map(|marker| if marker.committed { "commit" } else { "abort" }))),
+        ("coordinator_epoch", json!(marker.map(|marker| marker.coordinator_epoch))),
     ];
     if format == Format::Json {
         return write_json(output, &fields.into_iter().chain([("file", json!(file.to_string_lossy()))]).collect());
     }
     write!(output, "{}:", file.display())?;
-    for (name, value) in fields {
+    for (name, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
         write!(output, " {name}={}", value.to_string().trim_matches('"'))?;
     }
     writeln!(output)

@@ -1,6 +1,8 @@
-//! A segment's two indexes, held as the bytes of Kafka's `.index` and `.timeindex` files.
+//! A segment's indexes, held as the bytes of Kafka's `.index`, `.timeindex` and `.txnindex` files.
 //!
 //! Offsets here are relative to the segment's base, and name the last record of a batch.
+
+use super::aborts::Aborts;
 
 const OFFSET_ENTRY_BYTES: usize = 8;
 const TIME_ENTRY_BYTES: usize = 12;
@@ -39,6 +41,7 @@ impl Point {
 pub struct Index {
     pub offsets: Vec<u8>,
     pub times: Vec<u8>,
+    pub aborts: Aborts,
 }
 
 impl Index {
@@ -84,7 +87,7 @@ impl Index {
         self.last_where(|point| point.offset < reached.offset).map_or(0, |point| point.offset)
     }
 
-    /// Returns to how it was just after the last point before `position` had been added.
+    /// Returns offsets and times to how they were just after the last point before `position` had been added.
     pub fn rewind(&mut self, position: u64) {
         self.offsets.truncate(self.count_while(|point| point.position < position) * OFFSET_ENTRY_BYTES);
         let last = self.last().map(|point| point.offset);
@@ -93,6 +96,6 @@ impl Index {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.offsets.capacity() + self.times.capacity()
+        self.offsets.capacity() + self.times.capacity() + self.aborts.0.capacity()
     }
 }

@@ -17,8 +17,10 @@ pub const REPLICA: &str = "replica";
 pub const LOG: &str = "log";
 pub const INDEX: &str = "index";
 pub const TIME_INDEX: &str = "timeindex";
+/// Only for a segment with markers that abort records.
+pub const TXN_INDEX: &str = "txnindex";
 pub const SUMMARY: &str = "summary";
-pub const SEGMENT_FILES: [&str; 4] = [LOG, INDEX, TIME_INDEX, SUMMARY];
+pub const SEGMENT_FILES: [&str; 5] = [LOG, INDEX, TIME_INDEX, TXN_INDEX, SUMMARY];
 /// The one with the highest offset names the first segment.
 pub const ORIGIN: &str = "origin";
 /// The summary of a compacted segment that is taking the place of others.

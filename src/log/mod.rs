@@ -5,6 +5,7 @@
 //! An append is readable at once, and counts as stored when the log's durable offset has passed it. That offset moves
 //! only over bytes that recovery would find, and never again after a write or sync has failed.
 
+mod aborts;
 mod bounds;
 mod checkpoint;
 mod compaction;
@@ -30,6 +31,7 @@ mod tail;
 #[cfg(test)]
 mod tests;
 mod truncate;
+mod unstable;
 mod wait;
 mod walker;
 mod writer;
@@ -41,6 +43,7 @@ use millrace_wire::{Offset, PartitionId, Placement};
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::{Chunk, process};
+pub use aborts::Aborts;
 pub use compaction::CleanerSettings;
 pub use epochs::Epochs;
 pub use partition::Log;

@@ -227,7 +227,8 @@ fn check_summary(file: &Path, report: &mut Report) -> io::Result<()> {
             report.bytes
         ));
     }
-    for (extension, digest) in [(INDEX, summary.index), (TIME_INDEX, summary.time_index)] {
+    let aborts = (summary.txn_index.length > 0).then_some((TXN_INDEX, summary.txn_index));
+    for (extension, digest) in [(INDEX, summary.index), (TIME_INDEX, summary.time_index)].into_iter().chain(aborts) {
         if read_start(&file.with_extension(extension), digest.length as u64)?.as_deref().map(Digest::of) != Some(digest)
         {
             report.faults.push(format!("its .{extension} is damaged or missing, and the broker will rebuild it"));

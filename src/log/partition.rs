@@ -7,13 +7,14 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use millrace_wire::batch::BatchHeader;
+use millrace_wire::client::AbortedTransaction;
 use millrace_wire::{LeaderEpoch, Offset, ProducerId};
 
 use super::shard::Shard;
 use super::state::State;
 use super::wait::Signal;
 use super::writer::Head;
-use super::{LogEvent, LogIdentity, Mark, ProducerEntry, Read, now_ms};
+use super::{LogEvent, LogIdentity, Mark, ProducerEntry, Producers, Read, now_ms};
 use crate::config::TopicSettings;
 use crate::runtime::disk::{Access, File};
 
@@ -82,13 +83,19 @@ impl Log {
         self.0.state.borrow().high_watermark
     }
 
-    /// It is kept between the start and the end. Compaction stays below it.
+    /// It is kept between the start and the end. Compaction stays below it, and below open transactions.
     pub fn set_high_watermark(&self, offset: Offset) {
         if offset != self.high_watermark() {
             self.0.state.borrow_mut().set_high_watermark(offset);
             self.0.shard.checkpoints.note_change();
         }
         self.0.finish_repair();
+    }
+
+    /// Every transaction that starts below this has a committed marker. It lies between the start and the high
+    /// watermark.
+    pub fn last_stable_offset(&self) -> Offset {
+        self.0.state.borrow().stable_below().max(self.start_offset())
     }
 
     pub fn last_epoch(&self) -> LeaderEpoch {
@@ -102,6 +109,10 @@ impl Log {
 
     pub fn producer(&self, producer: ProducerId) -> Option<ProducerEntry> {
         self.0.state.borrow().history.producers.get(producer).cloned()
+    }
+
+    pub fn with_producers<T>(&self, look: impl FnOnce(&Producers) -> T) -> T {
+        look(&self.0.state.borrow().history.producers)
     }
 
     pub fn has_room_for_producer(&self, now_ms: i64) -> bool {
@@ -168,6 +179,36 @@ impl Log {
     /// It fails with `NotFound` if `from` is below the start, which may have moved meanwhile.
     pub async fn read(&self, from: Offset, below: Offset, max_bytes: usize, at_least_one: bool) -> io::Result<Read> {
         let read = self.0.undisturbed(async || self.0.read(from, below, max_bytes, at_least_one, true).await);
+        self.0.noting_damage(from, read.await)
+    }
+
+    /// As [`Self::read_committed`], or `None` if that would need the disk or fail.
+    pub fn read_committed_cached(
+        &self,
+        from: Offset,
+        below: Offset,
+        max_bytes: usize,
+        at_least_one: bool,
+    ) -> Option<(Read, Vec<AbortedTransaction>)> {
+        let read = self.read_cached(from, below, max_bytes, at_least_one)?;
+        let aborted = self.0.state.borrow().aborted(from..read.next_offset)?;
+        Some((read, aborted))
+    }
+
+    /// As [`Self::read`], with the aborted transactions that overlap the batches. Compaction cannot come between the
+    /// two. `below` is at most the last stable offset.
+    pub async fn read_committed(
+        &self,
+        from: Offset,
+        below: Offset,
+        max_bytes: usize,
+        at_least_one: bool,
+    ) -> io::Result<(Read, Vec<AbortedTransaction>)> {
+        let read = self.0.undisturbed(async || {
+            let read = self.0.read(from, below, max_bytes, at_least_one, true).await?;
+            let aborted = self.0.aborted(from..read.next_offset).await?;
+            Ok((read, aborted))
+        });
         self.0.noting_damage(from, read.await)
     }
 

@@ -9,9 +9,9 @@ use millrace_wire::batch::{self, BatchHeader, Records};
 
 use super::Read;
 use super::index::Index;
-use super::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, segment_file};
+use super::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, TXN_INDEX, segment_file};
 use super::partition::Partition;
-use super::segment::{Segment, load_index, write_index};
+use super::segment::{Digest, Segment, Summary, load_index, write_index};
 use super::walker::Walker;
 use crate::runtime::Chunk;
 use crate::runtime::disk::{Access, damaged, page_bytes, read_ahead};
@@ -231,7 +231,7 @@ impl Partition {
         self.dir().map_or_else(|gone| gone, |dir| damaged(&segment_file(&dir, base, LOG), &reason))
     }
 
-    async fn with_index<T>(self: &Rc<Self>, base: Offset, ask: impl Fn(&Segment, &Index) -> T) -> io::Result<T> {
+    pub async fn with_index<T>(self: &Rc<Self>, base: Offset, ask: impl Fn(&Segment, &Index) -> T) -> io::Result<T> {
         loop {
             let (summary, empty) = {
                 let state = self.state.borrow();
@@ -247,7 +247,7 @@ impl Partition {
             let index = match load_index(&*self.shard.disk, &self.dir()?, base, &summary).await? {
                 Some(index) => index,
                 None if version != self.version() || self.state.borrow().swapping => return Err(self.gone()),
-                None => self.rebuild_index(empty, summary.extent.length).await?,
+                None => self.rebuild_index(empty, &summary).await?,
             };
             self.shard.admit_index(self, base, index.memory_bytes());
             if version == self.version()
@@ -258,18 +258,33 @@ impl Partition {
         }
     }
 
-    async fn rebuild_index(&self, mut segment: Segment, length: u64) -> io::Result<Index> {
-        let (base, dir) = (segment.base.offset, self.dir()?);
+    async fn rebuild_index(self: &Rc<Self>, mut segment: Segment, summary: &Summary) -> io::Result<Index> {
+        let (base, dir, length, version) = (segment.base.offset, self.dir()?, summary.extent.length, self.version());
+        let has_aborts = summary.txn_index.length > 0;
+        let mut history = if has_aborts { Some(self.history_before(base).await?) } else { None };
         tracing::warn!("rebuilding the damaged indexes of {}", segment_file(&dir, base, LOG).display());
         let mut walker = Walker::scanning(self.file(base, Access::DirectRead).await?, 0, length);
         while walker.position < length {
             let header = self.intact_header(&mut walker, base).await?;
-            walker.skip(&header);
             segment.add(&header, 0);
+            if let Some(history) = &mut history {
+                segment.add_abort(history.record(&header, walker.batch(&header).await?, 0));
+            }
+            walker.skip(&header);
         }
         segment.seal();
         let index = segment.index.unwrap_or_default();
-        for (extension, bytes) in [(INDEX, &index.offsets), (TIME_INDEX, &index.times)] {
+        if version != self.version() {
+            return Err(self.gone());
+        }
+        // With any other list, readers would take aborted records for committed ones.
+        if Digest::of(&index.aborts.0) != summary.txn_index {
+            let reason = "its aborted transactions cannot be found again";
+            self.report_damage(base, base, reason);
+            return Err(io::Error::other(format!("{}: {reason}", segment_file(&dir, base, LOG).display())));
+        }
+        let aborts = has_aborts.then_some((TXN_INDEX, &index.aborts.0));
+        for (extension, bytes) in [(INDEX, &index.offsets), (TIME_INDEX, &index.times)].into_iter().chain(aborts) {
             // Asked for each time, because a deleted log's directory may by now be its namesake's.
             write_index(&*self.shard.disk, &segment_file(&self.dir()?, base, extension), 0, bytes).await?;
         }

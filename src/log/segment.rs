@@ -9,8 +9,9 @@ use millrace_wire::Offset;
 use millrace_wire::batch::BatchHeader;
 use serde::{Deserialize, Serialize};
 
+use super::aborts::{Abort, Aborts};
 use super::index::{Index, Latest, Point};
-use super::layout::{INDEX, SUMMARY, TIME_INDEX, segment_file};
+use super::layout::{INDEX, SUMMARY, TIME_INDEX, TXN_INDEX, segment_file};
 use super::{Epochs, Mark, Producers, elapsed};
 use crate::runtime::disk::{Access, Buffer, Disk, SmallFile, read_file, replace_file};
 
@@ -27,9 +28,9 @@ pub struct History {
 }
 
 impl History {
-    pub fn record(&mut self, header: &BatchHeader, now_ms: i64) {
+    pub fn record(&mut self, header: &BatchHeader, batch: &[u8], now_ms: i64) -> Option<Abort> {
         self.epochs.record(header.leader_epoch, header.base_offset);
-        self.producers.record(header, now_ms);
+        self.producers.record(header, batch, now_ms)
     }
 }
 
@@ -41,9 +42,12 @@ pub struct Extent {
     pub started_ms: i64,
     pub index_interval: u32,
     pub latest: Latest,
+    /// Where the earliest transaction starts that its index lists as aborted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub aborted_from: Option<Offset>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
     pub length: usize,
     checksum: u32,
@@ -62,6 +66,8 @@ pub struct Summary {
     pub extent: Extent,
     pub index: Digest,
     pub time_index: Digest,
+    #[serde(default)]
+    pub txn_index: Digest,
 }
 
 #[derive(Debug)]
@@ -80,13 +86,19 @@ pub struct Snapshot {
     pub summary: Summary,
     pub body: Bytes,
     /// What the index files lack, and where it goes.
-    additions: [(usize, Bytes); 2],
+    additions: [(usize, Bytes); 3],
 }
 
 impl Segment {
     pub fn new(base: Mark, index_interval: u32) -> Self {
-        let extent =
-            Extent { length: 0, next_offset: base.offset, started_ms: 0, index_interval, latest: Latest::NONE };
+        let extent = Extent {
+            length: 0,
+            next_offset: base.offset,
+            started_ms: 0,
+            index_interval,
+            latest: Latest::NONE,
+            aborted_from: None,
+        };
         Self { base, extent, index: Some(Index::default()), saved: None }
     }
 
@@ -131,6 +143,14 @@ impl Segment {
         self.growing_index().add(batch, latest, index_interval);
     }
 
+    /// For the batch that was added last.
+    pub fn add_abort(&mut self, abort: Option<Abort>) {
+        if let Some(abort) = abort {
+            self.extent.aborted_from = Some(self.extent.aborted_from.map_or(abort.first, |from| from.min(abort.first)));
+            self.growing_index().aborts.push(abort);
+        }
+    }
+
     /// Ends the time index with the segment's largest timestamp, as Kafka's tools expect.
     pub fn seal(&mut self) {
         let latest = self.extent.latest;
@@ -142,6 +162,8 @@ impl Segment {
         let (length, started_ms) = (end.bytes - self.base.bytes, self.extent.started_ms);
         self.growing_index().rewind(length);
         self.extent.latest = self.growing_index().latest();
+        self.growing_index().aborts.cut(end.offset);
+        self.extent.aborted_from = self.growing_index().aborts.least_first();
         self.extent.length = length - kept.iter().map(|header| header.size as u64).sum::<u64>();
         self.extent.next_offset = end.offset;
         kept.iter().for_each(|header| self.add(header, started_ms));
@@ -154,8 +176,9 @@ impl Segment {
 
     /// `history` is a line of JSON.
     pub fn snapshot_with(&self, history: &[u8]) -> Snapshot {
-        let Index { offsets, times } = self.index.as_ref().expect("a segment that is not saved has its index");
-        let summary = Summary { extent: self.extent, index: Digest::of(offsets), time_index: Digest::of(times) };
+        let Index { offsets, times, aborts } = self.index.as_ref().expect("a segment that is not saved has its index");
+        let [index, time_index, txn_index] = [offsets, times, &aborts.0].map(|bytes| Digest::of(bytes));
+        let summary = Summary { extent: self.extent, index, time_index, txn_index };
         let body = [to_json(&summary).as_bytes(), b"\n", history, b"\n"].concat().into();
         let addition = |bytes: &[u8], saved: Option<Digest>| {
             let start = saved.filter(|&saved| bytes.get(..saved.length).map(Digest::of) == Some(saved));
@@ -163,8 +186,11 @@ impl Segment {
             (start, Bytes::copy_from_slice(&bytes[start..]))
         };
         let saved = self.saved;
-        let additions =
-            [addition(offsets, saved.map(|saved| saved.index)), addition(times, saved.map(|saved| saved.time_index))];
+        let additions = [
+            addition(offsets, saved.map(|saved| saved.index)),
+            addition(times, saved.map(|saved| saved.time_index)),
+            addition(&aborts.0, saved.map(|saved| saved.txn_index)),
+        ];
         Snapshot { base: self.base, summary, body, additions }
     }
 
@@ -186,9 +212,12 @@ impl Snapshot {
 
     /// Neither the indexes nor the new name are synced: what a power cut takes is noticed and rebuilt.
     pub async fn save(&self, disk: &dyn Disk, dir: &Path) -> io::Result<()> {
-        let [(index_at, index), (times_at, times)] = &self.additions;
+        let [(index_at, index), (times_at, times), (aborts_at, aborts)] = &self.additions;
         write_index(disk, &segment_file(dir, self.base.offset, INDEX), *index_at, index).await?;
         write_index(disk, &segment_file(dir, self.base.offset, TIME_INDEX), *times_at, times).await?;
+        if self.summary.txn_index.length > 0 {
+            write_index(disk, &segment_file(dir, self.base.offset, TXN_INDEX), *aborts_at, aborts).await?;
+        }
         replace_file(disk, &segment_file(dir, self.base.offset, SUMMARY), &SUMMARY_FILE.encode(&self.body)).await
     }
 }
@@ -221,7 +250,7 @@ pub async fn read_summary(disk: &dyn Disk, path: &Path) -> io::Result<Option<(Su
     }))
 }
 
-/// `None` if either file is missing or damaged.
+/// `None` if any of its files is missing or damaged.
 pub async fn load_index(disk: &dyn Disk, dir: &Path, base: Offset, summary: &Summary) -> io::Result<Option<Index>> {
     let load = async |extension, digest: Digest| {
         let bytes = unless_damaged(read_file(disk, &segment_file(dir, base, extension), MAX_SPAN).await)?;
@@ -229,7 +258,13 @@ pub async fn load_index(disk: &dyn Disk, dir: &Path, base: Offset, summary: &Sum
         io::Result::Ok(prefix.filter(|prefix| Digest::of(prefix) == digest).map(<[u8]>::to_vec))
     };
     let (offsets, times) = (load(INDEX, summary.index).await?, load(TIME_INDEX, summary.time_index).await?);
-    Ok(offsets.zip(times).map(|(offsets, times)| Index { offsets, times }))
+    let aborts =
+        if summary.txn_index.length > 0 { load(TXN_INDEX, summary.txn_index).await? } else { Some(Vec::new()) };
+    Ok(offsets.zip(times).zip(aborts).map(|((offsets, times), aborts)| Index {
+        offsets,
+        times,
+        aborts: Aborts(aborts),
+    }))
 }
 
 /// Treats a damaged file as a missing one.

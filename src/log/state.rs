@@ -177,6 +177,11 @@ impl State {
         self.segments.get_mut(found).filter(|segment| segment.base.offset == base)
     }
 
+    /// It is below the start if records of an open transaction were deleted.
+    pub fn stable_below(&self) -> Offset {
+        self.history.producers.first_unstable().map_or(self.high_watermark, |first| first.min(self.high_watermark))
+    }
+
     pub fn set_high_watermark(&mut self, offset: Offset) {
         self.high_watermark = offset.clamp(self.start, self.end().offset);
         self.history.producers.commit(self.high_watermark);
@@ -198,7 +203,7 @@ impl State {
         let last = self.segments.last_mut().expect("there is a segment with room");
         last.add(header, now_ms);
         let unsaved_bytes = last.extent.length - last.saved_length().unwrap_or(0);
-        self.history.record(header, now_ms);
+        last.add_abort(self.history.record(header, &batch, now_ms));
         self.tail.push(batch, header.next_offset());
 
         if unsaved_bytes >= summary_interval_bytes && self.snapshots.is_empty() {

@@ -8,7 +8,7 @@ use millrace_wire::Offset;
 use super::bounds::{Bounds, store_origin};
 use super::damage::aside_path;
 use super::index::Index;
-use super::layout::{INDEX, LOG, ORIGIN, SUMMARY, TIME_INDEX, segment_file};
+use super::layout::{INDEX, LOG, ORIGIN, SUMMARY, TIME_INDEX, TXN_INDEX, segment_file};
 use super::partition::Partition;
 use super::recovery::inspect;
 use super::segment::{History, to_json};
@@ -91,7 +91,9 @@ impl Partition {
             (segment.base.offset, segment.saved_length())
         };
         if saved_length > Some(length) {
-            disk.remove(&segment_file(&dir, base, SUMMARY)).await?;
+            for extension in [SUMMARY, TXN_INDEX] {
+                disk.remove(&segment_file(&dir, base, extension)).await?;
+            }
             self.shard.watched(disk.sync_dir(&dir)).await?;
         }
         self.shard.watched(self.cut_file(base, length)).await
@@ -101,7 +103,7 @@ impl Partition {
         let (disk, dir) = (&*self.shard.disk, self.dir()?);
         let bases: Vec<_> = self.state.borrow().segments[place..].iter().map(|segment| segment.base.offset).collect();
         for &base in bases.iter().rev() {
-            for extension in [SUMMARY, INDEX, TIME_INDEX] {
+            for extension in [SUMMARY, INDEX, TIME_INDEX, TXN_INDEX] {
                 disk.remove(&segment_file(&dir, base, extension)).await?;
             }
             self.shard.watched(disk.sync_dir(&dir)).await?;

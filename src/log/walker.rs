@@ -55,6 +55,12 @@ impl Walker {
         Ok(batch::verify(self.bytes(header.size).await?).ok())
     }
 
+    /// The bytes of the batch whose header this is.
+    pub async fn batch(&mut self, header: &BatchHeader) -> io::Result<&[u8]> {
+        let bytes = self.bytes(header.size).await?;
+        Ok(&bytes[..header.size.min(bytes.len())])
+    }
+
     /// Passes as many batches as one read brings, while `accept` does. Empty unless a batch starts here.
     pub async fn run(&mut self, mut accept: impl FnMut(&BatchHeader) -> bool) -> io::Result<Bytes> {
         let Some(first) = self.header().await? else { return Ok(Bytes::new()) };

@@ -4,6 +4,7 @@ use millrace_wire::peer::IsrMember;
 use millrace_wire::{BrokerEpoch, BrokerId, Offset, PartitionState};
 
 use super::produce::Waiters;
+use super::verification::Parked;
 use super::{ReplicaLog, StreamId};
 
 #[derive(Debug)]
@@ -16,9 +17,11 @@ pub(super) struct Leadership {
     /// The controller has just refused or removed someone, so asking again at once would be futile.
     pub held_back: bool,
     pub waiters: Waiters,
+    pub parked: Parked,
     /// The lowest durable start of any replica that could be elected.
     pub low_watermark: Offset,
-    /// Every assigned replica has compacted this far, so none could miss a tombstone below it.
+    /// Every assigned replica has compacted this far, so none could miss a tombstone or marker below it. It falls
+    /// when a replica is added, or has lost its log.
     pub cleaned_everywhere: Offset,
 }
 
@@ -62,6 +65,7 @@ impl Leadership {
             proposed: None,
             held_back: false,
             waiters: Waiters::default(),
+            parked: Parked::default(),
             low_watermark: Offset(0),
             cleaned_everywhere: Offset(0),
         };
@@ -167,6 +171,6 @@ impl Leadership {
                 follower.subscription.is_none()
             }
         };
-        self.waiters.is_empty() && !self.held_back && self.followers.iter().all(settled)
+        self.waiters.is_empty() && self.parked.is_empty() && !self.held_back && self.followers.iter().all(settled)
     }
 }

@@ -5,11 +5,12 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use millrace_wire::batch::BatchHeader;
+use millrace_wire::client::AbortedTransaction;
 use millrace_wire::{LeaderEpoch, Offset, ProducerId};
 
 use super::ReplicaLog;
 use crate::config::TopicSettings;
-use crate::log::{Epochs, ProducerEntry, Producers, Read};
+use crate::log::{Aborts, Epochs, ProducerEntry, Producers, Read};
 use crate::runtime::Chunk;
 
 /// Clones share one log.
@@ -29,6 +30,7 @@ struct Contents {
     cleaned_everywhere: Offset,
     epochs: Epochs,
     producers: Producers,
+    aborts: Aborts,
     durable: Offset,
     high_watermark: Offset,
     cached_from: Offset,
@@ -47,14 +49,21 @@ impl Contents {
     }
 
     fn rebuild_producers(&mut self) {
-        self.producers = Producers::default();
-        self.batches.iter().for_each(|(header, _)| self.producers.record(header, 0));
+        (self.producers, self.aborts) = Default::default();
+        let aborts = self.batches.iter().filter_map(|(header, batch)| self.producers.record(header, batch, 0));
+        aborts.for_each(|abort| self.aborts.push(abort));
+        self.producers.commit(self.high_watermark);
     }
 }
 
 impl MemoryLog {
     pub fn batches(&self) -> Vec<(BatchHeader, Bytes)> {
         self.0.borrow().batches.clone()
+    }
+
+    /// Those that a reader of these offsets must know of.
+    pub fn aborted(&self, from: Offset, below: Offset) -> Vec<AbortedTransaction> {
+        self.0.borrow().aborts.overlapping(from..below)
     }
 
     /// Makes everything durable, and says whether anything was not.
@@ -76,10 +85,12 @@ impl MemoryLog {
         self.0.borrow_mut().expired = below;
     }
 
-    /// Compacts up to `below`, removing the batches that `superseded` picks.
+    /// Compacts up to `below`, removing the batches that `superseded` picks. Markers stay.
     pub fn clean(&self, below: Offset, superseded: impl Fn(Offset) -> bool) {
         let contents = &mut *self.0.borrow_mut();
-        contents.batches.retain(|(header, _)| header.next_offset() > below || !superseded(header.base_offset));
+        contents.batches.retain(|(header, _)| {
+            header.next_offset() > below || header.is_control() || !superseded(header.base_offset)
+        });
         contents.cleaned = below;
     }
 
@@ -155,6 +166,11 @@ impl ReplicaLog for MemoryLog {
         contents.producers.commit(offset);
     }
 
+    fn last_stable_offset(&self) -> Offset {
+        let Contents { producers, start, high_watermark, .. } = &*self.0.borrow();
+        producers.first_unstable().map_or(*high_watermark, |first| first.max(*start).min(*high_watermark))
+    }
+
     fn last_epoch(&self) -> LeaderEpoch {
         self.0.borrow().epochs.last()
     }
@@ -177,7 +193,7 @@ impl ReplicaLog for MemoryLog {
         let contents = &mut *self.0.borrow_mut();
         assert!(!contents.truncating, "an append must wait for a truncation");
         contents.epochs.record(header.leader_epoch, header.base_offset);
-        contents.producers.record(&header, 0);
+        contents.producers.record(&header, &batch, 0).into_iter().for_each(|abort| contents.aborts.push(abort));
         contents.batches.push((header, batch));
     }
 
@@ -187,6 +203,7 @@ impl ReplicaLog for MemoryLog {
         let end = contents.end();
         // A first batch may start below the base.
         contents.epochs.truncate(if contents.batches.is_empty() { Offset(0) } else { end });
+        contents.aborts.cut(end);
         if !contents.producers.truncate(end) {
             contents.rebuild_producers();
         }

@@ -19,7 +19,9 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod transaction;
 mod trim;
+mod verification;
 
 use std::time::Duration;
 
@@ -29,9 +31,11 @@ use millrace_wire::{BrokerId, LeaderEpoch, Offset, PartitionId, ProducerId, Refu
 
 pub use self::feed::CatchUp;
 pub use self::memory_log::MemoryLog;
-pub use self::produce::Append;
+pub use self::produce::{Append, Writer};
 pub use self::replicas::Replicas;
 pub use self::throttle::Throttle;
+pub use self::transaction::{Ending, Guard};
+pub use self::verification::Verification;
 use crate::config::TopicSettings;
 use crate::log::{Log, ProducerEntry, Read};
 
@@ -45,6 +49,8 @@ pub trait ReplicaLog {
     fn durable_offset(&self) -> Offset;
     fn high_watermark(&self) -> Offset;
     fn set_high_watermark(&mut self, offset: Offset);
+    /// Every transaction that starts below this has a committed marker.
+    fn last_stable_offset(&self) -> Offset;
     fn last_epoch(&self) -> LeaderEpoch;
     /// The largest epoch with batches that is not above `epoch`, and where it ends.
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> (LeaderEpoch, Offset);
@@ -88,7 +94,9 @@ pub enum Output {
         partition: PartitionId,
         result: Result<Offset, ProduceError>,
     },
-    /// The high or low watermark or the leader has changed, so waiting requests should look again.
+    /// Ask the transaction's coordinator, and answer with `handle_verified`.
+    Verify(Verification),
+    /// A watermark, the last stable offset or the leader has changed, so waiting requests should look again.
     Readable(PartitionId),
     ProposeIsr(IsrProposal),
     /// Connect to a leader's shard, after a pause if the last connection failed. `handle_closed` reports a failure.
@@ -125,6 +133,10 @@ impl ReplicaLog for Log {
 
     fn set_high_watermark(&mut self, offset: Offset) {
         Log::set_high_watermark(self, offset);
+    }
+
+    fn last_stable_offset(&self) -> Offset {
+        Log::last_stable_offset(self)
     }
 
     fn last_epoch(&self) -> LeaderEpoch {

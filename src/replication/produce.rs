@@ -1,6 +1,7 @@
 //! A producer's batch, from its arrival at the leader to its answer.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::BytesMut;
@@ -11,7 +12,28 @@ use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
 use super::disk::needs_room;
 use super::replicas::{Replica, Replicas, Role, min_isr};
 use super::sequence::{RefusedSequences, Verdict, judge};
+use super::transaction::{Guard, check_client, check_marker};
 use super::{Output, ProduceError, ReplicaLog};
+
+/// Who offers a batch, which decides what it may be.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Writer {
+    /// Anyone who names no transaction.
+    #[default]
+    Client,
+    /// With `add`, the leader adds its partition to the transaction. Otherwise the client must have done so.
+    Transactional { id: Arc<str>, add: bool },
+    /// A group coordinator, with offsets of a transaction that it has verified. They have no sequence.
+    Guarded(Guard),
+    /// A transaction coordinator, with a marker. See [`super::Ending::bumped`].
+    Coordinator { bumped: bool },
+}
+
+impl Writer {
+    pub fn of_client(transactional_id: Option<&str>, add: bool) -> Self {
+        transactional_id.map_or(Self::Client, |id| Self::Transactional { id: id.into(), add })
+    }
+}
 
 /// One batch from a client, not yet checked. Exactly one `Output::Produced` answers it, under `Acks::None` too.
 #[derive(Debug)]
@@ -23,6 +45,7 @@ pub struct Append {
     pub deadline: Instant,
     /// When it arrived, in milliseconds since 1970.
     pub clock_ms: i64,
+    pub writer: Writer,
 }
 
 #[derive(Debug)]
@@ -108,12 +131,22 @@ impl Waiters {
 
 impl<L: ReplicaLog> Replicas<L> {
     pub fn handle_append(&mut self, append: Append, now: Instant) {
+        if let Some(append) = self.park(append, now) {
+            self.take(append, false, now);
+        }
+    }
+
+    /// `is_verified` if the transaction's coordinator vouches for the batch, and no marker has come since.
+    pub(super) fn take(&mut self, append: Append, is_verified: bool, now: Instant) {
         let (token, partition) = (append.token, append.partition);
         let claimed = BatchHeader::parse(&append.batch).ok();
-        match self.append(append, now) {
+        match self.append(append, is_verified, now) {
             Ok(()) => {
                 self.unsettled.insert(partition);
                 self.offer(partition);
+                if let Some(marker) = claimed.filter(BatchHeader::is_control) {
+                    self.release(partition, marker.producer_id, now);
+                }
             }
             Err(refusal) => self.refuse(token, partition, claimed, refusal),
         }
@@ -142,8 +175,10 @@ impl<L: ReplicaLog> Replicas<L> {
         self.refused.note(partition, header);
     }
 
-    fn append(&mut self, append: Append, now: Instant) -> Result<(), Refusal> {
-        let Append { token, partition, mut batch, acks, deadline, clock_ms } = append;
+    fn append(&mut self, append: Append, is_verified: bool, now: Instant) -> Result<(), Refusal> {
+        let Append { token, partition, mut batch, acks, deadline, clock_ms, writer } = append;
+        // Until a marker is stored nobody can read on, so no limit of the topic or the disk applies to it.
+        let is_marker = matches!(writer, Writer::Coordinator { .. });
         // Without a lease another broker may lead by now. Only followers could tell us, and only acks=all asks them.
         let has_lease = self.has_lease(now);
         let trusted = acks == Acks::All || has_lease;
@@ -153,12 +188,12 @@ impl<L: ReplicaLog> Replicas<L> {
             let cause = format!("broker {} does not lead partition {}, or cannot be sure", self.me, partition.index);
             return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER.because(cause));
         };
-        if batch.len() > settings.max_message_bytes {
+        if batch.len() > settings.max_message_bytes && !is_marker {
             let (bytes, limit) = (batch.len(), settings.max_message_bytes);
             let cause = format!("a batch of {bytes} bytes exceeds the max.message.bytes of {topic}, which is {limit}");
             return Err(ErrorCode::MESSAGE_TOO_LARGE.because(cause));
         }
-        if self.disk_full && needs_room(topic) {
+        if self.disk_full && needs_room(topic) && !is_marker {
             let cause = format!("the disk of broker {} is full: delete records or topics, or add space", self.me);
             return Err(ErrorCode::KAFKA_STORAGE_ERROR.because(cause));
         }
@@ -168,19 +203,30 @@ impl<L: ReplicaLog> Replicas<L> {
             let cause = format!("{name} has {in_sync} replicas in sync, and min.insync.replicas is {min_isr}");
             return Err(ErrorCode::NOT_ENOUGH_REPLICAS.because(cause));
         }
-        let header = batch::validate(&mut batch, settings.rules(clock_ms))?;
+        let is_client = matches!(writer, Writer::Client | Writer::Transactional { .. });
+        let header = match is_client {
+            true => batch::validate(&mut batch, settings.rules(clock_ms))?,
+            false => BatchHeader::parse_whole(&batch)?,
+        };
 
         let (mut verdict, mut newcomer) = (Verdict::New, None);
-        if header.producer_id.0 >= 0 {
+        if let Writer::Coordinator { bumped } = writer {
+            check_marker(&batch, bumped, log.producer(header.producer_id).as_ref())?;
+        } else if let Writer::Guarded(guard) = writer {
+            guard.check(&header, state.leader_epoch, log.producer(header.producer_id).as_ref())?;
+        } else if header.producer_id.0 >= 0 {
             let known = log.producer(header.producer_id);
             if known.is_none() && !log.has_room_for_producer(clock_ms) {
                 let cause = format!("{topic}-{} has too many idempotent producers: reuse them", state.index);
                 return Err(ErrorCode::THROTTLING_QUOTA_EXCEEDED.because(cause));
             }
-            let start = if log.end_offset() == Offset(0) { Some(0) } else { self.refused.lowest(partition, &header) };
+            let start = self.refused.must_start_at(partition, &header, log.end_offset());
             // What looks like a gap may be stored by our successor, and a producer that believed in it would give up.
             let unsure = |refusal: Refusal| ErrorCode::NOT_LEADER_OR_FOLLOWER.because(refusal.message);
             verdict = judge(&header, known.as_ref(), start).map_err(|it| if has_lease { it } else { unsure(it) })?;
+            if verdict == Verdict::New {
+                check_client(&header, &writer, acks, known.as_ref(), is_verified)?;
+            }
             self.refused.forget(partition, &header);
             let oldest = known.as_ref().and_then(|entry| entry.batches.first());
             newcomer = oldest.is_none_or(|batch| batch.next_offset > log.high_watermark()).then(|| Box::new(header));

@@ -32,6 +32,7 @@ pub struct Replicas<L> {
     pub(super) feeds: BTreeMap<StreamId, Feed>,
     pub(super) sources: BTreeMap<StreamId, Source>,
     streams_opened: u64,
+    pub(super) verifications_begun: u64,
     pub(super) refused: RefusedSequences,
     pub(super) allowance: Allowance,
     pub(super) appended_bytes: u64,
@@ -89,6 +90,7 @@ impl<L: ReplicaLog> Replicas<L> {
             feeds: BTreeMap::new(),
             sources: BTreeMap::new(),
             streams_opened: 0,
+            verifications_begun: 0,
             refused: RefusedSequences::default(),
             allowance: Allowance::default(),
             appended_bytes: 0,
@@ -241,6 +243,7 @@ impl<L: ReplicaLog> Replicas<L> {
             if !leadership.is_settled(&state.isr, log.end_offset(), leadership.marks(log)) {
                 self.unsettled.insert(id);
             }
+            self.expire_parked(id, now);
             self.review(id);
             // A high watermark rides with the next batch. Only one that none has carried gets a message of its own.
             self.offer(id);
@@ -311,6 +314,7 @@ impl<L: ReplicaLog> Replicas<L> {
                 let refusal =
                     ErrorCode::NOT_LEADER_OR_FOLLOWER.because("the leader changed before the batch committed");
                 leadership.waiters.fail_all(id, &refusal, &mut self.refused, &mut self.outputs);
+                leadership.parked.into_batches().for_each(|append| self.handle_shed(&append, refusal.clone()));
                 self.outputs.push_back(Output::Readable(id));
             }
         }
@@ -330,6 +334,7 @@ impl<L: ReplicaLog> Replicas<L> {
         replica.served_epoch = replica.state.leader_epoch;
         if replica.state.leader == self.me {
             replica.role = Role::Leader(Leadership::new(self.me, &replica.state, replica.log.end_offset()));
+            replica.log.set_cleaned_everywhere(Offset(0));
             self.unsettled.insert(id);
             self.admit_parked(id);
             self.review(id);
@@ -365,7 +370,7 @@ impl<L: ReplicaLog> Replicas<L> {
         }
         let cleaned =
             leadership.followers.iter().map(|follower| follower.cleaned).fold(cleaned_offset(log), Offset::min);
-        if cleaned > leadership.cleaned_everywhere {
+        if cleaned != leadership.cleaned_everywhere {
             leadership.cleaned_everywhere = cleaned;
             log.set_cleaned_everywhere(cleaned);
             self.unsettled.insert(id);

@@ -1,7 +1,7 @@
 //! Whether an idempotent producer's batch is new, a retry, or out of order.
 
 use millrace_wire::batch::{BatchHeader, sequence_after};
-use millrace_wire::{ErrorCode, PartitionId, ProducerEpoch, ProducerId, Refusal};
+use millrace_wire::{ErrorCode, Offset, PartitionId, ProducerEpoch, ProducerId, Refusal};
 use rustc_hash::FxHashMap;
 
 use crate::log::{ProducedBatch, ProducerEntry};
@@ -12,26 +12,37 @@ pub(super) enum Verdict {
     Retry(ProducedBatch),
 }
 
-/// `must_start_at` applies to a producer that the log does not know, or has forgotten.
+pub(super) fn check_epoch(
+    producer: ProducerId,
+    epoch: ProducerEpoch,
+    known: Option<&ProducerEntry>,
+) -> Result<(), Refusal> {
+    let Some(entry) = known.filter(|entry| epoch < entry.epoch) else { return Ok(()) };
+    let cause = format!("producer {producer} sent epoch {epoch}, but has already used epoch {}", entry.epoch);
+    Err(ErrorCode::INVALID_PRODUCER_EPOCH.because(cause))
+}
+
+/// `must_start_at` applies to a producer whose sequence the log does not know, or has forgotten.
 pub(super) fn judge(
     batch: &BatchHeader,
     known: Option<&ProducerEntry>,
     must_start_at: Option<i32>,
 ) -> Result<Verdict, Refusal> {
     let BatchHeader { producer_id: producer, producer_epoch: epoch, base_sequence: sequence, .. } = *batch;
+    check_epoch(producer, epoch, known)?;
     let expected = match known {
         None => must_start_at.filter(|&start| sequence > start),
-        Some(entry) if epoch < entry.epoch => {
-            let cause = format!("producer {producer} sent epoch {epoch}, but has already used epoch {}", entry.epoch);
-            return Err(ErrorCode::INVALID_PRODUCER_EPOCH.because(cause));
-        }
         Some(entry) if epoch > entry.epoch => Some(0),
         Some(entry) => {
             let range = (sequence, batch.last_sequence());
             if let Some(stored) = entry.batches.iter().find(|old| (old.base_sequence, old.last_sequence) == range) {
                 return Ok(Verdict::Retry(*stored));
             }
-            entry.batches.last().map(|last| sequence_after(last.last_sequence, 1))
+            match entry.batches.last() {
+                Some(last) => Some(sequence_after(last.last_sequence, 1)),
+                None if entry.is_whole => Some(0),
+                None => must_start_at.filter(|&start| sequence > start),
+            }
         }
     };
     match expected {
@@ -56,12 +67,20 @@ pub(super) struct RefusedSequences {
 impl RefusedSequences {
     const GENERATION_SIZE: usize = 1 << 15;
 
-    pub fn lowest(&self, partition: PartitionId, batch: &BatchHeader) -> Option<i32> {
+    /// `end` is that of the partition's log. No producer of one that was never written can have been forgotten.
+    pub fn must_start_at(&self, partition: PartitionId, batch: &BatchHeader, end: Offset) -> Option<i32> {
+        if end == Offset(0) { Some(0) } else { self.lowest(partition, batch) }
+    }
+
+    fn lowest(&self, partition: PartitionId, batch: &BatchHeader) -> Option<i32> {
         let key = (partition, batch.producer_id, batch.producer_epoch);
         self.recent.get(&key).or_else(|| self.older.get(&key)).copied()
     }
 
     pub fn note(&mut self, partition: PartitionId, batch: &BatchHeader) {
+        if batch.base_sequence < 0 {
+            return;
+        }
         let lowest = self.lowest(partition, batch).map_or(batch.base_sequence, |old| old.min(batch.base_sequence));
         if self.recent.len() >= Self::GENERATION_SIZE {
             self.older = std::mem::take(&mut self.recent);

@@ -18,7 +18,9 @@ impl<L: ReplicaLog> Replicas<L> {
         let expiring =
             |replica: &Replica<L>| replica.settings.cleanup.delete && matches!(replica.role, Role::Leader(_));
         for id in self.partitions_where(expiring) {
-            self.trim(id, self.replicas[&id].log.expired_below(clock_ms));
+            // Or a transaction could commit with its first records gone.
+            let log = &self.replicas[&id].log;
+            self.trim(id, log.expired_below(clock_ms).min(log.last_stable_offset()));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use millrace_wire::access::Direction;
 use millrace_wire::kafka::*;
-use millrace_wire::{ErrorCode, PartitionId};
+use millrace_wire::{ErrorCode, PartitionId, client};
 
 use super::partitions::{self, Hints};
 use super::session::{Entry, Topic};
@@ -13,7 +13,7 @@ use crate::broker::ops::{Fetch, Fetched, Wanted};
 
 pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -> Reply {
     let refuse = |code| respond(exchange, &FetchResponse { code, ..Default::default() });
-    let by_id = exchange.version >= 13;
+    let (by_id, read_committed) = (exchange.version >= 13, request.isolation_level == READ_COMMITTED);
     let [max_wait_ms, min_bytes, max_bytes] = [request.max_wait_ms, request.min_bytes, request.max_bytes].map(unsigned);
     let mut session = match client.sessions.open(request, by_id) {
         Ok(session) => session,
@@ -23,7 +23,7 @@ pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -
         (FetchResponse { session_id: session.id, ..Default::default() }, session.incremental);
     let (entries, turns) = session.in_turn();
 
-    let resolved = resolve(&client.caller, &entries, by_id);
+    let resolved = resolve(&client.caller, &entries, by_id, read_committed);
     let partitions: Vec<_> = resolved.iter().flatten().copied().collect();
     let max_wait_ms = if partitions.len() < entries.len() { 0 } else { max_wait_ms };
     let request = Fetch { max_wait_ms, min_bytes, max_bytes, partitions };
@@ -70,7 +70,12 @@ pub async fn fetch(client: &Client, exchange: Exchange, request: FetchRequest) -
     Reply::Frame { head: bytes, chunks: chunks.collect(), unsent: held }
 }
 
-fn resolve(caller: &Caller, entries: &[(&Topic, &mut Entry)], by_id: bool) -> Vec<Result<Wanted, ErrorCode>> {
+fn resolve(
+    caller: &Caller,
+    entries: &[(&Topic, &mut Entry)],
+    by_id: bool,
+    read_committed: bool,
+) -> Vec<Result<Wanted, ErrorCode>> {
     let resolve = |(topic, entry): &(&Topic, &mut Entry)| {
         let FetchPartition { index, current_leader_epoch, offset, last_fetched_epoch, max_bytes, .. } = entry.wanted;
         let partition = if by_id {
@@ -79,7 +84,14 @@ fn resolve(caller: &Caller, entries: &[(&Topic, &mut Entry)], by_id: bool) -> Ve
             partitions::find(caller, Operation::READ, &topic.name, index)?
         };
         let max_bytes = unsigned(max_bytes);
-        Ok(Wanted { partition, leader_epoch: current_leader_epoch, offset, max_bytes, last_epoch: last_fetched_epoch })
+        Ok(Wanted {
+            partition,
+            leader_epoch: current_leader_epoch,
+            offset,
+            max_bytes,
+            last_epoch: last_fetched_epoch,
+            read_committed,
+        })
     };
     entries.iter().map(resolve).collect()
 }
@@ -96,10 +108,13 @@ fn answer(index: i32, fetched: &Fetched, version: i16, hints: &mut Hints) -> Fet
         let current_leader = if version >= 16 { hints.leader(result.partition, code) } else { Default::default() };
         return FetchedPartition { index, code, current_leader, ..Default::default() };
     }
+    let aborted =
+        |&client::AbortedTransaction { producer_id, first_offset }| AbortedTransaction { producer_id, first_offset };
     FetchedPartition {
         index,
         high_watermark: result.high_watermark,
-        last_stable_offset: result.high_watermark,
+        last_stable_offset: result.last_stable_offset,
+        aborted_transactions: Some(result.aborted.iter().map(aborted).collect()),
         log_start_offset: result.start_offset,
         records: Records::Gap(result.length as usize),
         diverging_epoch: EpochEnd { epoch: result.diverged_epoch, end_offset: result.diverged_end },

@@ -14,6 +14,7 @@ mod groups;
 mod offsets;
 mod partitions;
 mod produce;
+mod producers;
 mod quorum;
 mod quotas;
 mod replicas;
@@ -178,6 +179,7 @@ async fn answer(client: Rc<Client>, exchange: Exchange, client_id: String, reque
         Request::ListOffsets(request) => respond(exchange, &offsets::list(caller, version, request).await),
         Request::DeleteRecords(request) => respond(exchange, &trim::delete_records(caller, request).await),
         Request::OffsetForLeaderEpoch(request) => respond(exchange, &offsets::epoch_ends(caller, request).await),
+        Request::DescribeProducers(request) => respond(exchange, &producers::describe(caller, request).await),
         Request::ApiVersions(_) => respond(exchange, &cluster::api_versions(ErrorCode::NONE)),
         Request::Metadata(request) => respond(exchange, &cluster::metadata(&client, version, request).await),
         Request::DescribeQuorum(request) => respond(exchange, &quorum::describe(caller, request).await),

@@ -28,7 +28,7 @@ pub async fn list(caller: &Rc<Caller>, version: i16, request: ListOffsetsRequest
     }
 
     let asked = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions).filter(|answer| answer.code.is_ok());
-    match caller.list_offsets(queries).await {
+    match caller.list_offsets(queries, request.isolation_level == READ_COMMITTED).await {
         Err(refusal) => asked.for_each(|answer| answer.code = refusal.code),
         Ok(results) => {
             for (answer, OffsetResult { code, offset, timestamp, leader_epoch, .. }) in asked.zip(results) {

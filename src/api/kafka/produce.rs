@@ -20,6 +20,7 @@ use crate::broker::caller::{Caller, Operation};
 use crate::broker::link::{ControlReply, ControlRequest};
 use crate::broker::metadata::Metadata;
 use crate::broker::ops::deadline_in;
+use crate::replication::Writer;
 use crate::runtime::Permit;
 
 /// In every message format.
@@ -98,8 +99,9 @@ pub async fn start(
         response.topics.push(ProducedTopic { name, partitions: answers });
     }
 
+    let writer = Writer::of_client(request.transactional_id.as_deref(), exchange.version >= 12);
     let results = match Acks::try_from(request.acks) {
-        Ok(acks) => caller.produce(batches, acks, deadline_in(unsigned(request.timeout_ms)), memory).await,
+        Ok(acks) => caller.produce(batches, acks, deadline_in(unsigned(request.timeout_ms)), writer, memory).await,
         Err(refusal) => Err(refusal),
     };
     let client = client.clone();
@@ -152,7 +154,11 @@ fn fill_in(
         answer.base_offset = result.base_offset;
         (answer.log_append_time_ms, answer.log_start_offset) = (result.append_time_ms, result.start_offset);
         if !result.code.is_ok() {
-            let code = if version < 4 { partitions::without_storage_error(result.code) } else { result.code };
+            let code = match result.code {
+                ErrorCode::TRANSACTION_ABORTABLE if version < 11 => ErrorCode::INVALID_TXN_STATE,
+                code if version < 4 => partitions::without_storage_error(code),
+                code => code,
+            };
             refuse(answer, partitions::by_name(code).because(result.message));
             answer.current_leader = hints.leader(result.partition, code);
         }

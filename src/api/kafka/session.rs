@@ -35,8 +35,8 @@ pub struct Entry {
     pub wanted: FetchPartition,
     /// Partitions are read in this order. One that had records goes last, so that limits starve none.
     turn: u64,
-    /// The high watermark and start offset that the client has.
-    told: Option<(Offset, Offset)>,
+    /// The high watermark, last stable offset and start offset that the client has.
+    told: Option<[Offset; 3]>,
 }
 
 /// The partitions of a fetch. Its id is 0 if it lasts for only one.
@@ -147,7 +147,8 @@ impl Entry {
             self.turn = *turns;
         }
         // After an error, its end is news too.
-        let state = answer.code.is_ok().then_some((answer.high_watermark, answer.log_start_offset));
+        let state =
+            answer.code.is_ok().then_some([answer.high_watermark, answer.last_stable_offset, answer.log_start_offset]);
         let changed = std::mem::replace(&mut self.told, state) != state || state.is_none();
         has_records || changed || answer.diverging_epoch != Default::default()
     }

@@ -14,6 +14,7 @@ use crate::api::connection::Reply;
 use crate::broker::caller::Caller;
 use crate::broker::link::{ControlReply, ControlRequest, QuorumRequest};
 use crate::broker::ops::deadline_in;
+use crate::replication::Writer;
 use crate::runtime::framed::Frame;
 use crate::runtime::net::Stream;
 use crate::runtime::{Budget, Permit};
@@ -67,7 +68,8 @@ async fn produce(
         return Err(ErrorCode::INVALID_REQUEST.because(cause));
     }
     let batches = request.partitions.iter().map(|part| (part.partition, payload.split_to(part.length as usize)));
-    let results = caller.produce(batches.collect(), acks, deadline_in(request.timeout_ms), memory).await?;
+    let writer = Writer::of_client(request.transactional_id.as_deref(), true);
+    let results = caller.produce(batches.collect(), acks, deadline_in(request.timeout_ms), writer, memory).await?;
     let caller = caller.clone();
     let reply = async move {
         let partitions = results.await;
@@ -104,9 +106,12 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
             let partitions = caller.delete_records(request.partitions, deadline_in(request.timeout_ms)).await?;
             return Ok(plain(id, DeleteRecordsResponse { partitions }));
         }
-        Request::DescribeProducers(_) => return Err(ErrorCode::UNSUPPORTED_VERSION.because("it is not served")),
+        Request::DescribeProducers(request) => {
+            let partitions = caller.describe_producers(request.partitions).await?;
+            return Ok(plain(id, DescribeProducersResponse { partitions }));
+        }
         Request::ListOffsets(request) => {
-            let partitions = caller.list_offsets(request.partitions).await?;
+            let partitions = caller.list_offsets(request.partitions, request.read_committed).await?;
             return Ok(plain(id, ListOffsetsResponse { partitions }));
         }
         Request::InitProducer(request) => ask(ControlRequest::NewProducerId, request.timeout_ms),

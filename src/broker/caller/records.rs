@@ -4,11 +4,14 @@ use std::time::Instant;
 
 use bytes::BytesMut;
 use millrace_wire::batch::BatchHeader;
-use millrace_wire::client::{Acks, DeleteRecordsPartition, DeletedRecords, OffsetQuery, OffsetResult, ProduceResult};
+use millrace_wire::client::{
+    Acks, DeleteRecordsPartition, DeletedRecords, OffsetQuery, OffsetResult, PartitionProducers, ProduceResult,
+};
 use millrace_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId, Refusal, TopicId};
 
 use super::{Caller, Operation, Resource};
 use crate::broker::ops::{EpochEnd, EpochQuery, Fetch, Fetched, Unsent, unwritten};
+use crate::replication::Writer;
 use crate::runtime::net::Stream;
 use crate::runtime::{Budget, Permit};
 
@@ -43,8 +46,12 @@ impl Caller {
         mut batches: Vec<(PartitionId, BytesMut)>,
         acks: Acks,
         deadline: Instant,
+        writer: Writer,
         memory: Option<Permit>,
     ) -> Result<impl Future<Output = Vec<ProduceResult>> + use<>, Refusal> {
+        if let Writer::Transactional { id, .. } = &writer {
+            self.check(Operation::WRITE, Resource::TransactionalId(id))?;
+        }
         let mut unrouted = Vec::new();
         let refused = self.screen(&mut batches, |(partition, _)| self.check_topic(Operation::WRITE, partition.topic));
         let refused = refused.answer(|(partition, batch), refusal| {
@@ -54,7 +61,7 @@ impl Caller {
             unwritten(partition, refusal)
         });
         self.shard.note_unrouted(unrouted).await;
-        let results = self.shard.produce(batches, acks, deadline, memory).await?;
+        let results = self.shard.produce(batches, acks, deadline, writer, memory).await?;
         Ok(async move { refused.among(results.await) })
     }
 
@@ -78,7 +85,11 @@ impl Caller {
         Ok(turn.take(&fetched).then(|| (refused.among(fetched), unsent)))
     }
 
-    pub async fn list_offsets(&self, mut queries: Vec<OffsetQuery>) -> Result<Vec<OffsetResult>, Refusal> {
+    pub async fn list_offsets(
+        &self,
+        mut queries: Vec<OffsetQuery>,
+        read_committed: bool,
+    ) -> Result<Vec<OffsetResult>, Refusal> {
         let refused = self.screen(&mut queries, |query| self.check_topic(Operation::DESCRIBE, query.partition.topic));
         let refused = refused.answer(|OffsetQuery { partition, .. }, Refusal { code, .. }| OffsetResult {
             partition,
@@ -87,12 +98,25 @@ impl Caller {
             timestamp: -1,
             leader_epoch: LeaderEpoch::NONE,
         });
-        Ok(refused.among(self.shard.list_offsets(queries).await?))
+        Ok(refused.among(self.shard.list_offsets(queries, read_committed).await?))
     }
 
     pub async fn epoch_ends(&self, mut queries: Vec<EpochQuery>) -> Vec<Result<EpochEnd, ErrorCode>> {
         let refused = self.screen(&mut queries, |query| self.check_topic(Operation::DESCRIBE, query.partition.topic));
         refused.answer(|_, refusal| Err(refusal.code)).among(self.shard.epoch_ends(queries).await)
+    }
+
+    pub async fn describe_producers(
+        &self,
+        mut partitions: Vec<PartitionId>,
+    ) -> Result<Vec<PartitionProducers>, Refusal> {
+        let refused = self.screen(&mut partitions, |partition| self.check_topic(Operation::READ, partition.topic));
+        let refused = refused.answer(|partition, Refusal { code, .. }| PartitionProducers {
+            partition,
+            code,
+            producers: Vec::new(),
+        });
+        Ok(refused.among(self.shard.describe_producers(partitions).await?))
     }
 
     pub async fn delete_records(

@@ -119,7 +119,7 @@ impl Driver {
 
     async fn append(&self, shard: &Rc<Shard>, batch: BytesMut) -> Result<(), ProduceError> {
         let deadline = Instant::now() + shard.config().groups.commit_timeout;
-        let appended = shard.clone().append(vec![(self.partition, batch)], Acks::All, deadline);
+        let appended = shard.clone().append(vec![(self.partition, batch)], Acks::All, deadline, Default::default());
         let ProduceResult { code, message, maybe_written, .. } = appended.await.remove(0);
         if code.is_ok() {
             return Ok(());

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Instant;
 
-use millrace_wire::client::{FetchPartition, FetchRequest, FetchResult};
+use millrace_wire::client::{AbortedTransaction, FetchPartition, FetchRequest, FetchResult};
 use millrace_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId, Refusal};
 use rustc_hash::FxHashMap;
 
@@ -55,16 +55,25 @@ pub struct Wanted {
     pub max_bytes: u32,
     /// Of the last batch that the client has read, or `NONE` for no check.
     pub last_epoch: LeaderEpoch,
+    pub read_committed: bool,
+}
+
+impl Wanted {
+    /// Where its reader must stop.
+    fn end(&self, high_watermark: Offset, last_stable_offset: Offset) -> Offset {
+        if self.read_committed { last_stable_offset } else { high_watermark }
+    }
 }
 
 impl From<FetchRequest> for Fetch {
-    fn from(FetchRequest { max_wait_ms, min_bytes, max_bytes, partitions, .. }: FetchRequest) -> Self {
+    fn from(FetchRequest { max_wait_ms, min_bytes, max_bytes, partitions, read_committed }: FetchRequest) -> Self {
         let wanted = |FetchPartition { partition, leader_epoch, offset, max_bytes, last_epoch }| Wanted {
             partition,
             leader_epoch,
             offset,
             max_bytes,
             last_epoch,
+            read_committed,
         };
         Self { max_wait_ms, min_bytes, max_bytes, partitions: partitions.into_iter().map(wanted).collect() }
     }
@@ -164,7 +173,8 @@ impl Shard {
             }
         };
         let bytes: usize = fetched.iter().flat_map(|part| &part.chunks).map(weigh).sum();
-        bytes + if needs_pipe { self.budgets.pipe_bytes() } else { 0 }
+        let aborted: usize = fetched.iter().map(|part| part.result.aborted.len()).sum();
+        bytes + aborted * size_of::<AbortedTransaction>() + if needs_pipe { self.budgets.pipe_bytes() } else { 0 }
     }
 
     /// Reads until there is enough, or the time is up.
@@ -182,8 +192,10 @@ impl Shard {
                 return Ok((fetched, permit));
             }
             drop(permit);
-            let watermarks = fetched.into_iter().map(|part| part.result.high_watermark);
-            let seen = request.partitions.iter().copied().zip(watermarks).collect();
+            let with_end = |(&wanted, Fetched { result, .. }): (&Wanted, Fetched)| {
+                (wanted, wanted.end(result.high_watermark, result.last_stable_offset))
+            };
+            let seen = request.partitions.iter().zip(fetched).map(with_end).collect();
             expired = runtime::timeout_at(deadline, self.wait_everywhere(seen)).await.is_err();
         }
     }
@@ -238,8 +250,16 @@ impl Shard {
     ) -> Result<Fetched, ErrorCode> {
         let Wanted { partition, leader_epoch, offset, last_epoch, .. } = wanted;
         let log = self.log_for(&wanted)?;
+        // Taken once, so that the batches agree with what the response says, however the log moves during the read.
         let (start_offset, high_watermark) = (log.start_offset(), log.high_watermark());
-        let result = FetchResult { start_offset, high_watermark, ..FetchResult::bare(partition, ErrorCode::NONE) };
+        let last_stable_offset = log.last_stable_offset();
+        let below = wanted.end(high_watermark, last_stable_offset);
+        let result = FetchResult {
+            start_offset,
+            high_watermark,
+            last_stable_offset,
+            ..FetchResult::bare(partition, ErrorCode::NONE)
+        };
         let mut fetched = Fetched { result, chunks: Vec::new(), limited: false };
         // The reader may have this offset from our successor, and would give up on being told that there is none.
         if offset > log.end_offset() && !self.replicas.borrow().has_lease(Instant::now()) {
@@ -257,8 +277,12 @@ impl Shard {
         // An offset past a new leader's watermark may have been read from the old one, so only the end is the limit.
         if offset < start_offset || offset > log.end_offset() {
             fetched.result.code = ErrorCode::OFFSET_OUT_OF_RANGE;
-        } else if offset < high_watermark {
-            let read = match log.read_cached(offset, high_watermark, room, is_first) {
+        } else if offset < below {
+            let cached = match wanted.read_committed {
+                true => log.read_committed_cached(offset, below, room, is_first),
+                false => log.read_cached(offset, below, room, is_first).map(|read| (read, Vec::new())),
+            };
+            let (read, aborted) = match cached {
                 Some(read) => {
                     self.count(|counters| counters.cache_hits += 1);
                     read
@@ -267,7 +291,10 @@ impl Shard {
                     self.count(|counters| counters.cache_misses += 1);
                     before_disk.await;
                     // Boxed, or every fetch that waits would have room for it.
-                    let read = Box::pin(log.read(offset, high_watermark, room, is_first)).await;
+                    let read = match wanted.read_committed {
+                        true => Box::pin(log.read_committed(offset, below, room, is_first)).await,
+                        false => Box::pin(log.read(offset, below, room, is_first)).await.map(|read| (read, Vec::new())),
+                    };
                     self.log_for(&wanted)?;
                     if offset < log.start_offset() {
                         (fetched.result.code, fetched.result.start_offset) =
@@ -277,8 +304,8 @@ impl Shard {
                     read.map_err(|error| super::storage_error(partition, &error))?
                 }
             };
-            fetched.result.length = read.bytes as u32;
-            (fetched.chunks, fetched.limited) = (read.chunks, read.bytes == 0 || read.next_offset < high_watermark);
+            (fetched.result.length, fetched.result.aborted) = (read.bytes as u32, aborted);
+            (fetched.chunks, fetched.limited) = (read.chunks, read.bytes == 0 || read.next_offset < below);
         }
         Ok(fetched)
     }
@@ -287,7 +314,7 @@ impl Shard {
         self.replicas.borrow().led_log(wanted.partition, wanted.leader_epoch).cloned()
     }
 
-    /// Ends when any partition's high watermark is no longer the one seen, or its leader has changed.
+    /// Ends when any partition's readable end is no longer the one seen, or its leader has changed.
     async fn wait_everywhere(self: &Rc<Self>, seen: Vec<(Wanted, Offset)>) {
         let (groups, unknown) = self.route(seen, |(wanted, _)| wanted.partition);
         if !unknown.is_empty() {
@@ -305,8 +332,9 @@ impl Shard {
     }
 
     async fn wait_here(self: Rc<Self>, seen: Vec<(Wanted, Offset)>) {
-        let unchanged =
-            |(wanted, seen): &(_, Offset)| self.log_for(wanted).is_ok_and(|log| log.high_watermark() == *seen);
+        let unchanged = |(wanted, seen): &(_, Offset)| {
+            self.log_for(wanted).is_ok_and(|log| wanted.end(log.high_watermark(), log.last_stable_offset()) == *seen)
+        };
         if seen.iter().all(unchanged) {
             let interests = seen.iter().map(|(wanted, _)| Interest::Partition(wanted.partition)).collect();
             self.watchers.watch(interests).changed().await;
@@ -323,6 +351,7 @@ fn keep_within(fetched: &mut [Fetched], max_bytes: usize) {
             taken += length;
         } else {
             (part.result.length, part.chunks, part.limited) = (0, Vec::new(), true);
+            part.result.aborted.clear();
         }
     }
 }

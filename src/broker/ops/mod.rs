@@ -6,6 +6,7 @@ mod offsets;
 mod produce;
 mod settings;
 mod status;
+mod transactions;
 mod trim;
 mod watermarks;
 

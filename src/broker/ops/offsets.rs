@@ -27,10 +27,15 @@ pub struct EpochQuery {
 
 impl Shard {
     /// The results, in the queries' order.
-    pub async fn list_offsets(self: &Rc<Self>, queries: Vec<OffsetQuery>) -> Result<Vec<OffsetResult>, Refusal> {
+    pub async fn list_offsets(
+        self: &Rc<Self>,
+        queries: Vec<OffsetQuery>,
+        read_committed: bool,
+    ) -> Result<Vec<OffsetResult>, Refusal> {
         let partitions: Vec<_> = queries.iter().map(|query| query.partition).collect();
         check_distinct(partitions.iter().copied())?;
-        let found = self.ask_owners(queries, |query| query.partition, Self::find_offset).await;
+        let queries = queries.into_iter().map(|query| (query, read_committed)).collect();
+        let found = self.ask_owners(queries, |(query, _)| query.partition, Self::find_offset).await;
         let result = |(partition, found): (_, Result<_, _>)| {
             let (offset, timestamp, leader_epoch) = found.unwrap_or(NOT_FOUND);
             OffsetResult { partition, code: found.err().unwrap_or(ErrorCode::NONE), offset, timestamp, leader_epoch }
@@ -70,16 +75,20 @@ impl Shard {
         results.into_iter().map(|(_, result)| result).collect()
     }
 
-    async fn find_offset(self: Rc<Self>, query: OffsetQuery) -> Result<(Offset, i64, LeaderEpoch), ErrorCode> {
+    async fn find_offset(
+        self: Rc<Self>,
+        (query, read_committed): (OffsetQuery, bool),
+    ) -> Result<(Offset, i64, LeaderEpoch), ErrorCode> {
         let OffsetQuery { partition, leader_epoch, timestamp } = query;
         let log = self.replicas.borrow().led_log(partition, leader_epoch).cloned()?;
-        let (high_watermark, epoch) = (log.high_watermark(), self.replicas.borrow().leader_epoch(partition));
+        let end = if read_committed { log.last_stable_offset() } else { log.high_watermark() };
+        let epoch = self.replicas.borrow().leader_epoch(partition);
         let current = self.replicas.borrow().check_watermark_is_current(partition, Instant::now());
         let since = if timestamp == MAX_TIMESTAMP { log.max_timestamp().max(0) } else { timestamp };
         let (offset, timestamp) = match since {
             EARLIEST => (log.start_offset(), NO_TIMESTAMP),
-            LATEST => current.map(|()| (high_watermark, NO_TIMESTAMP))?,
-            0.. => match log.offset_for_time(since, high_watermark).await {
+            LATEST => current.map(|()| (end, NO_TIMESTAMP))?,
+            0.. => match log.offset_for_time(since, end).await {
                 Ok(Some(found)) => found,
                 // A stale watermark could be hiding the record.
                 Ok(None) => return current.map(|()| NOT_FOUND),

@@ -11,7 +11,7 @@ use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
 use super::check_distinct;
 use crate::broker::shard::Shard;
 use crate::log;
-use crate::replication::{Append, ProduceError};
+use crate::replication::{Append, ProduceError, Writer};
 use crate::runtime::{self, Permit};
 
 /// A request's batches are checked without a pause, to keep their order, and tiny ones can inflate to gigabytes.
@@ -28,6 +28,7 @@ impl Shard {
         mut batches: Batches,
         acks: Acks,
         deadline: Instant,
+        writer: Writer,
         memory: Option<Permit>,
     ) -> Result<impl Future<Output = Vec<ProduceResult>> + use<>, Refusal> {
         check_distinct(batches.iter().map(|(partition, _)| *partition))?;
@@ -45,7 +46,8 @@ impl Shard {
 
         let mut parts = Vec::with_capacity(groups.len());
         for (owner, batches) in groups {
-            parts.push(self.submit(owner, move |shard| shard.append(batches, acks, deadline)).await);
+            let writer = writer.clone();
+            parts.push(self.submit(owner, move |shard| shard.append(batches, acks, deadline, writer)).await);
         }
         let (reply, replied) = async_channel::bounded(1);
         runtime::spawn(async move {
@@ -62,12 +64,13 @@ impl Shard {
         batches: Batches,
         acks: Acks,
         deadline: Instant,
+        writer: Writer,
     ) -> impl Future<Output = Vec<ProduceResult>> {
         let (token, outcomes) = self.answers.expect(batches.len());
         let (now, clock_ms) = (Instant::now(), log::now_ms());
         self.drive(|replicas| {
             for (partition, batch) in batches {
-                let append = Append { token, partition, batch, acks, deadline, clock_ms };
+                let append = Append { token, partition, batch, acks, deadline, clock_ms, writer: writer.clone() };
                 if now.elapsed() > MAX_INFLATING && is_compressed(&append.batch) {
                     let refusal = ErrorCode::REQUEST_TIMED_OUT.because("the request took too long to decompress");
                     replicas.handle_shed(&append, refusal);

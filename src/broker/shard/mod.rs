@@ -147,6 +147,7 @@ impl Shard {
         while let Some(output) = self.next_output() {
             match output {
                 Output::Produced { token, partition, result } => self.answers.deliver(token, partition, result),
+                Output::Verify(verification) => self.verify(verification),
                 Output::Readable(partition) => self.watchers.wake(Interest::Partition(partition)),
                 Output::ProposeIsr(proposal) => proposals.push(proposal),
                 Output::Dial { stream, broker, shard, again } => self.dial(stream, broker, shard, again),

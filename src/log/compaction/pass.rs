@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_lite::future;
 use millrace_wire::Offset;
-use millrace_wire::batch::BatchError;
+use millrace_wire::batch::{BatchError, Visibility};
 
 use super::plan::Plan;
 use super::sieve::{Output, Sieve};
@@ -148,11 +148,15 @@ impl<'a> Pass<'a> {
         &self,
         input: &mut Input,
         mut state: T,
-        work: fn(&mut T, Bytes) -> Result<(), BatchError>,
+        work: fn(&mut T, Bytes, Visibility) -> Result<(), BatchError>,
     ) -> io::Result<T> {
         self.check()?;
+        let from = input.next_offset.unwrap_or(input.base.offset);
         let run = input.next_run().await?;
-        let fed = self.log.shard.cleaner.step(run.len(), move || work(&mut state, run).map(|()| state)).await?;
+        let range = from..input.next_offset.unwrap_or(from);
+        let visibility = Visibility::new(self.log.undisturbed(async || self.log.aborted(range.clone()).await).await?);
+        let (bytes, work) = (run.len(), move || work(&mut state, run, visibility).map(|()| state));
+        let fed = self.log.shard.cleaner.step(bytes, work).await?;
         fed.map_err(|error| damaged(&input.path, &error.to_string()))
     }
 
@@ -161,6 +165,9 @@ impl<'a> Pass<'a> {
         let (log, base) = (self.log, input.base.offset);
         let mut staged = {
             let _turn = self.turn().await?;
+            // Recovery may go on from the summary before this segment, and must then find the ends of what is open there.
+            let before = log.history_before(base).await?.producers;
+            sieve.unfinished.extend(before.iter().filter(|(_, entry)| entry.open.is_some()).map(|(id, _)| id));
             let file = log.shard.disk.open(&staged_file(&log.dir()?, base, LOG), Access::Direct).await?;
             Staged { file, written: 0, synced: 0 }
         };
@@ -169,7 +176,7 @@ impl<'a> Pass<'a> {
         let mut output = Output::new(segment);
         loop {
             while !input.is_read() {
-                let sift = |(sieve, output): &mut (Sieve, Output), run| sieve.sift(run, output);
+                let sift = |(sieve, output): &mut (Sieve, Output), run, visibility| sieve.sift(run, visibility, output);
                 (sieve, output) = self.feed(&mut input, (sieve, output), sift).await?;
                 if output.unwritten.len() >= STEP_BYTES {
                     log.shard.cleaner.throttle(output.unwritten.len()).await;

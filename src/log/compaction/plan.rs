@@ -19,6 +19,8 @@ pub struct Plan {
     pub dirty: Range<Offset>,
     /// Tombstones below this go.
     pub horizon: Offset,
+    /// Every replica has compacted as far as this one, so none holds records of a transaction that has none here.
+    pub is_level: bool,
     pub dirty_ratio: f64,
 }
 
@@ -42,7 +44,7 @@ impl State {
         }
         let cleanable = |segment: &&Segment| {
             let end = segment.extent.next_offset;
-            let ripe = || end <= self.high_watermark && segment.age(now_ms) >= settings.min_compaction_lag;
+            let ripe = || end <= self.stable_below() && segment.age(now_ms) >= settings.min_compaction_lag;
             segment.base.offset < self.sealed_to && (end <= cleaned || ripe())
         };
         let segments = &self.segments[..self.segments.iter().take_while(cleanable).count()];
@@ -58,7 +60,8 @@ impl State {
 
         let dirty_ratio = self.dirty_ratio(segments);
         let due = overdue || has_expired || dirty_ratio > settings.min_cleanable_dirty_ratio;
-        due.then_some(Plan { dirty: cleaned..end.max(cleaned), horizon, dirty_ratio })
+        let is_level = self.cleaned_everywhere >= cleaned;
+        due.then_some(Plan { dirty: cleaned..end.max(cleaned), horizon, is_level, dirty_ratio })
     }
 
     fn dirty_ratio(&self, segments: &[Segment]) -> f64 {

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use bytes::Bytes;
-use millrace_wire::Offset;
-use millrace_wire::batch::{self, BatchError, BatchHeader, Record, Records};
+use millrace_wire::batch::{self, BatchError, BatchHeader, Record, Records, Visibility};
+use millrace_wire::{Offset, ProducerId};
 
 use super::keys::Keys;
 use super::plan::Plan;
@@ -18,7 +18,9 @@ pub struct Sieve {
     start: Offset,
     /// The base offsets of batches that stay even if they are empty.
     pinned: BTreeSet<Offset>,
-    /// Covers the tombstones that it has kept of the dirty range.
+    /// The producers whose next marker must stay, because something before it shows their transaction as open.
+    pub unfinished: BTreeSet<ProducerId>,
+    /// Covers the tombstones and markers that it has kept of the dirty range.
     pub new_tombstones: Option<Range<Offset>>,
 }
 
@@ -34,15 +36,18 @@ pub struct Output {
 impl Sieve {
     pub fn new(plan: Plan, start: Offset, pinned: BTreeSet<Offset>, budget_bytes: usize) -> Self {
         let keys = Keys::new(budget_bytes, usize::try_from(plan.dirty.end - plan.dirty.start).unwrap_or(usize::MAX));
-        Self { keys, plan, start, pinned, new_tombstones: None }
+        Self { keys, plan, start, pinned, unfinished: BTreeSet::new(), new_tombstones: None }
     }
 
     /// Takes note of the keys in a run of batches.
-    pub fn learn(&mut self, run: Bytes) -> Result<(), BatchError> {
+    pub fn learn(&mut self, run: Bytes, mut visibility: Visibility) -> Result<(), BatchError> {
         let dirty = &mut self.plan.dirty;
         for batch in batch::split(run) {
             let (header, batch) = batch?;
-            if header.next_offset() <= dirty.start || header.base_offset >= dirty.end || header.is_control() {
+            if !visibility.shows(&header, &batch)
+                || header.next_offset() <= dirty.start
+                || header.base_offset >= dirty.end
+            {
                 continue;
             }
             batch::verify(&batch)?;
@@ -56,17 +61,22 @@ impl Sieve {
         Ok(())
     }
 
-    /// Adds what stays of a run of batches to `output`.
-    pub fn sift(&mut self, run: Bytes, output: &mut Output) -> Result<(), BatchError> {
+    /// Adds what stays of a run of batches to `output`. No aborted record does, so the output lists no aborts.
+    pub fn sift(&mut self, run: Bytes, mut visibility: Visibility, output: &mut Output) -> Result<(), BatchError> {
         for batch in batch::split(run) {
             let (_, mut batch) = batch?;
             // A damaged batch must not get a fresh checksum.
             let old = batch::verify(&batch)?;
-            if !old.is_control() && old.base_offset < self.plan.dirty.end {
-                batch = batch::retain(&batch, |record| self.keeps(record))?;
+            let is_shown = visibility.shows(&old, &batch);
+            if !old.is_control() {
+                self.unfinished.extend((old.is_transactional() && old.record_count > 0).then_some(old.producer_id));
+                if !is_shown || old.base_offset < self.plan.dirty.end {
+                    batch = batch::retain(&batch, |record| is_shown && self.keeps(record))?;
+                }
             }
             let header = BatchHeader::parse(&batch)?;
-            if header.record_count > 0 || self.pinned.contains(&header.base_offset) {
+            let stays = if header.is_control() { self.keeps_marker(&header) } else { header.record_count > 0 };
+            if stays || self.pinned.contains(&header.base_offset) {
                 output.push(&header, &batch);
             } else {
                 output.left_out = Some((header, batch));
@@ -76,8 +86,8 @@ impl Sieve {
     }
 
     fn keeps(&mut self, record: &Record) -> bool {
-        let (Plan { dirty, horizon, .. }, offset) = (&self.plan, record.offset);
-        if offset >= dirty.end {
+        let offset = record.offset;
+        if offset >= self.plan.dirty.end {
             return true;
         }
         // One without a key dates from before the topic was compacted.
@@ -85,11 +95,24 @@ impl Sieve {
         if !is_latest || offset < self.start {
             return false;
         }
-        if record.value.is_none() && offset >= dirty.start {
+        record.value.is_some() || self.keeps_tombstone(offset)
+    }
+
+    /// It goes like a tombstone, but only in a later pass than the last of its transaction's records.
+    fn keeps_marker(&mut self, header: &BatchHeader) -> bool {
+        let is_needed = self.unfinished.remove(&header.producer_id);
+        header.base_offset >= self.plan.dirty.end
+            || self.keeps_tombstone(header.base_offset)
+            || is_needed
+            || !self.plan.is_level
+    }
+
+    fn keeps_tombstone(&mut self, offset: Offset) -> bool {
+        if offset >= self.plan.dirty.start {
             let range = self.new_tombstones.get_or_insert(offset..offset);
             range.end = range.end.max(offset.next());
         }
-        record.value.is_some() || offset >= *horizon
+        offset >= self.plan.horizon
     }
 }
 

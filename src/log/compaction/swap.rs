@@ -9,7 +9,8 @@ use std::path::Path;
 use millrace_wire::Offset;
 
 use crate::log::layout::{
-    INDEX, LOG, SEGMENT_FILES, STAGED, SUMMARY, SWAP, TIME_INDEX, parse_segment_name, segment_file, staged_file,
+    INDEX, LOG, SEGMENT_FILES, STAGED, SUMMARY, SWAP, TIME_INDEX, TXN_INDEX, parse_segment_name, segment_file,
+    staged_file,
 };
 use crate::log::partition::Partition;
 use crate::log::retention::remove_segments;
@@ -77,6 +78,7 @@ async fn install_staged(disk: &dyn Disk, dir: &Path, base: Offset) -> io::Result
 
 async fn finish(disk: &dyn Disk, dir: &Path, base: Offset, merged: &[Offset]) -> io::Result<()> {
     remove_segments(disk, dir, merged).await?;
+    disk.remove(&segment_file(dir, base, TXN_INDEX)).await?;
     disk.sync_dir(dir).await?;
     disk.rename(&segment_file(dir, base, SWAP), &segment_file(dir, base, SUMMARY)).await?;
     disk.sync_dir(dir).await

@@ -10,7 +10,7 @@ use millrace_wire::batch::BatchHeader;
 
 use crate::log::bounds::load_origin;
 use crate::log::layout::{
-    INDEX, LOG, ORIGIN, SEGMENT_FILES, SUMMARY, TIME_INDEX, parse_segment_name, segment_file, segment_name,
+    INDEX, LOG, ORIGIN, SEGMENT_FILES, SUMMARY, TIME_INDEX, TXN_INDEX, parse_segment_name, segment_file, segment_name,
 };
 use crate::log::segment::{History, Segment, Snapshot, Summary, load_index, load_summary};
 use crate::log::state::may_follow;
@@ -46,12 +46,13 @@ impl Inspection {
             && header.leader_epoch >= self.history.epochs.last()
     }
 
-    pub fn add(&mut self, header: &BatchHeader) {
+    pub fn add(&mut self, header: &BatchHeader, batch: &[u8]) {
         let now_ms = now_ms();
         // When it arrived is not known any more, and its own time is the best guess.
         let arrived_ms = if header.max_timestamp > 0 { header.max_timestamp.min(now_ms) } else { now_ms };
-        self.segments.last_mut().expect("batches are added to a segment").add(header, arrived_ms);
-        self.history.record(header, now_ms);
+        let last = self.segments.last_mut().expect("batches are added to a segment");
+        last.add(header, arrived_ms);
+        last.add_abort(self.history.record(header, batch, now_ms));
     }
 }
 
@@ -85,11 +86,12 @@ pub async fn inspect(disk: &dyn Disk, dir: &Path, index_interval: u32, gaps_to: 
 
         let mut segment = Segment::new(base, promised.map_or(index_interval, |extent| extent.index_interval));
         if let Some((summary, history)) = summary.filter(|(summary, _)| summary.extent.length <= file_length) {
-            let Summary { extent, index, time_index } = summary;
+            let Summary { extent, index, time_index, txn_index } = summary;
             // A sealed segment's indexes are checked when they are first used.
             let sealed = extent.length == file_length
                 && bases.contains(&extent.next_offset)
-                && (length(INDEX), length(TIME_INDEX)) == (Some(index.length as u64), Some(time_index.length as u64));
+                && (length(INDEX), length(TIME_INDEX)) == (Some(index.length as u64), Some(time_index.length as u64))
+                && length(TXN_INDEX).unwrap_or(0) >= txn_index.length as u64;
             let mut index = if sealed { None } else { load_index(disk, dir, base.offset, &summary).await? };
             if sealed || index.is_some() {
                 index.iter_mut().for_each(|index| index.rewind(extent.length));
@@ -113,8 +115,8 @@ pub async fn inspect(disk: &dyn Disk, dir: &Path, index_interval: u32, gaps_to: 
             let file = disk.open(&segment_file(dir, base.offset, LOG), Access::DirectRead).await?;
             let mut walker = Walker::scanning(file, trusted.unwrap_or(0), file_length);
             while let Some(header) = walker.verified().await?.filter(|header| found.is_continued_by(header, gaps_to)) {
+                found.add(&header, walker.batch(&header).await?);
                 walker.skip(&header);
-                found.add(&header);
             }
         }
         next = found.end();

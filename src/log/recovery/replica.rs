@@ -15,7 +15,7 @@ use crate::log::bounds::Bounds;
 use crate::log::checkpoint::Entry;
 use crate::log::compaction::swap;
 use crate::log::damage::aside_path;
-use crate::log::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, parse_segment_name, replica_dir, segment_file};
+use crate::log::layout::{INDEX, LOG, SUMMARY, TIME_INDEX, TXN_INDEX, parse_segment_name, replica_dir, segment_file};
 use crate::log::segment::Segment;
 use crate::log::writer::take_proper_name;
 use crate::log::{LogIdentity, replica_file};
@@ -106,8 +106,8 @@ impl Replica {
             }
             let base = found.segments.last().map_or(end, |last| last.base);
             found.scanned.insert(base.offset);
+            found.add(&header, &batch);
             self.additions.entry(base.offset).or_insert((end.bytes - base.bytes, Vec::new())).1.push(batch);
-            found.add(&header);
         }
         let end = found.end().offset;
         if let Some(Entry { durable_offset, .. }) = self.checkpointed.filter(|entry| entry.durable_offset > end) {
@@ -180,7 +180,7 @@ impl Replica {
             let path = self.dir.join(&entry.name);
             match parse_segment_name(&entry.name).filter(|(base, _)| self.found.stranded.contains(base)) {
                 Some((base, LOG)) => disk.rename(&path, &aside_path(disk, &self.dir, base).await?).await?,
-                Some((_, INDEX | TIME_INDEX | SUMMARY)) => disk.remove(&path).await?,
+                Some((_, INDEX | TIME_INDEX | TXN_INDEX | SUMMARY)) => disk.remove(&path).await?,
                 _ => {}
             }
         }

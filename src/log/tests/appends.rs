@@ -213,7 +213,7 @@ fn a_partition_full_of_producers_has_room_once_a_tenth_are_idle() {
         assert!(producers.has_room(id));
         let origin = Origin { producer_id: ProducerId(id), producer_epoch: ProducerEpoch(0), base_sequence: 0 };
         let batch = make_batch(Offset(id), LeaderEpoch(0), origin, &[0], 1);
-        producers.record(&millrace_wire::batch::BatchHeader::parse(&batch).unwrap(), id);
+        producers.record(&millrace_wire::batch::BatchHeader::parse(&batch).unwrap(), &batch, id);
     }
     assert_eq!([10_000, 300_998, 300_999].map(|now_ms| producers.has_room(now_ms)), [false, false, true]);
 }
@@ -223,7 +223,7 @@ fn a_flood_of_producers_pushes_out_the_oldest() {
     let mut producers = Producers::default();
     let template = BatchHeader::parse(&make_batch(Offset(0), LeaderEpoch(0), Origin::NONE, &[0], 0)).unwrap();
     for id in 0..20_000 {
-        producers.record(&BatchHeader { base_offset: Offset(id), producer_id: ProducerId(id), ..template }, 0);
+        producers.record(&BatchHeader { base_offset: Offset(id), producer_id: ProducerId(id), ..template }, &[], 0);
     }
     let known: Vec<_> = (0..20_000).filter(|&id| producers.get(ProducerId(id)).is_some()).collect();
     assert!((9_000..=10_000).contains(&known.len()) && known[0] == 20_000 - known.len() as i64);

@@ -92,7 +92,7 @@ impl Written {
     fn check_history(&self, log: &Log) {
         assert_eq!(log.end_offset().0, self.records.len() as i64);
         let mut history = segment::History::default();
-        self.headers.iter().for_each(|header| history.record(header, 0));
+        self.headers.iter().for_each(|header| _ = history.record(header, &[], 0));
         assert_eq!(log.0.state.borrow().history.epochs, history.epochs);
         for producer in [0, 1].map(ProducerId) {
             let expected = history.producers.get(producer).map(|entry| entry.batches.clone());
@@ -174,7 +174,7 @@ pub async fn compact(log: &Log) -> io::Result<usize> {
     log.0.shard.check().map(|()| passes)
 }
 
-fn in_memory(test: impl AsyncFnOnce(&mut Broker)) {
+pub fn in_memory(test: impl AsyncFnOnce(&mut Broker)) {
     run(async {
         let mut broker = Broker::new(Rc::new(MemoryDisk::default()), Path::new("/")).await;
         test(&mut broker).await;

@@ -5,11 +5,13 @@ mod cleaning;
 mod cleaning_crashes;
 mod damage;
 mod faults;
+mod ledger;
 mod model;
 mod process;
 mod reads;
 mod restarts;
 mod scrub;
+mod transactions;
 mod truncation;
 
 use std::os::unix::fs::FileExt;

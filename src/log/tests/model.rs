@@ -1,18 +1,21 @@
 //! Random work and crashes, compared with a list of batches.
 
+use super::ledger::{Transaction, marker, transactions};
 use super::segment::Segment;
 use super::*;
 use crate::runtime::disk::memory::{Fault, MemoryDisk};
 use crate::runtime::{Task, yield_now};
 
 const LOGS: usize = 3;
-const PRODUCERS: i64 = 3;
+const PRODUCERS: i64 = 4;
 
 #[derive(Default)]
 struct Model {
     batches: Vec<(BatchHeader, Bytes)>,
     /// What recovery must find.
     promised: Offset,
+    /// The highest that the watermark has been.
+    committed: Offset,
     epoch: i32,
     /// A truncation or deletion has begun and not finished.
     shrinking: bool,
@@ -27,23 +30,38 @@ impl Model {
 
     fn cut(&mut self, offset: Offset) {
         self.batches.retain(|(header, _)| header.next_offset() <= offset);
+        self.committed = self.committed.min(self.end());
     }
 
     fn check_state(&self, log: &Log) {
         assert_eq!(log.end_offset(), self.end());
         assert!(log.high_watermark() <= self.end());
         let mut history = segment::History::default();
-        self.batches.iter().for_each(|(header, _)| history.record(header, 0));
+        let aborts: Vec<_> = self.batches.iter().map(|(header, batch)| history.record(header, batch, 0)).collect();
         assert_eq!(log.0.state.borrow().history.epochs, history.epochs);
         for producer in (0..PRODUCERS).map(ProducerId) {
-            let seen = |entry: &ProducerEntry| (entry.epoch, entry.batches.clone());
+            let seen = |entry: &ProducerEntry| ProducerEntry { written_at_ms: 0, ..entry.clone() };
             assert_eq!(log.producer(producer).as_ref().map(seen), history.producers.get(producer).map(seen));
         }
+        // A marker that was once committed stays so, even if the watermark is set back.
+        let all = transactions(&self.batches);
+        let stable = |holds_back: &dyn Fn(&&Transaction) -> bool| {
+            all.iter().filter(holds_back).map(|it| it.first).fold(log.high_watermark(), Offset::min)
+        };
+        let unstable_from = |watermark| stable(&|it| it.end.is_none_or(|(marker, _)| marker >= watermark));
+        assert!(
+            (unstable_from(log.high_watermark())..=unstable_from(self.committed)).contains(&log.last_stable_offset())
+        );
         // However it came about, an index is what a scan would make it.
         if let Some(last) = log.0.state.borrow().segments.last() {
             let mut scanned = Segment::new(last.base, last.extent.index_interval);
-            let own = self.batches.iter().filter(|(header, _)| header.base_offset >= last.base.offset);
-            own.for_each(|(header, _)| scanned.add(header, 0));
+            for ((header, _), abort) in self.batches.iter().zip(aborts) {
+                if header.base_offset >= last.base.offset {
+                    scanned.add(header, 0);
+                    scanned.add_abort(abort);
+                }
+            }
+            assert_eq!(last.extent.aborted_from, scanned.extent.aborted_from);
             assert_eq!((&last.index, last.extent.latest), (&scanned.index, scanned.extent.latest));
         }
     }
@@ -52,7 +70,13 @@ impl Model {
         let from = Offset(random.i64(0..=self.end().0));
         let below = if random.bool() { ANY } else { Offset(random.i64(0..=self.end().0)) };
         let (max_bytes, at_least_one) = (1 << random.u8(4..21), random.bool());
-        let read = log.read(from, below, max_bytes, at_least_one).await?;
+        let (read, mut aborted) = log.read_committed(from, below, max_bytes, at_least_one).await?;
+        aborted.sort_by_key(|it| it.first_offset);
+        let overlaps = |it: &Transaction| {
+            read.bytes > 0 && it.first < read.next_offset && it.end.is_some_and(|end| !end.1 && end.0 >= from)
+        };
+        let expected = transactions(&self.batches).into_iter().filter(overlaps).map(|it| (it.producer, it.first));
+        assert!(aborted.iter().map(|it| (it.producer_id, it.first_offset)).eq(expected), "{aborted:?}");
         let wanted = self.batches.iter().filter(|(header, _)| header.next_offset() > from);
         let mut wanted = wanted.take_while(|(header, _)| header.next_offset() <= below).peekable();
         let may_be_empty = wanted.peek().is_none_or(|(header, _)| header.size > max_bytes && !at_least_one);
@@ -84,7 +108,16 @@ impl Model {
             1..30 => random.usize(10_000..60_000),
             _ => random.usize(..3000),
         };
-        let batch = make_batch(self.end(), LeaderEpoch(self.epoch), origin, &timestamps, value_bytes);
+        let mut batch = make_batch(self.end(), LeaderEpoch(self.epoch), origin, &timestamps, value_bytes);
+        // The first producer is only idempotent.
+        if producer_id.0 > 0 && random.u8(..3) == 0 {
+            batch = marker(log, LeaderEpoch(self.epoch), origin, random.bool());
+        } else if producer_id.0 > 0 {
+            let mut bytes = batch.to_vec();
+            batch::set_transactional(&mut bytes);
+            batch::seal(&mut bytes, origin);
+            batch = bytes.into();
+        }
         log.append(batch.clone());
         self.batches.push((BatchHeader::parse(&batch).unwrap(), batch));
     }
@@ -94,7 +127,10 @@ impl Model {
         match random.u8(..100) {
             0..50 => (0..random.u8(1..4)).for_each(|_| self.append(log, random)),
             50..70 => broker.settle(log).await?,
-            70..76 => log.set_high_watermark(Offset(random.i64(0..=log.durable_offset().0))),
+            70..76 => {
+                log.set_high_watermark(Offset(random.i64(0..=log.durable_offset().0)));
+                self.committed = self.committed.max(log.high_watermark());
+            }
             76..78 => log.0.shard.checkpoint().await?,
             78..82 => {
                 let depth = if random.u8(..4) == 0 { self.end().0 } else { self.end().0.min(8) };

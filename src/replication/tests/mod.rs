@@ -4,6 +4,7 @@ mod disk;
 mod isr;
 mod producers;
 mod streams;
+mod transactions;
 mod trim;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,6 +34,7 @@ struct Trio {
     slow_disks: BTreeSet<usize>,
     answers: BTreeMap<u64, Result<Offset, ProduceError>>,
     proposals: Vec<IsrProposal>,
+    verifications: Vec<Verification>,
     tokens: u64,
     disk_reads: usize,
 }
@@ -59,6 +61,7 @@ impl Trio {
             slow_disks: BTreeSet::new(),
             answers: BTreeMap::new(),
             proposals: Vec::new(),
+            verifications: Vec::new(),
             tokens: 0,
             disk_reads: 0,
         };
@@ -113,9 +116,14 @@ impl Trio {
     }
 
     fn send_batch(&mut self, broker: usize, acks: Acks, batch: bytes::BytesMut) -> u64 {
+        self.send_as(Writer::Client, broker, acks, batch)
+    }
+
+    fn send_as(&mut self, writer: Writer, broker: usize, acks: Acks, batch: bytes::BytesMut) -> u64 {
         self.tokens += 1;
         let (token, deadline) = (self.tokens, self.now + Duration::from_secs(30));
-        self.nodes[broker].handle_append(Append { token, partition: ID, batch, acks, deadline, clock_ms: 0 }, self.now);
+        self.nodes[broker]
+            .handle_append(Append { token, partition: ID, batch, acks, deadline, clock_ms: 0, writer }, self.now);
         self.run();
         token
     }
@@ -167,6 +175,7 @@ impl Trio {
                 moved = true;
                 match output {
                     Output::Produced { token, result, .. } => assert!(self.answers.insert(token, result).is_none()),
+                    Output::Verify(verification) => self.verifications.push(verification),
                     Output::ProposeIsr(proposal) => self.proposals.push(proposal),
                     Output::Dial { stream, broker: BrokerId(leader), .. } => {
                         let accepted = self.nodes[leader as usize].handle_accepted(BrokerId(broker as i32));

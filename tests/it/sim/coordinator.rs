@@ -114,8 +114,15 @@ impl World {
                 let (token, now) = (self.next_token(), self.machines[life.broker].clock.read_both(self.schedule.now));
                 let shard = self.shard(life, index);
                 let deadline = now.instant + shard.config.groups.commit_timeout;
-                let append =
-                    Append { token, partition: term.0, batch, acks: Acks::All, deadline, clock_ms: now.unix_ms };
+                let append = Append {
+                    token,
+                    partition: term.0,
+                    batch,
+                    acks: Acks::All,
+                    deadline,
+                    clock_ms: now.unix_ms,
+                    writer: Default::default(),
+                };
                 shard.appends.insert(token, term);
                 shard.replicas.handle_append(append, now.instant);
             }

@@ -100,7 +100,15 @@ impl World {
             ShardInput::FromFollower(stream, message) => replicas.handle_from_follower(stream, message),
             ShardInput::FromLeader(stream, message, payload) => replicas.handle_from_leader(stream, message, payload),
             ShardInput::Produce { token, partition, batch } => {
-                let append = Append { token, partition, batch, acks: Acks::All, deadline: now + ms(1000), clock_ms };
+                let append = Append {
+                    token,
+                    partition,
+                    batch,
+                    acks: Acks::All,
+                    deadline: now + ms(1000),
+                    clock_ms,
+                    writer: Default::default(),
+                };
                 replicas.handle_append(append, now);
             }
             ShardInput::Fetch(fetch) => self.serve_fetch(life, index, fetch),
@@ -154,6 +162,7 @@ impl World {
                 None if self.is_excused(life, shard, partition, &result) => {}
                 None => self.answer_client(Event::Produced { token, result }),
             },
+            Output::Verify(_) => unreachable!("no simulated producer has a transactional id"),
             Output::Readable(partition) => self.wake_coordinator(life, shard, partition),
             Output::ProposeIsr(proposal) => {
                 let member = self.schedule.random.choice(&proposal.isr).map(|member| member.broker.0 as usize);

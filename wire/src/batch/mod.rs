@@ -80,7 +80,7 @@ pub fn validate(batch: &mut [u8], rules: Rules) -> Result<BatchHeader, Refusal> 
     let require = |holds: bool, fault| if holds { Ok(()) } else { Err(BatchError::Invalid(fault)) };
     require(header.size == batch.len(), "bytes follow its end, and a partition takes one batch per request")?;
     require(!header.is_control(), "clients cannot write control batches")?;
-    require(!header.is_transactional(), "transactions are not supported")?;
+    require(!header.is_transactional() || header.producer_id.0 >= 0, "it is transactional, but has no producer id")?;
     require(!header.has_broker_attributes(), "it sets attributes that only a broker may set")?;
     require(header.record_count > 0, "it has no records")?;
     require(header.last_offset_delta == header.record_count - 1, "its last offset disagrees with its record count")?;

@@ -73,13 +73,36 @@ fn the_layout_is_kafkas() {
 }
 
 #[test]
+fn a_marker_has_kafkas_layout() {
+    let (Origin { producer_id, producer_epoch, .. }, coordinator_epoch) = (ORIGIN, crate::CoordinatorEpoch(258));
+    for committed in [false, true] {
+        let marker = Marker { producer_id, producer_epoch, coordinator_epoch, committed };
+        let batch = marker.batch(5);
+        let header = verify(&batch).unwrap();
+        assert_eq!((header.attributes, header.base_sequence, header.record_count), (0x30, -1, 1));
+        assert_eq!(batch[HEADER_BYTES..], [32, 0, 0, 0, 8, 0, 0, 0, committed.into(), 12, 0, 0, 0, 0, 1, 2, 0]);
+        assert_eq!(Marker::parse(&batch), Some(marker));
+        assert!((0..batch.len()).all(|length| Marker::parse(&batch[..length]).is_none()));
+    }
+    assert_eq!((Marker::parse(&sample(Compression::None)), Marker::parse(&altered(22, &[0x30]))), (None, None));
+}
+
+#[test]
+fn a_transactional_batch_needs_a_producer() {
+    let mut batch = altered(22, &[0x10]);
+    assert!(check(&batch).unwrap().is_transactional());
+    seal(&mut batch, Origin::NONE);
+    assert!(check(&batch).unwrap_err().to_string().contains("no producer id"));
+}
+
+#[test]
 fn a_batch_with_a_valid_checksum_is_still_refused_for_each_fault() {
     let cases: [(usize, &[u8], &str); 10] = [
         (16, &[1], "format version 1"),
         (8, &[0, 0, 0, 1], "impossible length"),
         (8, &[0, 1, 0, 0], "cut short"),
         (22, &[0x20], "control"),
-        (22, &[0x10], "transactions"),
+        (22, &[0x30], "control"),
         (22, &[0x08], "only a broker"),
         (22, &[0x05], "codec 5"),
         (26, &[5], "record count"),

@@ -1,7 +1,10 @@
 //! The requests about partitions, which go to their leaders.
 
 use super::{Broker, Records};
-use crate::{BrokerId, ErrorCode, LeaderEpoch, Offset, TopicId};
+use crate::{BrokerId, ErrorCode, LeaderEpoch, Offset, ProducerId, TopicId};
+
+/// An `isolation_level`.
+pub const READ_COMMITTED: i8 = 1;
 
 structs! {
     pub struct ProduceRequest {
@@ -156,7 +159,7 @@ structs! {
     }
 
     pub struct AbortedTransaction {
-        producer_id: i64,
+        producer_id: ProducerId,
         first_offset: Offset,
     }
 
@@ -199,6 +202,41 @@ structs! {
         timestamp: i64 = -1,
         offset: Offset = Offset::NONE,
         leader_epoch: LeaderEpoch [4..] = LeaderEpoch::NONE,
+    }
+
+    pub struct DescribeProducersRequest {
+        topics: Vec<ProducersTopic>,
+    }
+
+    pub struct ProducersTopic {
+        name: String,
+        partitions: Vec<i32>,
+    }
+
+    pub struct DescribeProducersResponse {
+        throttle_time_ms: i32,
+        topics: Vec<TopicProducers>,
+    }
+
+    pub struct TopicProducers {
+        name: String,
+        partitions: Vec<PartitionProducers>,
+    }
+
+    pub struct PartitionProducers {
+        index: i32,
+        code: ErrorCode,
+        message: Option<String>,
+        producers: Vec<ActiveProducer>,
+    }
+
+    pub struct ActiveProducer {
+        producer_id: ProducerId,
+        producer_epoch: i32,
+        last_sequence: i32,
+        last_timestamp: i64,
+        coordinator_epoch: i32,
+        transaction_start: Offset,
     }
 
     pub struct OffsetForLeaderEpochRequest {

@@ -89,7 +89,7 @@ macro_rules! apis {
 
 apis! {
     // Versions 0 to 2 only ever get an error, but librdkafka before 2.11.1 does not compress unless they are offered.
-    0 Produce(ProduceRequest) -> ProduceResponse, 0..=11, flexible from 9;
+    0 Produce(ProduceRequest) -> ProduceResponse, 0..=12, flexible from 9;
     1 Fetch(FetchRequest) -> FetchResponse, 4..=17, flexible from 12;
     2 ListOffsets(ListOffsetsRequest) -> ListOffsetsResponse, 1..=7, flexible from 6;
     3 Metadata(MetadataRequest) -> MetadataResponse, 0..=12, flexible from 9;
@@ -127,6 +127,7 @@ apis! {
     51 AlterUserScramCredentials(AlterUserScramCredentialsRequest) -> AlterUserScramCredentialsResponse, 0..=0, flexible from 0;
     55 DescribeQuorum(DescribeQuorumRequest) -> DescribeQuorumResponse, 0..=2, flexible from 0;
     60 DescribeCluster(DescribeClusterRequest) -> DescribeClusterResponse, 0..=1, flexible from 0;
+    61 DescribeProducers(DescribeProducersRequest) -> DescribeProducersResponse, 0..=0, flexible from 0;
     80 AddRaftVoter(AddRaftVoterRequest) -> RaftVoterResponse, 0..=0, flexible from 0;
     81 RemoveRaftVoter(RemoveRaftVoterRequest) -> RaftVoterResponse, 0..=0, flexible from 0;
 }
