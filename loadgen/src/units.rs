@@ -29,18 +29,7 @@ pub fn duration(text: &str) -> Result<Duration> {
 }
 
 pub fn bytes(text: &str) -> Result<u64> {
-    let (number, unit) = number_and_unit(text)?;
-    let scale: u64 = match unit.to_ascii_lowercase().as_str() {
-        "" | "b" => 1,
-        "kb" => 1_000,
-        "mb" => 1_000_000,
-        "gb" => 1_000_000_000,
-        "k" | "kib" => 1 << 10,
-        "m" | "mib" => 1 << 20,
-        "g" | "gib" => 1 << 30,
-        _ => bail!("{text:?} is not a size such as 100, 64KiB or 2GB"),
-    };
-    Ok((number * scale as f64) as u64)
+    millrace_wire::size::parse(text).with_context(|| format!("{text:?} is not a size such as 100, 64KiB or 2GB"))
 }
 
 /// `0.1` or `10%`.

@@ -36,20 +36,9 @@ pub(super) fn hours(text: &str, range: RangeInclusive<u64>) -> Parsed<Duration> 
     in_range(text, range, "a number of hours").map(Duration::from_hours)
 }
 
-/// Bytes, or a number with a unit. A letter alone is binary, as with Java and Docker.
 pub(super) fn size(text: &str) -> Parsed<usize> {
-    const MOST: f64 = (1u64 << 50) as f64;
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let unit = unit.trim().to_ascii_lowercase();
-    let scale = match unit.split_at_checked(1) {
-        _ if unit.is_empty() || unit == "b" => Some(1.0),
-        Some((prefix, "" | "i" | "ib")) => "kmgt".find(prefix).map(|power| 1024f64.powi(power as i32 + 1)),
-        Some((prefix, "b")) => "kmgt".find(prefix).map(|power| 1000f64.powi(power as i32 + 1)),
-        _ => None,
-    };
-    let bytes = digits.parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
-    let fix = || "give a number of bytes, or a size such as 512MiB or 1.5GiB".to_owned();
-    bytes.filter(|&bytes| bytes <= MOST).map(|bytes| bytes as usize).ok_or_else(fix)
+    let bytes = millrace_wire::size::parse(text).filter(|&bytes| bytes <= 1 << 50).map(|bytes| bytes as usize);
+    bytes.ok_or_else(|| "give a number of bytes, or a size such as 512MiB or 1.5GiB".to_owned())
 }
 
 /// -1 is no limit.

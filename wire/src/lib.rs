@@ -26,6 +26,7 @@ pub mod peer;
 pub mod quorum;
 pub mod scram;
 pub mod settings;
+pub mod size;
 pub mod txn;
 
 pub use codec::{DecodeError, Message};
