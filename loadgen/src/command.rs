@@ -122,6 +122,11 @@ impl Pages {
 }
 
 impl Command {
+    /// The `key=value` settings of the brokers that it is to start, if it starts any.
+    pub fn local_settings(&mut self) -> Option<&mut Vec<String>> {
+        self.options.local_settings()
+    }
+
     /// Returns the exit status.
     pub fn run(self) -> Result<u8> {
         let outcome = match &self.subcommand {

@@ -21,6 +21,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use command::Command;
 pub use interrupt::Interrupt;
+pub use run::HOOK_VARIABLES;
 
 fn split_setting(text: &str) -> Result<(&str, &str)> {
     match text.split_once('=') {

@@ -13,8 +13,8 @@ use millrace_loadgen::cluster::{Cluster, Spec};
 use millrace_loadgen::{Interrupt, units};
 
 use super::client::{self, Brokers, Format};
-use super::rebalance;
 use super::settings::{self, Edits};
+use super::{environment, rebalance};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -119,6 +119,7 @@ pub fn run(Args { action, count: brokers, dir, port, settings }: Args) -> Result
         return action.run();
     }
     let binary = std::env::current_exe().context("cannot find this program's own file")?;
+    let settings = [environment::for_local_brokers()?, settings].concat();
     let spec = Spec { port: Some(port), settings, ..Spec::new(binary, dir, brokers) };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut interrupt = Interrupt::catch()?;

@@ -3,8 +3,10 @@
 mod broker;
 mod client;
 mod cluster;
+mod completions;
 mod consume;
 mod doctor;
+mod environment;
 mod group;
 mod loadgen;
 mod log;
@@ -70,6 +72,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Measure a cluster under load and faults, and audit every acknowledged record
     Loadgen(loadgen::Args),
+    /// Print the script that completes these commands in a shell
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -87,6 +91,7 @@ impl Command {
             Self::Log(args) => log::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Loadgen(args) => loadgen::run(args),
+            Self::Completions(args) => completions::run(args),
         }
     }
 }

@@ -8,17 +8,17 @@ use crate::{api, runtime};
 #[derive(clap::Args)]
 pub struct Serve {
     /// A server.properties file. Without one: a cluster of one on 127.0.0.1:9092, with its data in ./data
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, env = "MILLRACE_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 
-    /// A setting that overrides the file; may be repeated
+    /// A setting; may be repeated. It overrides variables such as MILLRACE_LOG_DIRS, which override the file
     #[arg(short = 'X', value_name = "KEY=VALUE")]
     overrides: Vec<String>,
 }
 
 impl Serve {
     pub fn config(&self) -> anyhow::Result<Config> {
-        let config = Config::load(self.config.as_deref(), &self.overrides)?;
+        let config = Config::load_with(self.config.as_deref(), super::environment::settings()?, &self.overrides)?;
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(config)
     }

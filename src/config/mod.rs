@@ -2,6 +2,7 @@
 
 mod access;
 mod describe;
+mod environment;
 mod foreign;
 mod groups;
 mod listeners;
@@ -25,6 +26,7 @@ use millrace_wire::{BrokerId, Endpoint, ErrorCode, Refusal};
 
 pub use access::{AccessSettings, read_password};
 pub use describe::{Described, Layer, Source};
+pub use environment::Environment;
 pub use groups::GroupSettings;
 pub use listeners::Listener;
 pub use live::{Alteration, Operation, alter};
@@ -130,9 +132,14 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Reads a properties file, then `key=value` overrides. The last value of a setting wins.
     pub fn load(file: Option<&Path>, overrides: &[String]) -> Result<Self, ConfigError> {
+        Self::load_with(file, Environment::default(), overrides)
+    }
+
+    /// Reads a properties file, then the environment, then `key=value` overrides. The last value of a setting wins.
+    pub fn load_with(file: Option<&Path>, environment: Environment, overrides: &[String]) -> Result<Self, ConfigError> {
         let mut entries = file.map(properties::read).transpose()?.unwrap_or_default();
+        entries.extend(environment.into_entries());
         for text in overrides {
             entries.push(properties::parse_override(text)?);
         }

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::ConfigError;
-use super::values::{Entry, OVERRIDE};
+use super::values::{Entry, Origin};
 
 const MOST_BYTES: u64 = 1 << 20;
 
@@ -23,7 +23,12 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
 /// Unlike a line of a file, it has no escapes.
 pub(super) fn parse_override(text: &str) -> Result<Entry, ConfigError> {
     let (name, value) = text.split_once('=').ok_or_else(|| ConfigError(format!("write -X {text} as -X key=value")))?;
-    Ok(Entry { name: name.trim().to_owned(), value: value.to_owned(), place: Some(OVERRIDE.to_owned()) })
+    Ok(Entry {
+        name: name.trim().to_owned(),
+        value: value.to_owned(),
+        place: Some("-X".to_owned()),
+        origin: Origin::CommandLine,
+    })
 }
 
 /// UTF-16 as Windows saves it, else UTF-8, else Latin-1 as Java assumes.
@@ -60,7 +65,7 @@ fn parse(text: &str, file: &str) -> Result<Vec<Entry>, ConfigError> {
                 "{place}: follow \\u with four hexadecimal digits, or write \\\\ for a backslash"
             )));
         };
-        entries.push(Entry { name: name.to_owned(), value, place: Some(place) });
+        entries.push(Entry { name: name.to_owned(), value, place: Some(place), origin: Origin::File });
     }
     Ok(entries)
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use millrace_wire::Setting;
 
 use super::ConfigError;
+use super::environment::variable_of;
 use super::foreign::{self, Family};
 use super::table::{self, Key, Reach, Row};
 use super::value::Parsed;
@@ -12,21 +13,30 @@ use super::value::Parsed;
 /// Names and values come from sockets too, so errors repeat only so much of them.
 const SHOWN_CHARS: usize = 200;
 const SHOWN_ERRORS: usize = 20;
-/// The place of an entry from the command line.
-pub(super) const OVERRIDE: &str = "-X";
+
+/// Each overrides those before it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Origin {
+    File,
+    Environment,
+    CommandLine,
+    /// A client's request.
+    Request,
+}
 
 /// One `name=value`, as it was written.
 #[derive(Debug)]
 pub(super) struct Entry {
     pub name: String,
     pub value: String,
-    /// A file and line, or `-X`.
+    /// A file and line, a variable, or `-X`.
     pub place: Option<String>,
+    pub origin: Origin,
 }
 
 impl From<&Setting> for Entry {
     fn from(Setting { name, value }: &Setting) -> Self {
-        Self { name: name.clone(), value: value.clone(), place: None }
+        Self { name: name.clone(), value: value.clone(), place: None, origin: Origin::Request }
     }
 }
 
@@ -47,11 +57,10 @@ impl Entry {
         })
     }
 
-    /// Kafka does not take the last of two spellings, so neither is guessed at. `-X` still overrides the file.
+    /// Kafka does not take the last of two spellings, so neither is guessed at. A later origin still overrides.
     fn contradicts(&self, earlier: &Self) -> Option<String> {
-        let is_override = |entry: &Self| entry.place.as_deref() == Some(OVERRIDE);
         let differ = self.name != earlier.name && self.value.trim() != earlier.value.trim();
-        (differ && is_override(self) == is_override(earlier))
+        (differ && self.origin == earlier.origin)
             .then(|| self.complain(format!("{} and {} are one setting: remove one of them", self.name, earlier.name)))
     }
 
@@ -76,8 +85,7 @@ impl Scope {
         names.into_iter().flatten()
     }
 
-    fn explain_unknown(self, name: &str) -> String {
-        let name = shorten(name);
+    fn nearest(self, name: &str) -> Option<&'static str> {
         let spelling = name.to_ascii_lowercase().replace(['_', '-'], ".");
         let (length, tolerance) = (spelling.chars().count(), (spelling.len() / 6).max(2));
         // Comparing is slow, and the lengths alone rule out most names.
@@ -92,9 +100,16 @@ impl Scope {
         });
         let foreign = foreign::whole_names().filter(|_| self == Self::Broker);
         let candidates = candidates.chain(foreign.filter_map(|known| Some((distance(known)?, known))));
-        let advice = match candidates.min_by_key(|(distance, _)| *distance) {
-            Some((_, nearest)) => format!("did you mean {nearest}?"),
-            None => "remove it, or find its name in docs/configuration.md".to_owned(),
+        candidates.min_by_key(|(distance, _)| *distance).map(|(_, nearest)| nearest)
+    }
+
+    fn explain_unknown(self, entry: &Entry) -> String {
+        let name = shorten(&entry.name);
+        let advice = match (self.nearest(&name), entry.origin) {
+            (Some(nearest), Origin::Environment) => format!("did you mean {}?", variable_of(nearest)),
+            (Some(nearest), _) => format!("did you mean {nearest}?"),
+            (None, Origin::Environment) => "unset it, or find its name in docs/configuration.md".to_owned(),
+            (None, _) => "remove it, or find its name in docs/configuration.md".to_owned(),
         };
         format!("{name:?} is not a {} setting: {advice}", if self == Self::Broker { "broker" } else { "topic" })
     }
@@ -124,7 +139,7 @@ impl Values {
             } else if let Some(family) = Family::of(&entry.name).filter(|_| scope == Scope::Broker) {
                 foreign.push((entry, family));
             } else {
-                faults.push(entry.complain(scope.explain_unknown(&entry.name)));
+                faults.push(entry.complain(scope.explain_unknown(&entry)));
             }
         }
         let mut seen = BTreeSet::new();

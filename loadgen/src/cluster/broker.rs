@@ -1,5 +1,6 @@
 //! One `millrace serve` process and its directory.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use super::child;
 /// How long a broker may take to stop cleanly.
 const STOP_LIMIT: Duration = Duration::from_secs(20);
 const LOG_TAIL_BYTES: u64 = 4096;
+const LOG_VARIABLES: [&str; 2] = ["MILLRACE_LOG", "MILLRACE_LOG_FORMAT"];
 
 /// Runs from `server.properties` in its directory, and writes `pid` and `server.log` there. Dropping it kills it.
 ///
@@ -70,6 +72,9 @@ impl Broker {
         let mut command = Command::new(&self.binary);
         command.arg("serve").arg("--config").arg(self.config_file());
         command.args(overrides.iter().flat_map(|setting| ["-X", setting]));
+        for (name, _) in std::env::vars_os().filter(|(name, _)| could_override_the_file(name)) {
+            command.env_remove(name);
+        }
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let process = child::spawn(command).with_context(|| format!("cannot run {}", self.binary.display()))?;
         let (file, pid) = (self.dir.join("pid"), self.process.insert(process).id());
@@ -155,6 +160,10 @@ impl Broker {
         let process = process.with_context(|| format!("the broker in {} is not running", self.dir.display()))?;
         Ok(kill_process(Pid::from_child(process), signal)?)
     }
+}
+
+fn could_override_the_file(variable: &OsStr) -> bool {
+    variable.as_encoded_bytes().starts_with(b"MILLRACE_") && !LOG_VARIABLES.iter().any(|kept| variable == *kept)
 }
 
 impl Drop for Broker {

@@ -18,6 +18,7 @@ use millrace_wire::{BrokerId, Endpoint};
 
 pub use broker::Broker;
 pub use ports::{MAX_BROKERS, Ports};
+pub use properties::is_per_broker;
 use properties::{Cores, Plan};
 pub use proxy::Proxy;
 use proxy::Route;

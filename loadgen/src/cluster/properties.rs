@@ -21,6 +21,11 @@ const RESERVED: [&str; 7] = [
 const RESERVED_FOR_PROXY: [&str; 2] = ["advertised.listeners", "controller.listener.names"];
 const DISK_FAULT_FILE: &str = "disk.fault.file";
 
+/// Whether this `key=value` could suit only one of a cluster's brokers.
+pub fn is_per_broker(setting: &str) -> bool {
+    crate::split_setting(setting).is_ok_and(|(key, _)| RESERVED.contains(&key) || RESERVED_FOR_PROXY.contains(&key))
+}
+
 /// The cores that this process may use.
 pub(super) struct Cores {
     /// The affinity mask.

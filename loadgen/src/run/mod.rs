@@ -41,6 +41,7 @@ use crate::report::Report;
 use crate::workload::{Workload, chaos};
 use crate::{Interrupt, host, units};
 pub(crate) use progress::Progress;
+pub use testbed::HOOK_VARIABLES;
 use testbed::Testbed;
 use topics::Topics;
 
@@ -92,6 +93,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn local_settings(&mut self) -> Option<&mut Vec<String>> {
+        self.local.map(|_| &mut self.settings)
+    }
+
     /// Under `--chaos`, gives the workload a schedule that suits this cluster.
     pub(crate) fn draw_faults(&self, workload: &mut Workload) -> Result<()> {
         if let Some(seed) = workload.chaos_seed {

@@ -157,15 +157,15 @@ impl Testbed {
     }
 }
 
+/// What the user's commands find in their environment.
+pub const HOOK_VARIABLES: [&str; 5] =
+    ["MILLRACE_FAULT", "MILLRACE_VICTIM_ID", "MILLRACE_VICTIM_HOST", "MILLRACE_VICTIM_PORT", "MILLRACE_TOPICS"];
+
 async fn run(option: &str, script: Option<&str>, wound: &Wound, topics: &str) -> Result<()> {
-    let environment = [
-        ("MILLRACE_FAULT", wound.kind.to_string()),
-        ("MILLRACE_VICTIM_ID", wound.broker.to_string()),
-        ("MILLRACE_VICTIM_HOST", wound.endpoint.host.clone()),
-        ("MILLRACE_VICTIM_PORT", wound.endpoint.port.to_string()),
-        ("MILLRACE_TOPICS", topics.to_owned()),
-    ];
-    shell(option, &format!("broker {}", wound.broker), script, environment).await
+    let Wound { kind, broker, endpoint, .. } = wound;
+    let values =
+        [kind.to_string(), broker.to_string(), endpoint.host.clone(), endpoint.port.to_string(), topics.into()];
+    shell(option, &format!("broker {broker}"), script, HOOK_VARIABLES.into_iter().zip(values)).await
 }
 
 /// What the cluster told us reaches the command only through its environment, so it cannot become shell code.
