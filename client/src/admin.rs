@@ -4,6 +4,7 @@ mod changes;
 mod inspect;
 pub mod plan;
 mod quorum;
+mod transactions;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,9 +22,10 @@ use tokio::time::timeout;
 
 pub use self::changes::Owner;
 pub use self::inspect::Logs;
+pub use self::transactions::Transaction;
 use crate::cluster::{BROKER_TIMEOUT_MS, Cluster, Watchers, call_while_alive};
 use crate::connection::Route;
-use crate::{ClientConfig, Error, Position, millis};
+use crate::{ClientConfig, Error, Isolation, Position, millis};
 
 /// How long a change waits for the slowest broker to hear of it.
 const SPREAD_TIMEOUT: Duration = Duration::from_millis(500);
@@ -31,13 +33,19 @@ const SPREAD_TIMEOUT: Duration = Duration::from_millis(500);
 /// Each call goes to a broker that has just answered, and moves on to another if that one fails.
 pub struct Admin {
     pub(crate) cluster: Arc<Cluster>,
+    pub(crate) isolation: Isolation,
     _watchers: Watchers,
 }
 
 impl Admin {
     pub async fn connect(config: &ClientConfig) -> Result<Self, Error> {
         let (cluster, _watchers) = Cluster::connect(config).await?;
-        Ok(Self { cluster, _watchers })
+        Ok(Self { cluster, isolation: Isolation::default(), _watchers })
+    }
+
+    /// Makes it give partitions' ends and groups' offsets as such a consumer finds them.
+    pub fn with_isolation(self, isolation: Isolation) -> Self {
+        Self { isolation, ..self }
     }
 
     /// The live brokers, the controller and every topic.
@@ -84,12 +92,12 @@ impl Admin {
     pub async fn list_offsets(&self, topic: &str, position: Position) -> Result<Vec<Offset>, Error> {
         let topic = self.cluster.follow(topic, false).await?;
         let indexes: Vec<_> = (0..topic.partitions.len() as i32).collect();
-        self.cluster.offsets(&topic, &indexes, position).await
+        self.cluster.offsets(&topic, &indexes, position, self.isolation).await
     }
 
     /// As `list_offsets`, in these partitions only.
     pub async fn offsets_in(&self, topic: &str, partitions: &[i32], position: Position) -> Result<Vec<Offset>, Error> {
-        self.cluster.offsets(&*self.cluster.follow(topic, false).await?, partitions, position).await
+        self.cluster.offsets(&*self.cluster.follow(topic, false).await?, partitions, position, self.isolation).await
     }
 
     /// A linearizable read of one node. A missing one is `RESOURCE_NOT_FOUND`.

@@ -70,3 +70,28 @@ impl SendError {
         cause
     }
 }
+
+/// Why a step of a transaction failed, and what to do next.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TransactionError {
+    /// The transaction will never commit. Abort it, and the producer can begin another.
+    #[error("the transaction must be aborted: {0}")]
+    Abortable(Error),
+    /// The coordinator did not answer in time, and may have acted. Make the same call again.
+    #[error("the transaction's outcome is not yet known: {0}")]
+    Unknown(Error),
+    /// The producer can do no more, as when another has taken its id. If a commit had been sent and its answer was
+    /// lost, that may have taken effect. Otherwise the transaction is aborted.
+    #[error("the transactional producer cannot go on: {0}")]
+    Fatal(Error),
+    /// The call does not fit the producer's state, and has changed nothing.
+    #[error("{0}")]
+    Misuse(Error),
+}
+
+impl TransactionError {
+    pub fn cause(&self) -> &Error {
+        let (Self::Abortable(cause) | Self::Unknown(cause) | Self::Fatal(cause) | Self::Misuse(cause)) = self;
+        cause
+    }
+}

@@ -13,13 +13,13 @@ mod group;
 mod producer;
 mod trim;
 
-pub use admin::{Admin, Logs, Owner, plan};
-pub use cluster::Position;
+pub use admin::{Admin, Logs, Owner, Transaction, plan};
+pub use cluster::{Isolation, Position};
 pub use config::ClientConfig;
 pub use consumer::{Consumer, ConsumerConfig, ConsumerRecord, Event, Rebalance};
-pub use error::{Error, SendError};
+pub use error::{Error, SendError, TransactionError};
 pub use group::{
-    Assignor, Commit, Committed, Group, GroupConfig, GroupMember, OffsetReset, Offsets, Partitions, TopicPartition,
+    Assignor, Commit, Committed, Group, GroupConfig, GroupMember, GroupMetadata, OffsetReset, Offsets, Partitions, TopicPartition,
 };
 pub use millrace_wire as wire;
 pub use millrace_wire::batch::{Compression, Headers};

@@ -124,9 +124,12 @@ class Client:
         return self._retry(attempt)
 
     def fetch(self, topic: str, index: int, offset: int, wait_ms: int = 500) -> list[tuple[int, Record]]:
-        """Returns the next records from `offset` on, each with its offset, or none after `wait_ms`."""
+        """Returns the next records from `offset` on, each with its offset, or none after `wait_ms`.
 
-        def attempt() -> list[tuple[int, Record]]:
+        It reads as under read_uncommitted, so the records of open and aborted transactions are among them.
+        """
+
+        def attempt() -> bytes:
             leader, partition = self._route(topic, index, create=False)
             entry = schema.FetchPartitionT(partition, offset=offset, maxBytes=_FETCH_BYTES)
             request = schema.FetchRequestT(maxWaitMs=wait_ms, minBytes=1, maxBytes=_FETCH_BYTES, partitions=[entry])
@@ -134,9 +137,14 @@ class Client:
             [result] = schema.FetchResponseT.InitFromPackedBuf(body).partitions
             if result.code:
                 raise BrokerError(result.code, f"cannot fetch {topic}-{index} from offset {offset}")
-            return [(at, record) for at, record in record_batch.decode(payload) if at >= offset]
+            return payload
 
-        return self._retry(attempt)
+        while batches := self._retry(attempt):
+            if records := [(at, record) for at, record in record_batch.decode(batches) if at >= offset]:
+                return records
+            # They were only the markers of transactions.
+            offset = record_batch.end_offset(batches)
+        return []
 
     def _route(self, name: str, index: int, *, create: bool) -> tuple[Connection, PartitionIdT]:
         """The connection to the shard that leads a partition, and the partition's id."""

@@ -10,6 +10,8 @@ _COVERED = struct.Struct(">Hiqqqhii")
 # The length field counts the bytes after this many.
 _UNCOUNTED = 12
 _CODEC_BITS = 7
+# Set in the marker that ends a transaction, which takes an offset but is no record of the application's.
+_CONTROL_BIT = 0x20
 
 
 class BatchError(Exception):
@@ -52,14 +54,11 @@ def encode(records: Sequence[Record]) -> bytes:
 
 def decode(batches: bytes) -> Iterator[tuple[int, Record]]:
     """The records of batches that lie end to end, each with its offset."""
-    payload = _Reader(batches)
-    while payload.position < len(batches):
-        base_offset, length, _, version, checksum = _FRONT.unpack(payload.take(_FRONT.size))
-        covered = payload.take(length + _UNCOUNTED - _FRONT.size)
-        if version != 2 or crc32c(covered) != checksum:
-            raise BatchError(f"the batch at offset {base_offset} is damaged")
+    for base_offset, covered in _split(batches):
         batch = _Reader(covered)
         attributes, _, first, *_, count = _COVERED.unpack(batch.take(_COVERED.size))
+        if attributes & _CONTROL_BIT:
+            continue
         if attributes & _CODEC_BITS:
             raise BatchError(f"the batch at offset {base_offset} is compressed, which this client cannot read")
         for _ in range(count):
@@ -69,6 +68,24 @@ def decode(batches: bytes) -> Iterator[tuple[int, Record]]:
             key, value = body.field(), body.field()
             headers = tuple((body.take(body.varint()).decode(), body.field()) for _ in range(body.varint()))
             yield offset, Record(value, timestamp, key, headers)
+
+
+def end_offset(batches: bytes) -> int:
+    """The offset that follows the last of these batches, of which there must be one."""
+    *_, (base_offset, covered) = _split(batches)
+    _, last_offset_delta, *_ = _COVERED.unpack_from(covered)
+    return int(base_offset + last_offset_delta + 1)
+
+
+def _split(batches: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each batch's base offset, and the bytes that its checksum covers."""
+    payload = _Reader(batches)
+    while payload.position < len(batches):
+        base_offset, length, _, version, checksum = _FRONT.unpack(payload.take(_FRONT.size))
+        covered = payload.take(length + _UNCOUNTED - _FRONT.size)
+        if version != 2 or crc32c(covered) != checksum:
+            raise BatchError(f"the batch at offset {base_offset} is damaged")
+        yield base_offset, covered
 
 
 def _varint(number: int) -> bytes:

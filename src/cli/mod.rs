@@ -21,6 +21,7 @@ mod serve;
 mod settings;
 mod table;
 mod topic;
+mod txn;
 
 use std::process::ExitCode;
 
@@ -64,6 +65,8 @@ enum Command {
     Consume(consume::Args),
     /// List, describe, move and delete consumer groups
     Group(group::Args),
+    /// List, describe and abort transactions
+    Txn(txn::Args),
     /// Show the cluster's replicated state
     Quorum(quorum::Args),
     /// Print or check segment files, without a broker
@@ -87,6 +90,7 @@ impl Command {
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Group(args) => group::run(args),
+            Self::Txn(args) => txn::run(args),
             Self::Quorum(args) => quorum::run(args),
             Self::Log(args) => log::run(args),
             Self::Doctor(args) => doctor::run(args),

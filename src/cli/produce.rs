@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use millrace_client::{Acks, Compression, Delivery, Producer, ProducerConfig, Record, SendError};
+use millrace_client::{Acks, Compression, Delivery, Producer, ProducerConfig, Record, SendError, TransactionError};
+use millrace_loadgen::Interrupt;
 use tokio::sync::mpsc;
 
 use super::client::{self, Brokers, Format, explain, parse_pair};
@@ -52,6 +53,14 @@ pub struct Args {
     /// The size at which a batch is full. Keep it within the broker's message.max.bytes
     #[arg(long, default_value_t = ProducerConfig::default().batch_bytes, value_name = "BYTES")]
     batch_bytes: usize,
+
+    /// Send all the lines in one transaction, and commit it at the end of the input. Fences the id's other producers
+    #[arg(long, value_name = "ID")]
+    transactional_id: Option<String>,
+
+    /// How long that transaction may stay open before the brokers abort it
+    #[arg(long, requires = "transactional_id", default_value_t = 60_000, value_name = "MS")]
+    transaction_timeout_ms: u64,
 }
 
 fn parse_acks(text: &str) -> Result<Acks, &'static str> {
@@ -76,6 +85,8 @@ pub fn run(args: Args) -> Result<()> {
         linger: Duration::ZERO,
         memory_bytes: 2 * MAX_LINE_BYTES,
         delivery_timeout: client.call_timeout,
+        transactional_id: args.transactional_id.clone(),
+        transaction_timeout: Duration::from_millis(args.transaction_timeout_ms),
         ..Default::default()
     };
     let headers: Vec<_> = args.headers.iter().map(|(name, value)| (name.as_str(), Some(value.as_bytes()))).collect();
@@ -85,6 +96,9 @@ pub fn run(args: Args) -> Result<()> {
         // Before any input, so that a wrong topic is reported at once.
         producer.partitions(&args.topic).await?;
         let mut lines = Lines { producer, template, args: &args, unconfirmed: VecDeque::new(), next_line: 1 };
+        if args.transactional_id.is_some() {
+            return lines.transact().await;
+        }
         let sent = lines.send_all(read_input()).await;
         // The lines before a bad one are still delivered, and a failure among them comes first.
         while !lines.unconfirmed.is_empty() {
@@ -123,6 +137,31 @@ struct Lines<'a> {
 }
 
 impl Lines<'_> {
+    async fn transact(&mut self) -> Result<()> {
+        let mut interrupt = Interrupt::catch()?;
+        self.producer.begin_transaction()?;
+        let sent = tokio::select! {
+            sent = self.send_all(read_input()) => sent,
+            () = interrupt.received() => Err(anyhow!("interrupted")),
+        };
+        let end = async {
+            let cause = match sent {
+                Err(cause) => cause,
+                Ok(()) => match self.producer.commit_transaction().await {
+                    Err(TransactionError::Abortable(cause)) => cause.into(),
+                    ended => return Ok(ended?),
+                },
+            };
+            // If this fails, the transaction's timeout does the same.
+            let _ = self.producer.abort_transaction().await;
+            Err(cause.context("no line was committed"))
+        };
+        tokio::select! {
+            ended = end => ended,
+            () = interrupt.received() => bail!("stopped before the transaction's end was acknowledged"),
+        }
+    }
+
     async fn send_all(&mut self, mut chunks: mpsc::Receiver<io::Result<Vec<u8>>>) -> Result<()> {
         let mut partial = Vec::new();
         loop {
@@ -177,7 +216,7 @@ impl Lines<'_> {
                 self.producer.send(record).await
             }
         };
-        self.unconfirmed.push_back((number, sent.map_err(|error| failure(number, &error))?));
+        self.unconfirmed.push_back((number, sent.map_err(|error| self.failure(number, &error))?));
         Ok(())
     }
 
@@ -196,15 +235,17 @@ impl Lines<'_> {
         let Some(&mut (number, ref mut oldest)) = self.unconfirmed.front_mut() else { return Ok(()) };
         if let Err(error) = oldest.await {
             self.unconfirmed.clear();
-            return Err(failure(number, &error));
+            return Err(self.failure(number, &error));
         }
         self.unconfirmed.pop_front();
         Ok(())
     }
-}
 
-fn failure(line: u64, error: &SendError) -> anyhow::Error {
+fn failure(&self, line: u64, error: &SendError) -> anyhow::Error {
+    if self.args.transactional_id.is_some() {
+        return anyhow!("line {line} failed: {}", error.cause());
+    }
     let fate = if matches!(error, SendError::Unknown(_)) { "may or may not be written" } else { "was not written" };
     let others = if line > 1 { "Every earlier line was written, and later" } else { "Later" };
     anyhow!("line {line} {fate}: {}. {others} ones may have been", error.cause())
-}
+}}

@@ -58,6 +58,14 @@ class RoundTrip(unittest.TestCase):
         self.assertEqual(self.client.fetch("offsets", 0, 3), [(3, RECORDS[1])])
         self.assertEqual(self.client.fetch("offsets", 0, 4, wait_ms=0), [])
 
+    def test_the_markers_of_transactions_are_passed_over(self):
+        produce = [BINARY, "produce", "markers", "-p0", "--transactional-id=t", f"-b127.0.0.1:{self.address[1]}"]
+        # Each producer waits until its predecessor's markers are written.
+        for line in [b"a", b"b", b""]:
+            subprocess.run(produce, input=line, check=True)
+        self.assertEqual([(at, it.value) for at, it in self.client.fetch("markers", 0, 0)], [(0, b"a"), (2, b"b")])
+        self.assertEqual(self.client.fetch("markers", 0, 3, wait_ms=0), [])
+
     def test_refusals_carry_the_documented_codes(self):
         self.client.produce("refusals", 0, RECORDS[:1])
         for code, request in [

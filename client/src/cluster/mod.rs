@@ -1,6 +1,7 @@
 //! A client's hold on the cluster: its metadata, its connections, and calls that any broker can answer.
 
 mod any_broker;
+mod coordinator;
 mod offsets;
 mod view;
 mod watcher;
@@ -9,10 +10,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use any_broker::{BROKER_TIMEOUT_MS, call_while_alive};
+pub(crate) use coordinator::Coordinator;
 use millrace_wire::client::{MetadataRequest, MetadataResponse};
 use millrace_wire::common::check_topic_name;
 use millrace_wire::{Endpoint, ErrorCode, Revision, TopicState};
-pub use offsets::Position;
+pub use offsets::{Isolation, Position};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 pub(crate) use view::View;

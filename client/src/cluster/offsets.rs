@@ -1,6 +1,7 @@
 //! Asks leaders where partitions start and end.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 use std::time::Duration;
 
 use millrace_wire::client::{EARLIEST, LATEST, ListOffsetsRequest, ListOffsetsResponse, OffsetQuery};
@@ -18,37 +19,62 @@ const PATIENCE: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Position {
     Start,
-    /// After the last committed record.
+    /// The high watermark, or under `Isolation::ReadCommitted` the last stable offset.
     End,
     Offset(Offset),
     /// The first record whose timestamp is at least this many milliseconds since 1970, or else the end.
     Time(i64),
 }
 
+/// Which records of transactions a reader sees.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Isolation {
+    /// All of them, even of transactions that are open or were aborted.
+    #[default]
+    ReadUncommitted,
+    /// Those that were committed. A partition ends where its oldest open transaction begins: the last stable offset.
+    ReadCommitted,
+}
+
+impl FromStr for Isolation {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text.to_ascii_lowercase().replace('-', "_").as_str() {
+            "read_uncommitted" => Ok(Self::ReadUncommitted),
+            "read_committed" => Ok(Self::ReadCommitted),
+            _ => Err(Error::Invalid(format!("{text:?} is neither read_committed nor read_uncommitted"))),
+        }
+    }
+}
+
+/// A timestamp, `EARLIEST` or `LATEST`, and for which reader.
+type Query = (i64, Isolation);
 type Found = BTreeMap<i32, Offset>;
 
 impl Cluster {
     /// The offset of `position` in each of the given partitions of a topic that is being followed.
-    pub async fn offsets(&self, topic: &TopicState, indexes: &[i32], position: Position) -> Result<Vec<Offset>, Error> {
+    pub async fn offsets(&self, topic: &TopicState, indexes: &[i32], position: Position, isolation: Isolation) -> Result<Vec<Offset>, Error> {
         let count = topic.partitions.len();
         if let Some(&index) = indexes.iter().find(|&&index| !usize::try_from(index).is_ok_and(|index| index < count)) {
             return Err(Error::no_partition(&topic.name, index, count));
         }
+        let list = |timestamp| self.list(topic, indexes, (timestamp, isolation));
         match position {
-            Position::Start => self.list(topic, indexes, EARLIEST).await,
-            Position::End => self.list(topic, indexes, LATEST).await,
+            Position::Start => list(EARLIEST).await,
+            Position::End => list(LATEST).await,
             Position::Offset(offset) if offset.0 < 0 => Err(Error::Invalid(format!("offset {offset} is negative"))),
             Position::Offset(offset) => Ok(vec![offset; indexes.len()]),
             Position::Time(time) => {
                 // The ends come first, so that a record written in between is not skipped.
-                let ends = self.list(topic, indexes, LATEST).await?;
-                let offsets = self.list(topic, indexes, time.max(0)).await?;
+                let ends = list(LATEST).await?;
+                let offsets = list(time.max(0)).await?;
                 Ok(offsets.into_iter().zip(ends).map(|(at, end)| if at == Offset::NONE { end } else { at }).collect())
             }
         }
     }
 
-    async fn list(&self, topic: &TopicState, indexes: &[i32], timestamp: i64) -> Result<Vec<Offset>, Error> {
+    async fn list(&self, topic: &TopicState, indexes: &[i32], query: Query) -> Result<Vec<Offset>, Error> {
         let mut found = Found::new();
         let mut obstacle = format!("no answer from a leader of topic {:?}", topic.name);
         let rounds = async {
@@ -58,7 +84,7 @@ impl Cluster {
                 let current = view.topic(&topic.name).filter(|current| current.id == topic.id);
                 let current = current.ok_or_else(|| Error::topic_deleted(&topic.name))?;
                 let round = tokio::select! {
-                    round = self.ask_leaders(&view, current, indexes, timestamp, &mut found) => round,
+                    round = self.ask_leaders(&view, current, indexes, query, &mut found) => round,
                     () = self.changed(view.clone()) => continue,
                 };
                 match round {
@@ -83,7 +109,7 @@ impl Cluster {
         view: &View,
         topic: &TopicState,
         indexes: &[i32],
-        timestamp: i64,
+        (timestamp, isolation): Query,
         found: &mut Found,
     ) -> Result<(), Error> {
         let refusal = |code: ErrorCode, index| code.because(format!("no offset for {}-{index}", topic.name)).into();
@@ -101,7 +127,8 @@ impl Cluster {
             }
         }
         let mut calls = JoinSet::new();
-        for (route, request) in requests {
+        for (route, mut request) in requests {
+            request.read_committed = isolation == Isolation::ReadCommitted;
             let connection = self.connection(&route);
             calls.spawn(async move { connection.call::<ListOffsetsResponse>(request, PATIENCE).await });
         }

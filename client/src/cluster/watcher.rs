@@ -77,7 +77,7 @@ async fn poll_metadata(cluster: &Cluster, endpoint: &Endpoint, failures: &mut u3
 }
 
 /// Resolves when the cluster drops a broker that it had listed.
-async fn departure(cluster: &Cluster, endpoint: &Endpoint) -> Error {
+pub(super) async fn departure(cluster: &Cluster, endpoint: &Endpoint) -> Error {
     let mut views = cluster.view.subscribe();
     let _ = views.wait_for(|view| view.is_live(endpoint)).await;
     let _ = views.wait_for(|view| !view.is_live(endpoint)).await;

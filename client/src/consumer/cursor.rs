@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use millrace_wire::batch::{self, BatchError, Records};
+use millrace_wire::batch::{self, BatchError, Records, Visibility};
 use millrace_wire::client::FetchResult;
 use millrace_wire::{ErrorCode, LeaderEpoch, Offset};
 
@@ -38,6 +38,7 @@ pub(super) struct Cursor {
     /// Where the fetched batches end.
     pub fetch_offset: Offset,
     pub high_watermark: Option<Offset>,
+    pub last_stable_offset: Option<Offset>,
     reading: Option<Records>,
     batches: VecDeque<Bytes>,
     pub buffered_bytes: usize,
@@ -59,6 +60,7 @@ impl Cursor {
             position,
             fetch_offset: position,
             high_watermark: None,
+            last_stable_offset: None,
             reading: None,
             batches: VecDeque::new(),
             buffered_bytes: 0,
@@ -153,6 +155,8 @@ impl Cursor {
             self.failures = 0;
             // A new leader's may lag behind its predecessor's for a moment.
             self.high_watermark = self.high_watermark.max(Some(result.high_watermark));
+            self.last_stable_offset = self.last_stable_offset.max(Some(result.last_stable_offset));
+            let mut visibility = Visibility::new(result.aborted);
             for batch in batch::split(run) {
                 match batch.and_then(|(_, bytes)| Ok((batch::verify(&bytes)?, bytes))) {
                     // The checksum does not cover the offset, and skipping the batch would hide that.
@@ -163,8 +167,11 @@ impl Cursor {
                     Ok((header, bytes)) => {
                         self.note_epoch(header.leader_epoch, header.base_offset);
                         self.fetch_offset = header.next_offset();
-                        self.buffered_bytes += bytes.len();
-                        self.batches.push_back(bytes);
+                        if visibility.shows(&header, &bytes) {
+                            self.buffered_bytes += bytes.len();
+                            self.batches.push_back(bytes);
+                        }
+                        self.skip_to_fetched();
                     }
                     Err(fault) => return self.fault = Some(self.corrupt(self.fetch_offset, fault)),
                 }
@@ -210,12 +217,16 @@ impl Cursor {
                 Some(Err(fault)) => self.stop(fault),
                 None => {
                     self.reading = None;
-                    // Compaction may have taken a batch's last records.
-                    if self.batches.is_empty() {
-                        self.position = self.fetch_offset;
-                    }
+                    self.skip_to_fetched();
                 }
             }
+        }
+    }
+
+    /// What was fetched may end in markers, aborted records, or a gap that compaction has left.
+    fn skip_to_fetched(&mut self) {
+        if self.reading.is_none() && self.batches.is_empty() {
+            self.position = self.fetch_offset;
         }
     }
 

@@ -11,15 +11,17 @@ use millrace_wire::{PartitionId, TopicId};
 use super::cursor::Cursor;
 use super::placement::Placement;
 use super::{Consumer, Rebalance};
-use crate::cluster::Cluster;
-use crate::group::{CommitOrder, Coordinator, Link, News, Order, Progress};
-use crate::{Commit, Error, GroupConfig, Partitions, TopicPartition};
+use crate::cluster::{Cluster, Coordinator};
+use crate::group::{CommitOrder, Link, News, Order, Progress};
+use crate::{Commit, Error, GroupConfig, GroupMetadata, Isolation, Partitions, TopicPartition};
 
 pub(super) struct Membership {
     pub config: GroupConfig,
     pub link: Link,
     pub placement: Placement,
     pub is_subscribed: bool,
+    /// The generation under which the cursors are ours. The member may be further on, with other partitions.
+    pub joined: Option<GroupMetadata>,
     /// How many times the member has reported a loss.
     life: u64,
     /// For the caller.
@@ -32,12 +34,13 @@ pub(super) struct Membership {
 }
 
 impl Membership {
-    pub fn new(cluster: Arc<Cluster>, config: GroupConfig) -> Result<Self, Error> {
+    pub fn new(cluster: Arc<Cluster>, config: GroupConfig, isolation: Isolation) -> Result<Self, Error> {
         Ok(Self {
             link: Link::open(&cluster, config.clone())?,
-            placement: Placement::new(Coordinator::new(cluster, &config.id), config.offset_reset),
+            placement: Placement::new(Coordinator::of_group(cluster, &config.id), config.offset_reset, isolation),
             config,
             is_subscribed: false,
+            joined: None,
             life: 0,
             changes: VecDeque::new(),
             releasing: None,
@@ -119,6 +122,7 @@ impl Consumer {
                     drop(self.commit());
                 }
             }
+            News::Joined(member) => membership.joined = Some(GroupMetadata(member)),
             News::Assigned(added) => {
                 membership.is_assigned = true;
                 membership.placement.add(added);
@@ -132,7 +136,7 @@ impl Consumer {
                 membership.releasing = Some(revoked);
             }
             News::Lost => {
-                (membership.life, membership.is_assigned) = (membership.life + 1, false);
+                (membership.life, membership.is_assigned, membership.joined) = (membership.life + 1, false, None);
                 if membership.is_subscribed {
                     membership.placement.clear();
                     membership.changes.extend((!held.is_empty()).then_some(Ok(Rebalance::Lost(held))));

@@ -24,7 +24,7 @@ use tokio::time::Sleep;
 
 use crate::cluster::{Cluster, Watchers};
 use crate::connection::Route;
-use crate::{ClientConfig, Error, GroupConfig, Partitions, Position, TopicPartition};
+use crate::{ClientConfig, Error, GroupConfig, Isolation, Offsets, Partitions, Position, TopicPartition};
 
 #[derive(Clone, Debug)]
 pub struct ConsumerConfig {
@@ -35,6 +35,7 @@ pub struct ConsumerConfig {
     /// A broker holds a fetch until it has this many bytes, or until `max_wait`.
     pub min_bytes: usize,
     pub max_wait: Duration,
+    pub isolation: Isolation,
     /// Needed to subscribe and to commit.
     pub group: Option<GroupConfig>,
 }
@@ -46,6 +47,7 @@ impl Default for ConsumerConfig {
             partition_bytes: 1 << 20,
             min_bytes: 1,
             max_wait: Duration::from_millis(500),
+            isolation: Isolation::default(),
             group: None,
         }
     }
@@ -83,7 +85,7 @@ pub enum Event {
 
 type Callback = Box<dyn FnMut(&mut Consumer, &Rebalance) + Send + Sync>;
 
-/// A stream of the committed records of the assigned partitions, in order within each and a batch from each in turn.
+/// A stream of the replicated records of the assigned partitions, in order within each and a batch from each in turn.
 ///
 /// Changes of leader and lost connections are retried without end. An error is one that retrying cannot cure, and it
 /// unassigns its partition, or under a subscription stops it until a seek. The stream ends while nothing is assigned or
@@ -111,7 +113,7 @@ impl Consumer {
         let group = config.group.take().map(GroupConfig::checked).transpose()?;
         let (cluster, _watchers) = Cluster::connect(client).await?;
         Ok(Self {
-            membership: group.map(|group| Membership::new(cluster.clone(), group)).transpose()?,
+            membership: group.map(|group| Membership::new(cluster.clone(), group, config.isolation)).transpose()?,
             on_rebalance: None,
             is_routed: true,
             view_changed: Box::pin(cluster.changed(cluster.view())),
@@ -145,7 +147,7 @@ impl Consumer {
         self.cursor_to("seek in", topic, partition)?;
         let state = self.cluster.view().topic(topic).filter(|it| self.topic_ids.get(topic) == Some(&it.id)).cloned();
         let state = state.ok_or_else(|| Error::topic_deleted(topic))?;
-        let offset = self.cluster.offsets(&state, &[partition], to).await?[0];
+        let offset = self.cluster.offsets(&state, &[partition], to, self.config.isolation).await?[0];
         self.seek_to_offset(topic, partition, offset).map(|()| offset)
     }
 
@@ -190,7 +192,22 @@ impl Consumer {
         Some(self.cursor(topic, partition)?.progress()?.offset)
     }
 
-    /// Where an assigned partition's committed records ended at its last fetch.
+    /// The position of every assigned partition that has one, in the form that a commit takes.
+    pub fn positions(&self) -> Offsets {
+        self.progress(|_| true).into_iter().map(|(at, (_, committed))| (at, committed)).collect()
+    }
+
+    /// How many offsets lay between the position and `Position::End` at the last fetch, markers and aborted ones too.
+    pub fn lag(&self, topic: &str, partition: i32) -> Option<i64> {
+        let cursor = self.cursor(topic, partition)?;
+        let end = match self.config.isolation {
+            Isolation::ReadUncommitted => cursor.high_watermark,
+            Isolation::ReadCommitted => cursor.last_stable_offset,
+        };
+        Some((end? - cursor.progress()?.offset).max(0))
+    }
+
+    /// Where an assigned partition's replicated records ended at its last fetch.
     pub fn high_watermark(&self, topic: &str, partition: i32) -> Option<Offset> {
         self.cursor(topic, partition)?.high_watermark
     }
@@ -219,7 +236,7 @@ impl Consumer {
     }
 
     async fn place(&mut self, topic: &TopicState, indexes: &[i32], from: Position) -> Result<Vec<Offset>, Error> {
-        let offsets = self.cluster.offsets(topic, indexes, from).await?;
+        let offsets = self.cluster.offsets(topic, indexes, from, self.config.isolation).await?;
         let name = Arc::<str>::from(topic.name.as_str());
         if let Some(deleted) = self.topic_ids.insert(name.clone(), topic.id).filter(|old| *old != topic.id) {
             self.cursors.retain(|id, _| id.topic != deleted);

@@ -13,8 +13,8 @@ use tokio::time::sleep;
 
 use super::cursor::{Cursor, State};
 use super::source::Cursors;
-use crate::group::Coordinator;
-use crate::{Error, OffsetReset, Offsets, Partitions, Position, TopicPartition};
+use crate::cluster::Coordinator;
+use crate::{Error, Isolation, OffsetReset, Offsets, Partitions, Position, TopicPartition};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -24,6 +24,7 @@ type Found = (BTreeMap<Arc<str>, (TopicId, usize)>, Offsets);
 pub(super) struct Placement {
     pub coordinator: Arc<Coordinator>,
     reset: OffsetReset,
+    isolation: Isolation,
     /// Ours, but without a cursor yet.
     unplaced: Partitions,
     /// At most one, begun after all of `unplaced` became ours. An earlier one might miss a last commit.
@@ -34,9 +35,9 @@ pub(super) struct Placement {
 }
 
 impl Placement {
-    pub fn new(coordinator: Coordinator, reset: OffsetReset) -> Self {
+    pub fn new(coordinator: Coordinator, reset: OffsetReset, isolation: Isolation) -> Self {
         let (coordinator, look_up, resets) = (Arc::new(coordinator), JoinSet::new(), JoinSet::new());
-        Self { coordinator, reset, unplaced: Partitions::new(), look_up, resets, is_reset_needed: false }
+        Self { coordinator, reset, isolation, unplaced: Partitions::new(), look_up, resets, is_reset_needed: false }
     }
 
     pub fn add(&mut self, partitions: Partitions) {
@@ -108,7 +109,7 @@ impl Placement {
         placed
     }
 
-    fn cursor(&mut self, at: TopicPartition, commits: &Offsets) -> Cursor {
+    pub fn cursor(&mut self, at: TopicPartition, commits: &Offsets) -> Cursor {
         if let Some(committed) = commits.get(&at) {
             return Cursor::after(at.topic, at.partition, committed);
         }
@@ -149,9 +150,9 @@ impl Placement {
         }
         let position = if self.reset == OffsetReset::Earliest { Position::Start } else { Position::End };
         for (topic, indexes) in batches.into_values() {
-            let cluster = self.coordinator.cluster.clone();
+            let (cluster, isolation) = (self.coordinator.cluster.clone(), self.isolation);
             self.resets.spawn(async move {
-                let offsets = cluster.offsets(&topic, &indexes, position).await;
+                let offsets = cluster.offsets(&topic, &indexes, position, isolation).await;
                 if let Err(error) = &offsets {
                     tracing::warn!("still looking for where to read topic {:?}: {error}", topic.name);
                     sleep(RETRY_PAUSE).await;
@@ -178,6 +179,6 @@ async fn look_up(coordinator: &Coordinator, wanted: &Partitions) -> Result<Found
             Err(error) => return Err(error),
         }
     }
-    let commits = if topics.is_empty() { Offsets::new() } else { coordinator.committed(Some(wanted)).await? };
+    let commits = if topics.is_empty() { Offsets::new() } else { coordinator.committed(Some(wanted), true).await? };
     Ok((topics, commits))
 }

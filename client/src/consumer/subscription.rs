@@ -5,7 +5,7 @@ use tokio::time::timeout;
 use super::membership::Membership;
 use super::{Consumer, Rebalance};
 use crate::group::{Order, Progress, Topics, check_offsets};
-use crate::{Commit, Error, Offsets, Partitions};
+use crate::{Commit, Error, ErrorCode, GroupMetadata, Offsets, Partitions};
 
 impl Consumer {
     /// Joins the group and reads a share of these topics, in place of any earlier ones. They need not exist yet.
@@ -40,9 +40,33 @@ impl Consumer {
         self.commit_with(check_offsets(&offsets).and_then(|()| offsets.into_iter().map(entry).collect()))
     }
 
-    /// The group's offsets for those of these partitions that have one.
+    /// For `Producer::send_offsets`. It changes only while the consumer is polled, and fails while that has no place
+    /// in the group that it subscribes through.
+    pub fn group_metadata(&self) -> Result<GroupMetadata, Error> {
+        let Membership { joined, config, link, is_subscribed, .. } = self.member()?;
+        if !is_subscribed && !link.news.is_closed() {
+            return Ok(GroupMetadata::outside(&config.id));
+        }
+        let absent = || ErrorCode::ILLEGAL_GENERATION.because(format!("this consumer is not in group {:?}", config.id));
+        joined.clone().ok_or_else(|| absent().into())
+    }
+
+    /// Moves every assigned partition to the group's offset, as after an abort. `offset_reset` places one that has none.
+    pub async fn seek_to_committed(&mut self) -> Result<(), Error> {
+        let commits = self.committed(&self.assignment()).await?;
+        let placement = &mut self.membership.as_mut().ok_or_else(no_group)?.placement;
+        for (id, cursor) in &mut self.cursors {
+            let (at, is_paused) = (crate::TopicPartition::new(cursor.topic.clone(), id.index), cursor.is_paused);
+            *cursor = placement.cursor(at, &commits);
+            cursor.is_paused = is_paused;
+        }
+        self.is_routed = false;
+        Ok(())
+    }
+
+    /// The group's offsets for those of these partitions that have one. It waits for transactions that have sent any.
     pub async fn committed(&self, partitions: &Partitions) -> Result<Offsets, Error> {
-        self.member()?.placement.coordinator.committed(Some(partitions)).await
+        self.member()?.placement.coordinator.committed(Some(partitions), true).await
     }
 
     /// Commits if commits are automatic, and leaves the group. A consumer that is only dropped does neither, and the

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use millrace_wire::client::MetadataRequest;
 use millrace_wire::consumer_protocol::{Assignment, Subscription};
 use millrace_wire::group::*;
-use millrace_wire::{BrokerId, ErrorCode, TopicId};
+use millrace_wire::{BrokerId, ErrorCode};
 
-use super::coordinator::{Coordinator, commit_request};
+use super::coordinator::{GroupMetadata, commit_by_name};
 use super::partitions::{self, Offsets, Partitions};
-use crate::{Admin, Error};
+use crate::cluster::Coordinator;
+use crate::{Admin, Error, Isolation};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
@@ -37,17 +37,10 @@ pub struct GroupMember {
 impl Admin {
     /// Every group, in order of id. It fails rather than leave out those whose coordinator is away.
     pub async fn list_groups(&self) -> Result<Vec<GroupListing>, Error> {
-        let request = &MetadataRequest { topics: vec![OFFSETS_TOPIC.into()], ..Default::default() };
         let ask_coordinators = |_| async move {
-            let metadata = self.cluster.metadata(request).await?;
-            let states = || metadata.topics.iter().flat_map(|topic| &topic.partitions);
-            if let Some(state) = states().find(|state| state.leader == BrokerId::NONE) {
-                let cause = format!("{OFFSETS_TOPIC}-{} has no leader, so its groups are unknown", state.index);
-                return Err(ErrorCode::COORDINATOR_NOT_AVAILABLE.because(cause).into());
-            }
             let mut groups = BTreeMap::new();
-            for broker in metadata.brokers.iter().filter(|broker| states().any(|state| state.leader == broker.id)) {
-                let listed: ListGroupsResponse = self.ask_broker(&broker.endpoint, ListGroupsRequest {}).await?;
+            for broker in self.cluster.coordinators(OFFSETS_TOPIC).await? {
+                let listed: ListGroupsResponse = self.ask_broker(&broker, ListGroupsRequest {}).await?;
                 groups.extend(listed.groups.into_iter().map(|listing| (listing.group.clone(), listing)));
             }
             Ok(groups.into_values().collect())
@@ -84,24 +77,18 @@ impl Admin {
 
     /// The broker that coordinates the group, or would if it existed.
     pub async fn find_coordinator(&self, group: &str) -> Result<BrokerId, Error> {
-        Ok(self
-            .cluster
-            .ask::<FindCoordinatorResponse>(FindCoordinatorRequest { key: group.into(), transactional: false })
-            .await?
-            .broker)
+        Ok(self.coordinator(group).find().await?.broker)
     }
 
-    /// Every offset that the group has.
+    /// Every offset that the group has. Under `ReadCommitted` it waits for the transactions that have sent any.
     pub async fn committed_offsets(&self, group: &str) -> Result<Offsets, Error> {
-        self.coordinator(group).committed(None).await
+        self.coordinator(group).committed(None, self.isolation == Isolation::ReadCommitted).await
     }
 
     /// Commits for a group that has no members, and makes it if there is none.
     pub async fn alter_offsets(&self, group: &str, offsets: Offsets) -> Result<(), Error> {
-        partitions::check_offsets(&offsets)?;
-        let outsider = Membership { group: group.into(), generation: NO_GENERATION, ..Default::default() };
-        let progress = offsets.into_iter().map(|(at, committed)| (at, (TopicId::NONE, committed))).collect();
-        self.coordinator(group).commit(commit_request(outsider, &progress)).await.map_err(|error| explain(error, group))
+        let request = commit_by_name(&GroupMetadata::outside(group), &offsets)?;
+        self.coordinator(group).commit(request).await.map_err(|error| explain(error, group))
     }
 
     /// Refused for a topic that a member subscribes to.
@@ -124,7 +111,7 @@ impl Admin {
     }
 
     fn coordinator(&self, group: &str) -> Coordinator {
-        Coordinator::new(self.cluster.clone(), group)
+        Coordinator::of_group(self.cluster.clone(), group)
     }
 }
 

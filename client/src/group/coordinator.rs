@@ -1,88 +1,40 @@
-//! Calls to the broker that coordinates a group, wherever that is at the time.
+//! A group's offsets, at its coordinator.
 
-use std::sync::{Arc, Mutex};
-
-use millrace_wire::client::{Request, Response};
+use millrace_wire::TopicId;
 use millrace_wire::group::*;
-use tokio::time::{sleep, timeout};
+use millrace_wire::txn::{Transactor, TxnOffsetCommitRequest, TxnOffsetCommitResponse};
 
 use super::partitions::{self, Offsets, Partitions, Progress};
-use crate::cluster::{Cluster, call_while_alive};
-use crate::connection::Route;
-use crate::{Error, backoff, lock};
+use crate::Error;
+use crate::cluster::Coordinator;
 
-pub(crate) struct Coordinator {
-    pub cluster: Arc<Cluster>,
-    group: String,
-    route: Mutex<Option<Route>>,
+/// Who commits offsets in a transaction. The group refuses a member that it has gone on without.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupMetadata(pub(crate) Membership);
+
+impl GroupMetadata {
+    /// For one who is not a member, and whom no rebalance can therefore fence.
+    pub fn outside(group: impl Into<String>) -> Self {
+        Self(Membership { group: group.into(), generation: NO_GENERATION, ..Default::default() })
+    }
+
+    pub fn group(&self) -> &str {
+        &self.0.group
+    }
+
+    /// -1 for one who is not a member.
+    pub fn generation(&self) -> i32 {
+        self.0.generation
+    }
 }
 
 impl Coordinator {
-    pub fn new(cluster: Arc<Cluster>, group: &str) -> Self {
-        Self { cluster, group: group.into(), route: Mutex::default() }
-    }
-
-    /// Sends a request once, and waits for as long as the broker is alive.
-    pub(super) async fn attempt<T: TryFrom<Response>>(&self, request: impl Into<Request>) -> Result<T, Error> {
-        self.attempt_and(request.into(), Ok).await
-    }
-
-    /// Repeats a request until the call timeout, for as long as it or `check` fails for a passing reason.
-    pub(super) async fn call<T: TryFrom<Response>, U>(
-        &self,
-        request: impl Into<Request>,
-        check: fn(T) -> Result<U, Error>,
-    ) -> Result<U, Error> {
-        let request = request.into();
-        let mut obstacle = format!("group {:?} has no coordinator that answers", self.group);
-        let attempts = async {
-            let mut failures = 0;
-            loop {
-                match self.attempt_and(request.clone(), check).await {
-                    Err(error) if error.is_retriable() => obstacle = error.to_string(),
-                    result => return result,
-                }
-                failures += 1;
-                sleep(backoff(failures)).await;
-            }
-        };
-        let result = timeout(self.cluster.call_timeout(), attempts).await;
-        result.unwrap_or(Err(Error::TimedOut(obstacle)))
-    }
-
-    async fn attempt_and<T: TryFrom<Response>, U>(
-        &self,
-        request: Request,
-        check: fn(T) -> Result<U, Error>,
-    ) -> Result<U, Error> {
-        let known = lock(&self.route).clone();
-        let route = match known {
-            Some(route) => route,
-            None => {
-                let request = FindCoordinatorRequest { key: self.group.clone(), transactional: false };
-                let FindCoordinatorResponse { endpoint, shard, .. } = self.cluster.ask(request).await?;
-                lock(&self.route).insert(Route { endpoint, shard: Some(shard) }).clone()
-            }
-        };
-        let result = call_while_alive(&self.cluster.connection(&route), request).await.and_then(check);
-        if result.as_ref().is_err_and(Error::is_retriable) {
-            *lock(&self.route) = None;
-        }
-        if let Err(Error::Connection(_)) = result {
-            self.cluster.disconnect(&route);
-        }
-        result
-    }
-
-    /// The offsets that the group has for these partitions, or for all.
-    pub async fn committed(&self, wanted: Option<&Partitions>) -> Result<Offsets, Error> {
+    /// The offsets that the group has for these partitions, or for all. With `require_stable` it waits for the end of
+    /// any transaction that has sent offsets for them.
+    pub async fn committed(&self, wanted: Option<&Partitions>, require_stable: bool) -> Result<Offsets, Error> {
         let topics = wanted.map(partitions::to_request).unwrap_or_default();
-        let request = OffsetFetchRequest {
-            group: self.group.clone(),
-            topics,
-            all_topics: wanted.is_none(),
-            require_stable: false,
-        };
+        let request =
+            OffsetFetchRequest { group: self.key().into(), topics, all_topics: wanted.is_none(), require_stable };
         self.call(request, |response: OffsetFetchResponse| Ok(partitions::from_fetch(response.topics))).await
     }
 
@@ -90,8 +42,22 @@ impl Coordinator {
         let OffsetCommitResponse { topics } = self.call(request, Ok).await?;
         partitions::check_codes(&topics, "commit")
     }
+
+    /// Adds offsets to a producer's transaction.
+    pub async fn stage(&self, producer: Transactor, member: &GroupMetadata, offsets: &Offsets) -> Result<(), Error> {
+        let OffsetCommitRequest { member, topics } = commit_by_name(member, offsets)?;
+        let check = |response: TxnOffsetCommitResponse| partitions::check_codes(&response.topics, "send");
+        self.call(TxnOffsetCommitRequest { producer, member, topics }, check).await
+    }
 }
 
 pub(super) fn commit_request(member: Membership, progress: &Progress) -> OffsetCommitRequest {
     OffsetCommitRequest { member, topics: partitions::to_commit(progress) }
+}
+
+/// For whichever topics have these names now.
+pub(super) fn commit_by_name(member: &GroupMetadata, offsets: &Offsets) -> Result<OffsetCommitRequest, Error> {
+    partitions::check_offsets(offsets)?;
+    let progress = offsets.iter().map(|(at, committed)| (at.clone(), (TopicId::NONE, committed.clone()))).collect();
+    Ok(commit_request(member.0.clone(), &progress))
 }

@@ -8,11 +8,10 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, sleep_until};
 
-use super::coordinator::Coordinator;
 use super::member::{Answer, Call, Member, News, Order};
 use super::{GroupConfig, round};
 use crate::Error;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Coordinator};
 
 /// Keeps a broker that refuses the long poll from being asked without a pause.
 const WATCH_PAUSE: Duration = Duration::from_millis(10);
@@ -28,7 +27,7 @@ pub(crate) struct Link {
 impl Link {
     pub fn open(cluster: &Cluster, config: GroupConfig) -> Result<Self, Error> {
         let ((orders, inbox), (outbox, news)) = (unbounded_channel(), unbounded_channel());
-        let coordinator = Arc::new(Coordinator::new(cluster.fork(), &config.id));
+        let coordinator = Arc::new(Coordinator::of_group(cluster.fork(), &config.id));
         let thread = std::thread::Builder::new().name("group member".into()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => {

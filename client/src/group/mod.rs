@@ -19,7 +19,7 @@ pub use admin::{Group, GroupMember};
 pub use assignor::Assignor;
 pub use commits::Commit;
 pub(crate) use commits::CommitOrder;
-pub(crate) use coordinator::Coordinator;
+pub use coordinator::GroupMetadata;
 pub(crate) use driver::Link;
 pub(crate) use interest::Topics;
 pub(crate) use member::{News, Order};

@@ -29,6 +29,10 @@ pub struct ProducerConfig {
     pub partitioner: Partitioner,
     /// Asks the broker to create a topic that does not exist, which its own settings may forbid.
     pub create_topics: bool,
+    /// Makes the producer send in transactions only. Connecting fences any other producer that has this id.
+    pub transactional_id: Option<String>,
+    /// The coordinator aborts a transaction that stays open longer.
+    pub transaction_timeout: Duration,
 }
 
 impl Default for ProducerConfig {
@@ -44,6 +48,8 @@ impl Default for ProducerConfig {
             request_timeout: Duration::from_secs(10),
             partitioner: Partitioner::ByBatch,
             create_topics: true,
+            transactional_id: None,
+            transaction_timeout: Duration::from_secs(60),
         }
     }
 }
@@ -65,6 +71,10 @@ impl ProducerConfig {
             Err(Error::Invalid("the linger must be shorter than the delivery timeout".into()))
         } else if self.request_timeout.is_zero() {
             Err(Error::Invalid("request_timeout must be above zero".into()))
+        } else if self.transactional_id.as_deref() == Some("") {
+            Err(Error::Invalid("a transactional id cannot be empty".into()))
+        } else if self.transactional_id.is_some() && (self.acks != Acks::All || !self.idempotent) {
+            Err(Error::Invalid("transactions need acks=all and idempotence".into()))
         } else {
             Ok(self)
         }

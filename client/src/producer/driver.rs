@@ -16,6 +16,7 @@ use super::dispatch::{Lanes, plan};
 use super::lane::{Answer, Identity, Lane};
 use super::link::{Answers, Link};
 use super::queues::{Outcome, Queues};
+use super::transaction::Transaction;
 use crate::cluster::{BROKER_TIMEOUT_MS, View, Watchers};
 use crate::connection::Route;
 use crate::{Error, backoff, lock};
@@ -61,7 +62,7 @@ impl Driver {
 
     pub async fn run(mut self) {
         let shared = self.shared.clone();
-        if shared.config.idempotent {
+        if shared.config.idempotent && shared.config.transactional_id.is_none() {
             self.request_identity();
         }
         let mut timer = pin!(tokio::time::sleep(shared.config.delivery_timeout));
@@ -116,6 +117,9 @@ impl Driver {
         }
         deadlines.extend(self.next_expiry);
         self.outcomes.drain(..).for_each(|outcome| queues.settle(outcome));
+        if let Some(cause) = queues.doom() {
+            self.give_up(&mut queues, &cause);
+        }
         let (freed, finished) = (queues.used_bytes() < used_bytes, queues.is_finished());
         drop(queues);
         if freed {
@@ -128,7 +132,10 @@ impl Driver {
         let (mut sent, mut needs_identity) = (false, false);
         for link in self.links.values_mut() {
             let Some(load) = link.load() else { continue };
-            let plan = plan(&mut link.members, load, &mut self.lanes, &mut lock(&shared.queues), self.identity, now);
+            let mut queues = lock(&shared.queues);
+            let identity = queues.transaction.as_ref().map(Transaction::identity).or(self.identity);
+            let plan = plan(&mut link.members, load, &mut self.lanes, &mut queues, identity, now);
+            drop(queues);
             deadlines.extend(plan.deadline);
             needs_identity |= plan.needs_identity;
             if plan.batches.is_empty() {
@@ -145,6 +152,15 @@ impl Driver {
         }
         let asked = needs_identity && self.request_identity();
         if sent || asked { Next::Again } else { Next::Wait(deadlines.into_iter().min()) }
+    }
+
+    /// Fails every batch. One that lands all the same is aborted with its transaction, or refused for its old epoch.
+    fn give_up(&mut self, queues: &mut Queues, cause: &Error) {
+        for (&partition, lane) in &mut self.lanes {
+            lane.fail_all(cause, &mut self.outcomes);
+            queues.fail_unsent(partition, |_| Some(cause.clone()));
+        }
+        self.outcomes.drain(..).for_each(|outcome| queues.settle(outcome));
     }
 
     /// Fails the batches whose delivery timeout has passed, and tells when a lane next needs attention.

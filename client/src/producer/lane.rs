@@ -2,6 +2,7 @@
 //!
 //! A batch keeps its sequence for as long as it may be in the log, so the broker can recognise a repeat. It remembers
 //! five batches per producer, so nothing is sent five or more places after the oldest batch without an outcome.
+//! In a transaction the coordinator gives the epochs, so a batch that fails cannot be numbered around.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -70,6 +71,7 @@ impl Batch {
 pub(super) struct Lane {
     acks: Acks,
     idempotent: bool,
+    transactional: bool,
     compression: Compression,
     delivery_timeout: Duration,
     leader: (LeaderEpoch, BrokerId),
@@ -94,6 +96,7 @@ impl Lane {
         Self {
             acks: config.acks,
             idempotent: config.idempotent,
+            transactional: config.transactional_id.is_some(),
             compression: config.compression,
             delivery_timeout: config.delivery_timeout,
             leader: (LeaderEpoch::NONE, BrokerId::NONE),
@@ -146,7 +149,7 @@ impl Lane {
                 let out_of_order = cause.code() == Some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER);
                 if !awaited {
                     // The attempt that replaced this one decides.
-                } else if out_of_order || cause.is_retriable() {
+                } else if (out_of_order && !(self.transactional && attempt.first)) || cause.is_retriable() {
                     self.gap |= out_of_order && attempt.first;
                     if index == 0 || self.failures == 0 {
                         self.failures += 1;
@@ -189,8 +192,9 @@ impl Lane {
         if self.retry_at.is_some() || (in_flight && (one_at_a_time || self.gap)) {
             return Readiness::Blocked;
         }
+        self.broken |= self.transactional && identity != Some((self.origin.producer_id, self.origin.producer_epoch));
         if self.broken && !self.batches.iter().any(|batch| batch.numbered) && !self.begin_epoch(identity) {
-            return Readiness::NeedsIdentity;
+            return if self.transactional { Readiness::Blocked } else { Readiness::NeedsIdentity };
         }
         let oldest = self.batches.front().map_or(self.next_place, |batch| batch.place);
         match self.batches.iter().find(|batch| batch.awaited.is_none()) {
@@ -201,7 +205,10 @@ impl Lane {
     }
 
     /// This is where a batch is compressed and gets its checksum.
-    fn admit(&mut self, Unsent { ticket, builder, .. }: Unsent) {
+    fn admit(&mut self, Unsent { ticket, mut builder, .. }: Unsent) {
+        if self.transactional {
+            builder.set_transactional();
+        }
         let records = builder.record_count();
         let bytes = builder.finish(self.compression, self.number(records)).freeze();
         let place = self.next_place;
@@ -248,7 +255,8 @@ impl Lane {
         let Origin { producer_id, producer_epoch, .. } = self.origin;
         let (producer_id, producer_epoch) = match identity {
             Some(fresh) if fresh.0 != producer_id => fresh,
-            Some(_) if producer_epoch.0 < i16::MAX => (producer_id, producer_epoch.next()),
+            Some(fresh) if self.transactional && fresh.1 != producer_epoch => fresh,
+            Some(_) if !self.transactional && producer_epoch.0 < i16::MAX => (producer_id, producer_epoch.next()),
             _ => return false,
         };
         self.origin = Origin { producer_id, producer_epoch, base_sequence: 0 };

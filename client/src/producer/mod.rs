@@ -1,5 +1,6 @@
 //! The producer. Callers copy records into `queues`. One task, the `driver`, asks `dispatch` which batches should go,
 //! numbers and retries them through a `lane` per partition, and writes them to a `link` per shard.
+//! A `transaction` sits with the queues, under their lock, and decides which records may enter and when it may end.
 
 mod config;
 mod delivery;
@@ -11,6 +12,8 @@ mod partitioner;
 mod queues;
 #[cfg(test)]
 mod tests;
+mod transaction;
+mod transactional;
 
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
@@ -21,6 +24,7 @@ pub use delivery::{Delivered, Delivery};
 pub use partitioner::{Partitioner, partition_for_key};
 use queues::{Blocked, Queues};
 use tokio::sync::Notify;
+use transactional::Coordinators;
 
 use crate::cluster::Cluster;
 use crate::{ClientConfig, Error, SendError, lock};
@@ -74,6 +78,8 @@ struct Shared {
     config: ProducerConfig,
     cluster: Arc<Cluster>,
     queues: Mutex<Queues>,
+    /// None without a transactional id.
+    coordinators: Option<tokio::sync::Mutex<Coordinators>>,
     /// Wakes the driver.
     work: Notify,
     /// Wakes the callers who wait for memory or for a topic's queues.
@@ -84,14 +90,17 @@ impl Producer {
     pub async fn connect(client: &ClientConfig, config: ProducerConfig) -> Result<Self, Error> {
         let config = config.checked()?;
         let (cluster, watchers) = Cluster::connect(client).await?;
-        let queues = Mutex::new(Queues::new(config.clone(), fastrand::usize(..1 << 16)));
-        let shared = Arc::new(Shared { config, cluster, queues, work: Notify::new(), progress: Notify::new() });
+        let (coordinators, transaction) = Coordinators::claim(&cluster, &config).await?.unzip();
+        let queues = Mutex::new(Queues::new(config.clone(), fastrand::usize(..1 << 16), transaction));
+        let (work, progress) = (Notify::new(), Notify::new());
+        let shared = Arc::new(Shared { config, cluster, queues, coordinators, work, progress });
         tokio::spawn(driver::Driver::new(shared.clone(), watchers).run());
         Ok(Self(shared))
     }
 
     /// Queues a record, waiting only while memory is full or its topic is first looked up. Await the result for the
     /// record's partition and offset. If this call is cancelled or fails, the record is not sent.
+    /// A failure, here or in the delivery, leaves an open transaction nothing but to be aborted.
     pub async fn send(&self, record: Record<'_>) -> Result<Delivery, SendError> {
         // Lets the driver run on a thread that a caller's loop would otherwise keep.
         tokio::task::coop::consume_budget().await;
@@ -100,7 +109,10 @@ impl Producer {
         });
         match self.push(&record, timestamp) {
             Ok(delivery) => Ok(delivery),
-            Err(_) => Box::pin(self.push_when_possible(&record, timestamp)).await.map_err(SendError::NotWritten),
+            Err(_) => Box::pin(self.push_when_possible(&record, timestamp)).await.map_err(|cause| {
+                lock(&self.0.queues).fail_transaction(&cause);
+                SendError::NotWritten(cause)
+            }),
         }
     }
 
@@ -112,19 +124,25 @@ impl Producer {
     /// Sends what is queued without lingering, and waits until every record sent so far has an outcome.
     /// Fails with the first failed delivery since the last flush, if there was one.
     pub async fn flush(&self) -> Result<(), SendError> {
-        let unsettled = lock(&self.0.queues).flush();
-        self.0.work.notify_one();
-        for delivery in unsettled {
+        for delivery in self.hurry() {
             let _ = delivery.await;
         }
         lock(&self.0.queues).take_failure().map_or(Ok(()), Err)
     }
 
-    /// Refuses further records, then flushes.
+    /// Refuses further records, then flushes. A transaction that is still open is aborted, which counts as a failure.
     pub async fn close(&self) -> Result<(), SendError> {
         lock(&self.0.queues).close();
         self.0.progress.notify_waiters();
+        self.abandon_transaction().await?;
         self.flush().await
+    }
+
+    /// Ends the lingering of every batch so far, and returns a delivery from each that has no outcome yet.
+    fn hurry(&self) -> Vec<Delivery> {
+        let unsettled = lock(&self.0.queues).flush();
+        self.0.work.notify_one();
+        unsettled
     }
 
     fn push(&self, record: &Record<'_>, timestamp: i64) -> Result<Delivery, Blocked> {

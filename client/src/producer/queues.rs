@@ -10,6 +10,7 @@ use millrace_wire::{BrokerId, ErrorCode, Offset, PartitionId, TopicId, TopicStat
 use rustc_hash::FxHashMap;
 
 use super::delivery::Receipt;
+use super::transaction::Transaction;
 use super::{Delivery, Partitioner, ProducerConfig, Record, partition_for_key};
 use crate::{Error, SendError};
 
@@ -78,11 +79,13 @@ pub(super) struct Queues {
     spare: Vec<BytesMut>,
     failure: Option<SendError>,
     closed: bool,
+    /// None without a transactional id.
+    pub transaction: Option<Transaction>,
 }
 
 impl Queues {
     /// `first_turn` keeps short-lived producers from all starting on one partition.
-    pub fn new(config: ProducerConfig, first_turn: usize) -> Self {
+    pub fn new(config: ProducerConfig, first_turn: usize, transaction: Option<Transaction>) -> Self {
         Self {
             config,
             first_turn,
@@ -95,6 +98,7 @@ impl Queues {
             spare: Vec::new(),
             failure: None,
             closed: false,
+            transaction,
         }
     }
 
@@ -108,6 +112,8 @@ impl Queues {
         let bound = BatchBuilder::record_bound(record.key, record.value, record.headers);
         if self.closed {
             return Err(Blocked::ForGood(Error::Closed));
+        } else if let Some(Err(cause)) = self.transaction.as_ref().map(Transaction::admits_records) {
+            return Err(Blocked::ForGood(cause));
         } else if bound > self.config.max_record_bytes() {
             let fault = format!("a record of {bound} bytes exceeds the producer's {}", self.config.max_record_bytes());
             return Err(Blocked::ForGood(ErrorCode::MESSAGE_TOO_LARGE.because(fault).into()));
@@ -131,6 +137,7 @@ impl Queues {
             };
             let (ticket, receipt) = (Ticket { id: self.next_batch, began: now(), bytes: 0 }, Receipt::new(index));
             self.next_batch += 1;
+            self.transaction.iter_mut().for_each(Transaction::note_batch);
             self.unsettled.insert(ticket.id, receipt.clone());
             queue.batches.push_back(Unsent {
                 ticket,
@@ -175,6 +182,7 @@ impl Queues {
         self.used_bytes -= ticket.bytes;
         if let Err(error) = &base_offset {
             self.failure.get_or_insert_with(|| error.clone());
+            self.fail_transaction(error.cause());
         }
         if let Some(receipt) = self.unsettled.remove(&ticket.id) {
             receipt.resolve(base_offset);
@@ -224,6 +232,15 @@ impl Queues {
         self.unsettled.values().map(|receipt| Delivery::new(receipt.clone(), 0)).collect()
     }
 
+    pub fn fail_transaction(&mut self, cause: &Error) {
+        self.transaction.iter_mut().for_each(|transaction| transaction.fail(cause));
+    }
+
+    /// Why the batches that have no outcome yet, if there are any, need not be sent.
+    pub fn doom(&self) -> Option<Error> {
+        self.transaction.as_ref().filter(|_| !self.unsettled.is_empty())?.doom()
+    }
+
     pub fn used_bytes(&self) -> usize {
         self.used_bytes
     }
@@ -243,6 +260,7 @@ impl Queues {
     /// Leaves nobody waiting on a driver that has gone.
     pub fn abort(&mut self) {
         self.closed = true;
+        self.fail_transaction(&Error::Closed);
         for receipt in std::mem::take(&mut self.unsettled).into_values() {
             receipt.resolve(Err(self.failure.get_or_insert(SendError::Unknown(Error::Closed)).clone()));
         }

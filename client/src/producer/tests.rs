@@ -38,7 +38,7 @@ impl Rig {
         let members: Vec<_> = (0..partitions).map(|index| PartitionId { topic: TOPIC, index }).collect();
         let lanes = members.iter().map(|id| (*id, Lane::new(&config))).collect();
         let mut rig =
-            Self { queues: Queues::new(config, 0), lanes, members, identity: ProducerId(7), now: Instant::now() };
+            Self { queues: Queues::new(config, 0, None), lanes, members, identity: ProducerId(7), now: Instant::now() };
         rig.set_offline(None);
         rig
     }

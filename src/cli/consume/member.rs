@@ -67,7 +67,8 @@ pub async fn consume(
     output: &mut Output,
 ) -> Result<()> {
     let offset_reset = if args.from == Place::At(Position::End) { OffsetReset::Latest } else { OffsetReset::Earliest };
-    let config = ConsumerConfig { group: Some(GroupConfig { offset_reset, ..group }), ..Default::default() };
+    let group = Some(GroupConfig { offset_reset, ..group });
+    let config = ConsumerConfig { group, isolation: args.isolation, ..Default::default() };
     let mut interrupt = Interrupt::catch()?;
     let mut consumer = Consumer::connect(&args.brokers.config(), config).await.map_err(explain)?;
     consumer.subscribe([&args.topic])?;
@@ -127,8 +128,12 @@ impl Member<'_> {
             };
             match event.transpose()? {
                 Some(Event::Record(record)) => {
-                    write_record(self.output, &record, self.args)?;
-                    left -= 1;
+                    if self.ends.get(&record.partition).is_none_or(|end| record.offset < *end) {
+                        write_record(self.output, &record, self.args)?;
+                        left -= 1;
+                    } else {
+                        self.consumer.seek_to_offset(&record.topic, record.partition, record.offset)?;
+                    }
                     if self.ends.get(&record.partition).is_some_and(|end| record.offset.next() >= *end) {
                         self.consumer.pause(&record.topic, record.partition)?;
                         self.unfinished.as_mut().map(|unfinished| unfinished.remove(&record.partition));
@@ -176,7 +181,7 @@ impl Member<'_> {
         Ok(())
     }
 
-    /// Pauses the partitions that are at their ends, which a commit or a reset can bring about without any record.
+    /// Pauses the partitions that are at their ends, which a commit, a reset or a marker can bring about without any record.
     fn note_ends(&mut self) -> Result<()> {
         let Some(unfinished) = self.unfinished.as_mut().filter(|_| self.args.exit_at_end) else { return Ok(()) };
         let (topic, consumer) = (&self.args.topic, &self.consumer);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures_lite::future::poll_once;
-use millrace_client::{Admin, Consumer, ConsumerConfig, ConsumerRecord, Offset, Position};
+use millrace_client::{Admin, Consumer, ConsumerConfig, ConsumerRecord, Isolation, Offset, Position};
 use tokio::time::timeout;
 
 use super::client::{self, Brokers, Format, Output, explain, while_output_is_read, write_json};
@@ -30,6 +30,10 @@ pub struct Args {
     /// Exit after the records that were there when the command began
     #[arg(long)]
     exit_at_end: bool,
+
+    /// read_committed leaves out the records of aborted transactions, and waits for those that are open
+    #[arg(long, default_value = "read_uncommitted", value_name = "LEVEL")]
+    isolation: Isolation,
 
     /// Exit after this many records
     #[arg(short = 'n', long)]
@@ -55,7 +59,7 @@ pub struct Args {
     member: member::Args,
 }
 
-/// How often to look for partitions that have reached their ends without a record, because compaction took the last.
+/// How often to look for partitions that have reached their ends without a record, as after a transaction's marker.
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// An offset for each partition.
@@ -63,7 +67,7 @@ type Places = BTreeMap<i32, Offset>;
 
 pub fn run(args: Args) -> Result<()> {
     client::run(async |output| {
-        let admin = Admin::connect(&args.brokers.config()).await.map_err(explain)?;
+        let admin = Admin::connect(&args.brokers.config()).await.map_err(explain)?.with_isolation(args.isolation);
         let (starts, ends) = span(&admin, &args).await?;
         drop(admin);
         match args.member.config() {
@@ -96,7 +100,8 @@ async fn span(admin: &Admin, args: &Args) -> Result<(Places, Places)> {
 
 async fn consume(args: &Args, starts: &Places, ends: &Places, output: &mut Output) -> Result<()> {
     let topic = &args.topic;
-    let mut consumer = Consumer::connect(&args.brokers.config(), ConsumerConfig::default()).await.map_err(explain)?;
+    let config = ConsumerConfig { isolation: args.isolation, ..Default::default() };
+    let mut consumer = Consumer::connect(&args.brokers.config(), config).await.map_err(explain)?;
     let anywhere = Position::Offset(Offset(0));
     match args.partition {
         Some(partition) => _ = consumer.assign(topic, partition, anywhere).await?,
@@ -128,8 +133,10 @@ async fn consume(args: &Args, starts: &Places, ends: &Places, output: &mut Outpu
             }
         };
         let Some(record) = next.transpose()? else { break };
-        write_record(output, &record, args)?;
-        left -= 1;
+        if ends.get(&record.partition).is_none_or(|end| record.offset < *end) {
+            write_record(output, &record, args)?;
+            left -= 1;
+        }
         if ends.get(&record.partition).is_some_and(|end| record.offset.next() >= *end) {
             consumer.unassign(topic, record.partition);
         }

@@ -47,6 +47,8 @@ pub(crate) enum Order {
 pub(crate) enum News {
     /// Asks for a sign that the application still polls.
     Nudge,
+    /// Who the member is after a round. It comes before the rest of that round's news.
+    Joined(Membership),
     /// The partitions that a round has added, which may be none.
     Assigned(Partitions),
     Revoked(Partitions),
@@ -343,6 +345,7 @@ impl Member {
         }
         (self.lease, self.heartbeat_at) = (now + self.config.session_timeout, now + self.heartbeat_pause);
 
+        self.news.push_back(News::Joined(self.identity.clone()));
         let (added, revoked) = (&share - &self.owned, &self.owned - &share);
         if !revoked.is_empty() {
             self.revoke(revoked, now);

@@ -38,6 +38,7 @@ impl Rig {
         while let Some(news) = self.member.poll_news() {
             match news {
                 News::Nudge => self.member.handle_order(Order::Polled, self.now),
+                News::Joined(_) => {}
                 news => self.news.push(news),
             }
         }
