@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from .results import Results, are_comparable, number
-from .trials import CPU, IDLE_MEMORY, MB, P99, RECORDS, RESTART, UNAVAILABLE
+from .trials import COMMIT_RATE, CPU, IDLE_MEMORY, MB, P99, RECORDS, RESTART, UNAVAILABLE
 
 STYLES = Path(__file__).resolve().parents[2] / "loadgen/src/html"
 WIDTH, PANEL_HEIGHT, LABEL_WIDTH, BAR_WIDTH = 420, 84, 64, 250
@@ -18,6 +18,7 @@ HEADLINES = [
     ("Three replicas", "three-brokers", MB),
     ("Three replicas", "three-brokers", CPU),
     ("20,000 records a second", "latency-one", P99),
+    ("Three replicas", "commits-three", COMMIT_RATE),
     ("A leader is killed", "failover", UNAVAILABLE),
     ("One broker", "restart", RESTART),
     ("One broker", "restart", IDLE_MEMORY),
@@ -41,7 +42,7 @@ def panel(results: Results, subject: str, row: str, figure: str, durability: str
 
 def draw(at: int, it: Panel) -> str:
     scale = BAR_WIDTH / (max(it.ours + it.theirs) or 1)
-    better = "more" if it.figure in (MB, RECORDS) else "less"
+    better = "more" if it.figure in (MB, RECORDS, COMMIT_RATE) else "less"
     parts = [f'<text class="title" y="14">{escape(it.subject)}: {escape(it.figure)}</text>']
     for series, (name, values) in enumerate([("Millrace", it.ours), ("Kafka", it.theirs)]):
         y = 24 + 22 * series
@@ -70,5 +71,5 @@ def svg(panels: Sequence[Panel], caption: str, style: str = "") -> str:
 
 def headlines(results: Results) -> str:
     panels = [found for headline in HEADLINES for found in panel(results, *headline)]
-    caption = "Medians, with the range as a line. One client for both, no syncs. Less is better, except for MB/s."
+    caption = "Medians, with the range as a line. One client for both, no syncs. Less is better, except for rates."
     return svg(panels, caption, (STYLES / "chart.css").read_text())

@@ -22,9 +22,11 @@ Report = dict[str, Any]
 
 HOUR_MS = 3_600_000
 PROMPT_DELETION: Settings = {"log.segment.delete.delay.ms": 100, "log.initial.task.delay.ms": 100}
+# A cluster that is frozen between its runs must not take that for a failure.
+PATIENT: Settings = {"broker.session.timeout.ms": HOUR_MS, "controller.quorum.fetch.timeout.ms": HOUR_MS}
 KAFKA_PROFILES: dict[str, Settings] = {
-    # It is frozen between its runs, and must not take that for a failure.
-    "warm": {"broker.session.timeout.ms": HOUR_MS, "controller.quorum.fetch.timeout.ms": HOUR_MS},
+    "warm": PATIENT,
+    "commits": PATIENT,
     "default": {},
     "short": {
         "broker.session.timeout.ms": 1500,
@@ -33,12 +35,19 @@ KAFKA_PROFILES: dict[str, Settings] = {
         "controller.quorum.election.timeout.ms": 500,
     },
 }
-WARM_UP_LOADS = [
-    "--rate max -K enable.idempotence=false -K max.in.flight=5",
-    "--rate 10000",
-    "--rate max --size 200 --random-ratio 0.3 --compression zstd",
-    "--rate max --batch-size 4KiB -c flush.messages=1",
-]
+COMMITS = "--rate max --transactional 32 --transaction-size 3 --abort-ratio 0 --linger 0"
+# Kafka tells a transaction that follows another too closely to try again. That must not cost it the driver's 50 ms.
+QUICK_RETRIES = "-K retry.backoff.ms=2 -K retry.backoff.max.ms=20"
+# For the profiles whose clusters are warmed up, kept and frozen.
+WARM_UP_LOADS = {
+    "warm": [
+        "--rate max -K enable.idempotence=false -K max.in.flight=5",
+        "--rate 10000",
+        "--rate max --size 200 --random-ratio 0.3 --compression zstd",
+        "--rate max --batch-size 4KiB -c flush.messages=1",
+    ],
+    "commits": [f"{COMMITS} {QUICK_RETRIES}", f"{COMMITS} {QUICK_RETRIES} -c flush.messages=1"],
+}
 WARM_UP_STEP_S = 10
 # Otherwise glibc returns librdkafka's buffers to the kernel, and faults them in again, at the brokers' expense.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
@@ -96,13 +105,13 @@ class Rig(ExitStack):
         except BaseException:
             self.drop_kafka()
             raise
-        if side.profile == "warm":
+        if side.profile in WARM_UP_LOADS:
             for broker in cluster.ids:
                 cluster.freeze(broker)
 
     def millrace(self, brokers: int, settings: Settings) -> Cluster:
         """It starts when it is entered."""
-        if self.kept and self.kept[0][1] != "warm":
+        if self.kept and self.kept[0][1] not in WARM_UP_LOADS:
             self.drop_kafka()
         os.sync()
         share: Settings = {"shards": max(1, machine.cores() // brokers), "cpus": "auto" if brokers == 1 else "none"}
@@ -120,8 +129,8 @@ class Rig(ExitStack):
             settings = PROMPT_DELETION | KAFKA_PROFILES[profile]
             cluster = self.enter_context(Cluster(ApacheKafka(), self.options.dir / "kafka", settings, brokers))
             self.kept = (brokers, profile), cluster
-            if profile == "warm":
-                self.warm_up(cluster)
+            if profile in WARM_UP_LOADS:
+                self.warm_up(cluster, WARM_UP_LOADS[profile])
             elif brokers > 1:
                 # A heavy load could expire its short sessions.
                 load = f"--rate 2000 --partitions 12 --duration {millis(max(1, self.options.warmup / 3))}"
@@ -129,8 +138,9 @@ class Rig(ExitStack):
         settle(cluster, profile)
         return cluster
 
-    def warm_up(self, cluster: Cluster) -> None:
-        left, loads = self.options.warmup * len(cluster.ids), cycle(WARM_UP_LOADS)
+    def warm_up(self, cluster: Cluster, each: Sequence[str]) -> None:
+        """Even the shortest makes Kafka create the internal topics that the loads use."""
+        left, loads = max(1, self.options.warmup * len(cluster.ids)), cycle(each)
         while left > 0:
             print(f"  warming Kafka up: {left:.0f} s to go", flush=True)
             step = min(left, WARM_UP_STEP_S)
@@ -191,7 +201,7 @@ def settle(cluster: Cluster, profile: str) -> None:
 
     cluster.check_running()
     # A broker that was killed can leave a directory behind, and those clusters hold too little to matter.
-    if profile == "warm":
+    if profile in WARM_UP_LOADS:
         eventually("the partitions that Kafka has still to remove", left, 0, patience_s=120)
     os.sync()
     for _ in range(25):

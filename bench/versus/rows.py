@@ -7,7 +7,7 @@ from functools import partial
 from . import solo, trials
 from .results import Figures, Target
 from .rig import Rig, Side
-from .trials import CPU, IDLE_MEMORY, MB, P99, RECORDS, RESTART, UNAVAILABLE, Trial, steady
+from .trials import COMMIT_RATE, CPU, IDLE_MEMORY, MB, P99, RECORDS, RESTART, UNAVAILABLE, Trial, steady
 
 DURABILITIES = ["written", "fsync"]
 KILLS = 10
@@ -44,6 +44,20 @@ def entry(trial: Trial, side: Side, name: str | None = None, count: str | None =
 
 def both(trial: Trial) -> list[Entry]:
     return [entry(trial, Side(product, durability)) for durability in DURABILITIES for product in ["kafka", "millrace"]]
+
+
+def commits(name: str, title: str, brokers: int, note: str = "") -> Row:
+    trial = trials.commits(brokers)
+    sides = [Side(product, it, profile="commits") for it in DURABILITIES for product in ["kafka", "millrace"]]
+    return Row(
+        name,
+        title,
+        [*(entry(trial, side) for side in sides), *ours(trial, "native")],
+        against(COMMIT_RATE, "≥", 2),
+        "Each of 32 producers commits one transaction after another, of three records for three of 12 partitions and "
+        "one offset for a group. A live consumer reads them under read_committed. The internal topics are as durable "
+        f"as the records, and latency runs to the commit. {note}".strip(),
+    )
 
 
 def against(figure: str, relation: str, factor: float, durabilities: Sequence[str] = DURABILITIES) -> list[Target]:
@@ -142,6 +156,8 @@ ROWS = [
         LATENCY,
         CROWDED,
     ),
+    commits("commits-three", "Transactions on three brokers, with three replicas", 3, CROWDED),
+    commits("commits-one", "Transactions on one broker", 1),
     Row(
         "failover",
         "A partition leader is killed",

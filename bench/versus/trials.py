@@ -15,12 +15,13 @@ from compat.records import Record, encode_batch
 
 from . import machine
 from .results import Figures
-from .rig import Report, Rig, Side, millis, pids
+from .rig import COMMITS, QUICK_RETRIES, Report, Rig, Side, millis, pids
 
 Trial = Callable[[Rig, Side], Figures]
 
 MB, RECORDS, CPU = "MB/s", "records/s", "CPU-s per GB"
 P50, P99, P999 = "ack p50, ms", "ack p99, ms", "ack p99.9, ms"
+COMMIT_RATE, COMMIT_CPU = "commits/s", "CPU-ms per commit"
 UNAVAILABLE, RESTART, IDLE_MEMORY = "unavailable, ms", "restart to first ack, ms", "idle memory, MB"
 
 # A batch of this size repeats no line of a file that is as large.
@@ -30,6 +31,7 @@ LOG_BATCH_BYTES = 128 << 10
 PIPELINING = "-K enable.idempotence=false -K max.in.flight=5"
 # How long a killed leader stays down after its partitions have new ones.
 DOWN_S = 1.5
+INTERNAL_TOPICS = ["__transaction_state", "__consumer_offsets"]
 
 
 def figures(report: Report) -> Figures:
@@ -50,14 +52,45 @@ def size(report: Report) -> int:
     return int(report["workload"]["size"])
 
 
+def times(rig: Rig) -> list[str]:
+    return ["--warmup", millis(rig.options.lead_in), "--duration", millis(rig.options.seconds)]
+
+
 def steady(brokers: int, load: str, *more: str) -> Trial:
     def trial(rig: Rig, side: Side) -> Figures:
-        times = ["--warmup", millis(rig.options.lead_in), "--duration", millis(rig.options.seconds)]
         client = PIPELINING.split() if side.driver == "kafka" and "--rate max" in load else []
         with rig.cluster(side, brokers) as cluster:
-            return figures(rig.generate(cluster, side, [*load.split(), *more, *times, *client]))
+            return figures(rig.generate(cluster, side, [*load.split(), *more, *times(rig), *client]))
 
     return trial
+
+
+def commits(brokers: int) -> Trial:
+    def trial(rig: Rig, side: Side) -> Figures:
+        load = f"{COMMITS} --partitions 12 {QUICK_RETRIES if side.driver == 'kafka' else ''}"
+        with rig.cluster(side, brokers, {"durability": side.durability}) as cluster:
+            if side.product == "kafka":
+                flush_internal_topics(cluster, side.durability == "fsync")
+            report = rig.generate(cluster, side, [*load.split(), *times(rig)])
+        if not (rate := report["transactions"]["commits_per_s"]):
+            raise Failure("no transaction was committed while measuring")
+        latency, generator_ms = report["latency_ms"]["ack"], report["generator"]["cpu_s"] * 1000
+        return {
+            COMMIT_RATE: rate,
+            COMMIT_CPU: report["brokers"]["cpu_s"] * 1000 / (rate * report["measured_s"]),
+            "generator's CPU-ms per commit": generator_ms / report["transactions"]["committed"],
+            P50: latency["p50"],
+            P99: latency["p99"],
+        }
+
+    return trial
+
+
+def flush_internal_topics(kafka: Cluster, is_synced: bool) -> None:
+    """A commit is only as durable as the coordinators' own records."""
+    setting = {"name": "flush.messages", "operation": 0, "value": str(1 if is_synced else 2**63 - 1)}
+    resources = [{"name": topic, "settings": [setting]} for topic in INTERNAL_TOPICS]
+    Probe(kafka).insist(0, wire.CHANGE_CONFIGS, {"resources": resources, "validate_only": 0})
 
 
 def log_file(named: Path | None) -> Path:

@@ -54,7 +54,11 @@ pub async fn transform(brokers: &ClientConfig, instance: &str) -> Result<(), Fai
 }
 
 /// One transaction, of the new records and the offsets after the old ones.
-async fn shout(producer: &Producer, member: &GroupMetadata, records: &[ConsumerRecord]) -> Result<(), TransactionError> {
+async fn shout(
+    producer: &Producer,
+    member: &GroupMetadata,
+    records: &[ConsumerRecord],
+) -> Result<(), TransactionError> {
     producer.begin_transaction()?;
     let mut offsets = Offsets::new();
     for ConsumerRecord { topic, partition, offset, key, value, .. } in records {

@@ -19,7 +19,8 @@ pub use config::ClientConfig;
 pub use consumer::{Consumer, ConsumerConfig, ConsumerRecord, Event, Rebalance};
 pub use error::{Error, SendError, TransactionError};
 pub use group::{
-    Assignor, Commit, Committed, Group, GroupConfig, GroupMember, GroupMetadata, OffsetReset, Offsets, Partitions, TopicPartition,
+    Assignor, Commit, Committed, Group, GroupConfig, GroupMember, GroupMetadata, OffsetReset, Offsets, Partitions,
+    TopicPartition,
 };
 pub use millrace_wire as wire;
 pub use millrace_wire::batch::{Compression, Headers};

@@ -241,11 +241,12 @@ impl Lines<'_> {
         Ok(())
     }
 
-fn failure(&self, line: u64, error: &SendError) -> anyhow::Error {
-    if self.args.transactional_id.is_some() {
-        return anyhow!("line {line} failed: {}", error.cause());
+    fn failure(&self, line: u64, error: &SendError) -> anyhow::Error {
+        if self.args.transactional_id.is_some() {
+            return anyhow!("line {line} failed: {}", error.cause());
+        }
+        let fate = if matches!(error, SendError::Unknown(_)) { "may or may not be written" } else { "was not written" };
+        let others = if line > 1 { "Every earlier line was written, and later" } else { "Later" };
+        anyhow!("line {line} {fate}: {}. {others} ones may have been", error.cause())
     }
-    let fate = if matches!(error, SendError::Unknown(_)) { "may or may not be written" } else { "was not written" };
-    let others = if line > 1 { "Every earlier line was written, and later" } else { "Later" };
-    anyhow!("line {line} {fate}: {}. {others} ones may have been", error.cause())
-}}
+}

@@ -1,6 +1,7 @@
 //! The native client against real brokers.
 
 mod groups;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -3,6 +3,7 @@
 mod environment;
 mod files;
 mod groups;
+mod transactions;
 
 use std::io::Write;
 use std::net::TcpListener;

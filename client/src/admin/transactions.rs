@@ -60,7 +60,8 @@ impl Admin {
         let found = self.transaction_coordinator(transactional_id).call(request, check).await?;
         let TransactionDescription { producer, state, timeout_ms, started_at_ms, topics, .. } = found;
         let Transactor { transactional_id, producer_id, producer_epoch } = producer;
-        let each = topics.iter().flat_map(|it| it.partitions.iter().map(|&index| TopicPartition::new(&*it.topic, index)));
+        let each =
+            topics.iter().flat_map(|it| it.partitions.iter().map(|&index| TopicPartition::new(&*it.topic, index)));
         let (started_at_ms, partitions) = ((started_at_ms >= 0).then_some(started_at_ms), each.collect());
         Ok(Transaction { transactional_id, state, producer_id, producer_epoch, timeout_ms, started_at_ms, partitions })
     }

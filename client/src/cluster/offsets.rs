@@ -54,7 +54,13 @@ type Found = BTreeMap<i32, Offset>;
 
 impl Cluster {
     /// The offset of `position` in each of the given partitions of a topic that is being followed.
-    pub async fn offsets(&self, topic: &TopicState, indexes: &[i32], position: Position, isolation: Isolation) -> Result<Vec<Offset>, Error> {
+    pub async fn offsets(
+        &self,
+        topic: &TopicState,
+        indexes: &[i32],
+        position: Position,
+        isolation: Isolation,
+    ) -> Result<Vec<Offset>, Error> {
         let count = topic.partitions.len();
         if let Some(&index) = indexes.iter().find(|&&index| !usize::try_from(index).is_ok_and(|index| index < count)) {
             return Err(Error::no_partition(&topic.name, index, count));

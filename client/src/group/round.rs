@@ -8,10 +8,10 @@ use millrace_wire::consumer_protocol::Assignment;
 use millrace_wire::group::*;
 
 use super::assignor::{Assignor, Sizes};
-use super::coordinator::Coordinator;
 use super::interest::Basis;
 use super::partitions::{self, Partitions};
 use crate::Error;
+use crate::cluster::Coordinator;
 
 #[derive(Debug)]
 pub(super) struct Round {

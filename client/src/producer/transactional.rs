@@ -53,7 +53,8 @@ impl Producer {
         // A commit usually follows, so the records may as well travel meanwhile.
         self.hurry();
         coordinators.group.take_if(|known| known.key() != member.group());
-        let group = coordinators.group.get_or_insert_with(|| Coordinator::of_group(self.0.cluster.clone(), member.group()));
+        let group =
+            coordinators.group.get_or_insert_with(|| Coordinator::of_group(self.0.cluster.clone(), member.group()));
         let staged = group.stage(producer, member, offsets).await;
         self.transaction(|transaction| transaction.handle_offsets(staged))
     }

@@ -40,6 +40,12 @@ impl GroupReading {
         Some(shared.reading.record(offset, stamp, &[]))
     }
 
+    /// A member's position, which markers and aborted records move too.
+    pub fn reached(&mut self, partition: usize, position: Offset) {
+        let next = &mut self.partitions[partition].next;
+        *next = position.max(*next);
+    }
+
     pub fn acknowledged(&mut self, commit: &[(usize, Offset)]) {
         self.findings.commits += 1;
         for &(partition, offset) in commit {

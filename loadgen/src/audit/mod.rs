@@ -1,13 +1,16 @@
 //! Compares what producers were told with what consumers read.
 //!
 //! Both sides keep ranges of sequence numbers for each pair of a producer and a partition, so memory grows with the
-//! number of things that went wrong and never with the length of the run.
+//! number of things that went wrong and never with the length of the run. Each abort leaves gaps in those ranges, and
+//! each transaction takes a few bytes.
 
 mod group;
 mod ranges;
 mod reader;
+mod stability;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
 use std::collections::BTreeMap;
 
@@ -19,13 +22,16 @@ use crate::workload::Acks;
 pub(crate) use group::GroupReading;
 use ranges::Ranges;
 pub use reader::{Handful, Reader, Source};
+pub(crate) use stability::Stability;
+pub(crate) use transactions::{Fate, History};
 
-const MAX_EXAMPLES: usize = 5;
+pub(crate) const MAX_EXAMPLES: usize = 5;
 
 /// What one producer was told about its records.
 #[derive(Debug)]
 pub struct Ledger {
     partitions: Vec<Told>,
+    pub(crate) transactions: History,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -41,7 +47,7 @@ struct Told {
 
 impl Ledger {
     pub fn new(partitions: usize) -> Self {
-        Self { partitions: vec![Told::default(); partitions] }
+        Self { partitions: vec![Told::default(); partitions], transactions: History::default() }
     }
 
     pub fn next_sequence(&mut self, partition: usize) -> u64 {

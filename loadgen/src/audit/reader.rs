@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use futures_lite::StreamExt;
-use millrace_client::{ClientConfig, Consumer, ConsumerConfig, ConsumerRecord, Error, Offset, Position};
+use millrace_client::{ClientConfig, Consumer, ConsumerConfig, ConsumerRecord, Error, Isolation, Offset, Position};
 
 use super::{Ledger, Reading};
 #[cfg(feature = "kafka-driver")]
@@ -31,13 +31,23 @@ pub struct Source {
     pub producers: usize,
     pub payloads: Arc<Payloads>,
     pub driver: Driver,
+    pub isolation: Isolation,
     pub client_settings: BTreeMap<String, String>,
 }
 
 impl Source {
     pub fn new(brokers: ClientConfig, workload: &Workload, topics: Vec<String>, payloads: Arc<Payloads>) -> Self {
         let Workload { partitions, producers, driver, client_settings, .. } = workload.clone();
-        Self { brokers, topics, partitions, producers, payloads, driver, client_settings }
+        Self {
+            brokers,
+            topics,
+            partitions,
+            producers,
+            payloads,
+            driver,
+            isolation: workload.isolation(),
+            client_settings,
+        }
     }
 }
 
@@ -107,12 +117,32 @@ impl Reader {
                 complete += 1;
                 continue;
             }
-            let read = tokio::time::timeout(PATIENCE, self.read(ledgers)).await.ok().with_context(|| {
-                format!("partition {partition} gave nothing for {PATIENCE:?}, at offset {next} of {}", ends[partition])
+            tokio::task::coop::consume_budget().await;
+            let read = poll_fn(|context| match self.poll_handful(context, ledgers) {
+                Poll::Pending if self.position(partition) >= Some(ends[partition]) => {
+                    self.intake.reach(partition, ends[partition]);
+                    Poll::Ready(Ok(()))
+                }
+                poll => poll,
             });
-            seen(read??);
+            tokio::time::timeout(PATIENCE, read).await.ok().with_context(|| {
+                format!("partition {partition} gave nothing for {PATIENCE:?}, at offset {next} of {}", ends[partition])
+            })??;
+            seen(&self.intake.handful);
         }
         Ok(self.intake.share.into_iter().map(|(reading, _)| reading).collect())
+    }
+
+    /// Markers and aborted records move it without any news. The other driver has news of them.
+    fn position(&self, partition: usize) -> Option<Offset> {
+        let Source { topics, partitions, .. } = &self.intake.source;
+        match &self.feed {
+            Feed::Native(consumer) => {
+                consumer.position(&topics[partition / partitions], (partition % partitions) as i32)
+            }
+            #[cfg(feature = "kafka-driver")]
+            Feed::Kafka(_) => None,
+        }
     }
 
     fn poll_handful(&mut self, context: &mut Context<'_>, ledgers: &[Ledger]) -> Poll<Result<()>> {
@@ -135,8 +165,9 @@ impl Reader {
             Feed::Kafka(consumer) => consumer.poll(context, |partition, news| {
                 count += 1;
                 match news {
-                    Ok((offset, value)) => intake.record(partition, offset, value, ledgers),
-                    Err(reason) => intake.give_up(partition, reason),
+                    kafka::News::Record(offset, value) => intake.record(partition, offset, value, ledgers),
+                    kafka::News::Reached(offset) => intake.reach(partition, offset),
+                    kafka::News::Unreadable(reason) => intake.give_up(partition, reason),
                 }
             })?,
         }
@@ -150,7 +181,8 @@ impl Feed {
         if source.driver == Driver::Kafka {
             return kafka::Consumer::connect(source, partitions).map(Self::Kafka);
         }
-        let mut consumer = Consumer::connect(&source.brokers, ConsumerConfig::default()).await?;
+        let config = ConsumerConfig { isolation: source.isolation, ..Default::default() };
+        let mut consumer = Consumer::connect(&source.brokers, config).await?;
         for partition in partitions {
             let (topic, index) = (&source.topics[partition / source.partitions], partition % source.partitions);
             if !is_alone {
@@ -178,6 +210,12 @@ impl Intake {
         self.handful.passed += reading.record(offset, stamp, ledgers);
         self.handful.due_us.extend(stamp.map(|stamp| stamp.due_us));
         *next = offset.next();
+    }
+
+    fn reach(&mut self, partition: usize, offset: Offset) {
+        if let Some((_, next)) = self.share.get_mut(partition / self.readers) {
+            *next = offset.max(*next);
+        }
     }
 
     /// A log that is damaged, or has shrunk under its reader, is a finding. Any other error breaks the run.

@@ -53,6 +53,11 @@ impl Broker {
         self.dir.join("disk-fault")
     }
 
+    /// Its `transaction.fault.file`, in a cluster with `faulty_coordinators`.
+    pub fn transaction_fault_file(&self) -> PathBuf {
+        self.dir.join("transaction-fault")
+    }
+
     /// None once the process has been seen to end.
     pub fn pid(&self) -> Option<u32> {
         self.process.as_ref().map(Child::id)

@@ -43,12 +43,23 @@ pub struct Spec {
     pub proxied: bool,
     /// Each broker's disk obeys its `disk_fault_file`.
     pub faulty_disks: bool,
+    /// Each broker's transaction coordinators obey its `transaction_fault_file`.
+    pub faulty_coordinators: bool,
 }
 
 impl Spec {
     pub fn new(binary: impl Into<PathBuf>, dir: impl Into<PathBuf>, brokers: usize) -> Self {
         let (binary, dir) = (binary.into(), dir.into());
-        Self { binary, dir, brokers, port: None, settings: Vec::new(), proxied: false, faulty_disks: false }
+        Self {
+            binary,
+            dir,
+            brokers,
+            port: None,
+            settings: Vec::new(),
+            proxied: false,
+            faulty_disks: false,
+            faulty_coordinators: false,
+        }
     }
 }
 

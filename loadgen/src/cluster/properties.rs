@@ -20,6 +20,7 @@ const RESERVED: [&str; 7] = [
 /// And of these, behind a proxy.
 const RESERVED_FOR_PROXY: [&str; 2] = ["advertised.listeners", "controller.listener.names"];
 const DISK_FAULT_FILE: &str = "disk.fault.file";
+const TRANSACTION_FAULT_FILE: &str = "transaction.fault.file";
 
 /// Whether this `key=value` could suit only one of a cluster's brokers.
 pub fn is_per_broker(setting: &str) -> bool {
@@ -52,12 +53,13 @@ pub(super) struct Plan<'a> {
 
 impl Plan<'_> {
     pub fn properties(&self, broker: usize, files: &Broker) -> Result<String> {
-        let Spec { brokers, ref settings, proxied, faulty_disks, .. } = *self.spec;
+        let Spec { brokers, ref settings, proxied, faulty_disks, faulty_coordinators, .. } = *self.spec;
         let given = settings.iter().map(|text| crate::split_setting(text)).collect::<Result<Vec<_>>>()?;
         for (key, _) in &given {
             let is_reserved = RESERVED.contains(key)
                 || proxied && RESERVED_FOR_PROXY.contains(key)
-                || faulty_disks && *key == DISK_FAULT_FILE;
+                || faulty_disks && *key == DISK_FAULT_FILE
+                || faulty_coordinators && *key == TRANSACTION_FAULT_FILE;
             ensure!(!is_reserved, "{key} cannot be set: each broker of a local cluster gets its own");
         }
         let value_of = |name| given.iter().rev().find(|(key, _)| *key == name).map(|(_, value)| *value);
@@ -77,6 +79,9 @@ impl Plan<'_> {
         ];
         if faulty_disks {
             lines.push((DISK_FAULT_FILE, path_text(&files.disk_fault_file())?));
+        }
+        if faulty_coordinators {
+            lines.push((TRANSACTION_FAULT_FILE, path_text(&files.transaction_fault_file())?));
         }
         if proxied {
             lines.push(("controller.listener.names", "PEER".to_owned()));

@@ -1,6 +1,6 @@
 //! What a run asks of a cluster besides records, through either driver.
 
-use millrace_client::{self as client, ClientConfig, Endpoint, Error, NewTopic, Offset, Position};
+use millrace_client::{self as client, ClientConfig, Endpoint, Error, Isolation, NewTopic, Offset, Position};
 use millrace_wire::client::MetadataResponse;
 
 #[cfg(feature = "kafka-driver")]
@@ -24,11 +24,13 @@ macro_rules! either {
 }
 
 impl Admin {
-    pub async fn connect(brokers: &ClientConfig, workload: &Workload) -> Result<Self, Error> {
+    pub async fn connect(brokers: &ClientConfig, workload: &Workload, isolation: Isolation) -> Result<Self, Error> {
         match workload.driver {
-            Driver::Native => client::Admin::connect(brokers).await.map(Self::Native),
+            Driver::Native => Ok(Self::Native(client::Admin::connect(brokers).await?.with_isolation(isolation))),
             #[cfg(feature = "kafka-driver")]
-            Driver::Kafka => kafka::Admin::connect(brokers, &workload.client_settings).await.map(Self::Kafka),
+            Driver::Kafka => {
+                kafka::Admin::connect(brokers, &workload.client_settings, isolation).await.map(Self::Kafka)
+            }
             #[cfg(not(feature = "kafka-driver"))]
             Driver::Kafka => {
                 Err(Error::Invalid("--driver kafka needs a program that was built with --features kafka-driver".into()))
@@ -53,7 +55,7 @@ impl Admin {
         either!(self, admin => admin.delete_topic(name).await, admin.delete_topic(name).await)
     }
 
-    /// Where each of the topic's partitions ends.
+    /// Where each of the topic's partitions ends, for a reader with this admin's isolation.
     pub async fn ends(&self, topic: &str) -> Result<Vec<Offset>, Error> {
         either!(self, admin => admin.list_offsets(topic, Position::End).await, admin.ends(topic).await)
     }

@@ -9,7 +9,8 @@ pub(crate) mod native;
 
 use std::task::Context;
 
-use millrace_client::{Offset, SendError};
+use anyhow::Result;
+use millrace_client::{ClientConfig, Offset, SendError, TransactionError};
 
 use crate::workload::Workload;
 pub(crate) use admin::Admin;
@@ -59,4 +60,45 @@ pub(crate) trait Producer: Send + Sync + 'static {
         context: &mut Context<'_>,
         answer: impl FnMut(Sent, Result<Offset, SendError>),
     );
+}
+
+/// What a producer needs to connect, and its successors too.
+#[derive(Clone)]
+pub(crate) struct Seat {
+    pub brokers: ClientConfig,
+    pub workload: Workload,
+    pub topics: Vec<String>,
+    pub producer: usize,
+}
+
+impl Seat {
+    /// Of a producer's transactional id, and of the group that its transactions commit for.
+    pub fn name(topics: &[String], producer: usize) -> String {
+        format!("{}-producer-{producer}", topics[0])
+    }
+
+    pub fn transactional_id(&self) -> Option<String> {
+        (self.producer < self.workload.transactional).then(|| Self::name(&self.topics, self.producer))
+    }
+}
+
+/// A producer with transactions, each of which commits an offset for the run's first partition. The task that calls
+/// these must `collect` while it waits for them.
+pub(crate) trait Transactor: Sized + Send + Sync + 'static {
+    type Producer: Producer;
+
+    /// Fences the seat's earlier producer.
+    fn connect(seat: Seat) -> impl Future<Output = Result<Self>> + Send;
+
+    fn producer(&self) -> &Self::Producer;
+
+    fn begin(&self) -> Result<(), TransactionError>;
+
+    fn send_offset(&self, offset: Offset) -> impl Future<Output = Result<(), TransactionError>> + Send;
+
+    /// Before a commit, every record's outcome must have been collected.
+    fn end(&self, commit: bool) -> impl Future<Output = Result<(), TransactionError>> + Send;
+
+    /// The group's offset, once no transaction can change it.
+    fn stable_offset(&self) -> impl Future<Output = Result<Option<Offset>>> + Send;
 }

@@ -5,10 +5,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use anyhow::Result;
-use millrace_client::{self as client, ClientConfig, Delivery, Offset, ProducerConfig, Record, SendError};
+use millrace_client::{
+    self as client, Admin, Delivery, GroupMetadata, Isolation, Offset, ProducerConfig, Record, SendError,
+    TopicPartition, TransactionError,
+};
 
-use super::{Outgoing, Sent, memory_bytes};
-use crate::workload::{Acks, Compression, Workload};
+use super::{Outgoing, Seat, Sent, memory_bytes};
+use crate::workload::{Acks, Compression};
 
 pub(crate) struct Producer {
     client: client::Producer,
@@ -31,7 +34,8 @@ struct Lane {
 }
 
 impl Producer {
-    pub async fn connect(brokers: ClientConfig, workload: Workload, topics: Vec<String>) -> Result<Self> {
+    pub async fn connect(seat: Seat) -> Result<Self> {
+        let (transactional_id, Seat { brokers, workload, topics, .. }) = (seat.transactional_id(), seat);
         let config = ProducerConfig {
             acks: match workload.acks {
                 Acks::None => client::Acks::None,
@@ -50,6 +54,8 @@ impl Producer {
             memory_bytes: memory_bytes(&workload),
             delivery_timeout: workload.delivery_timeout,
             create_topics: false,
+            transactional_id,
+            transaction_timeout: workload.transaction_timeout(),
             ..ProducerConfig::default()
         };
         let client = client::Producer::connect(&brokers, config).await?;
@@ -104,5 +110,46 @@ impl super::Producer for Producer {
             }
             !lane.waiting.is_empty()
         });
+    }
+}
+
+pub(crate) struct Transactor {
+    producer: Producer,
+    admin: Admin,
+    member: GroupMetadata,
+    partition: TopicPartition,
+}
+
+impl super::Transactor for Transactor {
+    type Producer = Producer;
+
+    async fn connect(seat: Seat) -> Result<Self> {
+        Ok(Self {
+            admin: Admin::connect(&seat.brokers).await?.with_isolation(Isolation::ReadCommitted),
+            member: GroupMetadata::outside(Seat::name(&seat.topics, seat.producer)),
+            partition: TopicPartition::new(seat.topics[0].as_str(), 0),
+            producer: Producer::connect(seat).await?,
+        })
+    }
+
+    fn producer(&self) -> &Producer {
+        &self.producer
+    }
+
+    fn begin(&self) -> Result<(), TransactionError> {
+        self.producer.client.begin_transaction()
+    }
+
+    async fn send_offset(&self, offset: Offset) -> Result<(), TransactionError> {
+        self.producer.client.send_offsets(&self.member, &[(self.partition.clone(), offset.into())].into()).await
+    }
+
+    async fn end(&self, commit: bool) -> Result<(), TransactionError> {
+        let client = &self.producer.client;
+        if commit { client.commit_transaction().await } else { client.abort_transaction().await }
+    }
+
+    async fn stable_offset(&self) -> Result<Option<Offset>> {
+        Ok(self.admin.committed_offsets(self.member.group()).await?.get(&self.partition).map(|it| it.offset))
     }
 }

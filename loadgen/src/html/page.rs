@@ -68,6 +68,10 @@ fn overview(tag: &str, report: &Report) -> String {
             tiles += &tile(&format!("{} p99", measure.name), time(it.p99), others);
         }
     }
+    if let Some(it) = &report.transactions {
+        let counts = format!("{} committed, {} aborted", it.committed, it.aborted);
+        tiles += &tile("Commits", format!("{} a second", figure(it.commits_per_s)), counts);
+    }
     if let Some(ms) = report.longest_unavailable_ms() {
         tiles += &tile("Longest outage", time(ms), "for any partition's writes".to_owned());
     }

@@ -11,8 +11,9 @@ use super::{Document, Outcome, Report};
 /// Its name, whether more is better, and where a run has it.
 type Metric = (&'static str, bool, fn(&Report) -> Option<f64>);
 
-const METRICS: [Metric; 7] = [
+const METRICS: [Metric; 8] = [
     ("records/s", true, |run| Some(run.throughput.records_per_s)),
+    ("commits/s", true, |run| Some(run.transactions.as_ref()?.commits_per_s)),
     ("ack p50 ms", false, |run| Some(run.latency_ms.ack.p50)),
     ("ack p99 ms", false, |run| Some(run.latency_ms.ack.p99)),
     ("ack p99.9 ms", false, |run| Some(run.latency_ms.ack.p999)),

@@ -10,6 +10,7 @@ mod summary;
 #[cfg(test)]
 pub(crate) mod tests;
 mod thresholds;
+mod transactions;
 mod verdict;
 
 use std::collections::BTreeMap;
@@ -55,6 +56,8 @@ sections! {
         /// Why the load ended before its time.
         pub stopped_early: Option<String>,
         pub records: Records,
+        /// None without `--transactional`.
+        pub transactions: Option<Transactions>,
         pub throughput: Throughput,
         pub latency_ms: Latencies,
         /// From p0 to the maximum, with more points towards the tail.
@@ -122,6 +125,28 @@ sections! {
         pub lost: u64,
         pub duplicated: u64,
         pub reordered: u64,
+    }
+
+    /// The counts include the warm-up. The records of an aborted transaction are sent again, and count only once.
+    pub struct Transactions {
+        pub committed: u64,
+        /// For any reason.
+        pub aborted: u64,
+        /// Of those, the ones that were not meant to be.
+        pub aborted_by_errors: u64,
+        /// Left to a new producer on purpose. They count as committed or aborted too.
+        pub abandoned: u64,
+        /// How often a producer met a fatal error, and was replaced.
+        pub fenced: u64,
+        /// Of those two kinds.
+        pub first_error: Option<String>,
+        /// Why producers gave up.
+        pub failures: Vec<String>,
+        pub commits_per_s: f64,
+        /// The `kill-mid-commit` faults after which a new coordinator finished a transaction that was decided.
+        pub kills_mid_commit: u64,
+        /// All the transactions that were finished so, after any fault, by the brokers' counters.
+        pub resumed: u64,
     }
 
     pub struct Throughput {
@@ -192,6 +217,30 @@ sections! {
         pub log: Option<Findings>,
         /// None without `--groups`.
         pub groups: Option<GroupFindings>,
+        /// None without `--transactional`.
+        pub transactions: Option<TransactionFindings>,
+    }
+
+    /// The first three count transactions, in the reading that shows most.
+    pub struct TransactionFindings {
+        /// Some of its records were read, and not all.
+        pub torn: u64,
+        /// Committed, and not all read.
+        pub lost: u64,
+        /// Aborted, and read in whole or in part.
+        pub aborted_read: u64,
+        /// How often a group had an offset from a transaction that had not committed.
+        pub stray_offsets: u64,
+        /// How often it lacked that of the last commit.
+        pub missing_offsets: u64,
+        /// How often a last stable offset stood still, behind the high watermark, for longer than any transaction may.
+        pub stuck: u64,
+        /// How often one fell.
+        pub gone_back: u64,
+        /// The longest that one was seen to stand still so, which is no damage.
+        pub longest_hold_ms: f64,
+        /// The first few, described.
+        pub examples: Vec<String>,
     }
 
     pub struct GroupFindings {
@@ -310,6 +359,9 @@ pub struct FaultReport {
     /// By the proxy, in a local cut.
     #[serde(default)]
     pub dropped_bytes: Option<u64>,
+    /// For `kill-mid-commit`: the decided transactions that a new coordinator finished. None if the kill missed.
+    #[serde(default)]
+    pub resumed_transactions: Option<u64>,
     /// The longest that any partition had a record waiting and acknowledged none, around the fault. For a consumer,
     /// how long it took until all its partitions had new owners.
     pub unavailable_ms: f64,

@@ -49,6 +49,10 @@ impl Report {
             (load.keys != Keys::None, format!("{} keys", name_of(&load.keys))),
             (load.sticky, "a batch to each partition in turn".to_owned()),
             (load.random_ratio < 1.0, format!("{:.0}% random", load.random_ratio * 100.0)),
+            (
+                load.transactional > 0,
+                format!("{} in transactions of {}", counted(load.transactional, "producer"), load.transaction_size),
+            ),
             (load.backlog_bytes > 0, format!("a backlog of {}", show_bytes(load.backlog_bytes))),
         ];
         extras.iter().filter(|(applies, _)| *applies).for_each(|(_, text)| traffic += &format!(", {text}"));
@@ -98,6 +102,7 @@ impl Report {
         page.heading(format!("{:.0} records/s, {:.1} MB/s{stored}", rates.records_per_s, rates.mb_per_s));
         let (acked, failed, unsent) = (records.acked, records.failed, records.unsent);
         page.fact("Records", format!("{acked} acknowledged, {failed} failed, {unsent} unsent"));
+        self.describe_transactions(page);
         if self.workload.subscriptions > 0 {
             let drained = lag.backlog_drain_s.map(|seconds| format!("; backlog drained in {seconds:.1} s"));
             let meanwhile =
@@ -149,6 +154,7 @@ impl Report {
             );
             examples.iter().for_each(|example| page.fact("Found", example));
         }
+        self.describe_transaction_audit(page);
         page.fact("Meaning", &self.audit.meaning);
     }
 }
@@ -170,6 +176,7 @@ fn describe_fault(page: &mut Document, fault: &FaultReport) {
         page.fact("Hit", victim.names());
     }
     fault.dropped_bytes.inspect(|&bytes| page.fact("Dropped", show_bytes(bytes)));
+    fault.resumed_transactions.inspect(|&count| page.fact("Resumed", counted(count as usize, "decided transaction")));
     let steps = [
         ("detected", anatomy.detection_ms),
         ("new controller", anatomy.controller_ms),

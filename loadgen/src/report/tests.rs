@@ -9,6 +9,7 @@ pub(crate) fn report(p99: f64) -> Report {
         victim: Some(Victim { broker: 2, roles: vec!["controller".into()], ..Victim::default() }),
         consumer: None,
         dropped_bytes: None,
+        resumed_transactions: None,
         unavailable_ms: 10.0 * p99,
         unavailable_from_ms: 0.0,
         anatomy: Anatomy { detection_ms: Some(21.0), ..Anatomy::default() },

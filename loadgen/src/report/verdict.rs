@@ -18,7 +18,9 @@ impl Report {
         if has_rewound {
             self.fail(Outcome::AuditFailed, "a group's offset went back before an acknowledged commit".to_owned());
         }
+        let are_transactions_clean = self.judge_transactions();
         self.audit.passed = is_clean
+            && are_transactions_clean
             && !has_rewound
             && self.records.acked > 0
             && self.audit.log.is_some() == self.workload.read_back

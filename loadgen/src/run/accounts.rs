@@ -29,8 +29,12 @@ pub(super) struct Totals {
 }
 
 impl Totals {
+    pub fn counter(&self, name: &str) -> u64 {
+        self.counters.get(name).copied().unwrap_or(0)
+    }
+
     pub fn counters_since(&self, earlier: &Self) -> BTreeMap<String, u64> {
-        let rise = |name, value: u64| value.saturating_sub(earlier.counters.get(name).copied().unwrap_or(0));
+        let rise = |name: &str, value: u64| value.saturating_sub(earlier.counter(name));
         self.counters.iter().map(|(name, &value)| (name.clone(), rise(name, value))).collect()
     }
 }

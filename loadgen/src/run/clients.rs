@@ -11,9 +11,11 @@ use super::consume::{Ends, consume};
 use super::groups::Groups;
 use super::load::Load;
 use super::produce::Connected;
+use super::schedule::Router;
 use super::workers::Workers;
 use crate::audit::{self, Ledger, Reader, Reading, Source};
-use crate::report::Findings;
+use crate::driver::Seat;
+use crate::report::{Findings, TransactionFindings};
 use crate::workload::{Rate, Workload};
 
 /// Dropping it stops them all.
@@ -29,6 +31,8 @@ pub(super) struct Clients {
     ends: watch::Sender<Ends>,
     /// What the consumers read, once they have finished.
     live: Vec<Reading>,
+    /// The worst that any reading has shown so far.
+    pub transactions: TransactionFindings,
 }
 
 impl Clients {
@@ -39,8 +43,9 @@ impl Clients {
             (Workers::new("producer", workload.producers)?, Workers::new("consumer", consumer_count)?);
         let mut producers = Vec::new();
         for id in 0..workload.producers {
-            let connecting = Connected::new(source.brokers.clone(), workload.clone(), source.topics.clone());
-            producers.push(sending.of(id).spawn(connecting).await??);
+            let (brokers, workload, topics) = (source.brokers.clone(), workload.clone(), source.topics.clone());
+            producers
+                .push(sending.of(id).spawn(Connected::new(Seat { brokers, workload, topics, producer: id })).await??);
         }
         let groups = if workload.groups { Some(Groups::form(source.clone(), workload, &reading).await?) } else { None };
         let mut readers = Vec::new();
@@ -59,7 +64,8 @@ impl Clients {
         let producers = producers.into_iter().enumerate().map(start_producer).collect();
         let start_consumer = |(id, reader)| reading.of(id).spawn(consume(reader, load.clone(), ends.subscribe()));
         let consumers = readers.into_iter().enumerate().map(start_consumer).collect();
-        Ok(Self { load, groups, source, sending, reading, producers, consumers, ends, live: Vec::new() })
+        let (live, transactions) = Default::default();
+        Ok(Self { load, groups, source, sending, reading, producers, consumers, ends, live, transactions })
     }
 
     pub async fn finish_producing(&mut self) -> Result<Arc<[Ledger]>> {
@@ -77,10 +83,13 @@ impl Clients {
             Some(groups) => groups.finish(ends).await?,
             None => gather(std::mem::take(&mut self.consumers)).await?,
         };
+        for view in self.live.chunks(self.load.workload.all_partitions()) {
+            self.transactions.combine(compare_transactions(&self.load.workload, view, ledgers), u64::max);
+        }
         Ok((!self.live.is_empty()).then(|| audit::conclude(self.live.clone(), ledgers, false)))
     }
 
-    pub async fn read_back(&self, ends: &Ends, ledgers: &Arc<[Ledger]>) -> Result<Findings> {
+    pub async fn read_back(&mut self, ends: &Ends, ledgers: &Arc<[Ledger]>) -> Result<Findings> {
         let readers = self.load.workload.consumers;
         let start = |place| {
             let (source, ends, ledgers) = (self.source.clone(), ends.clone(), ledgers.clone());
@@ -89,6 +98,7 @@ impl Clients {
             self.reading.of(place).spawn(read)
         };
         let mut log = gather((0..readers).map(start).collect()).await?;
+        self.transactions.combine(compare_transactions(&self.load.workload, &log, ledgers), u64::max);
         audit::expect_again(&mut log, &self.live);
         Ok(audit::conclude(log, ledgers, true))
     }
@@ -97,6 +107,20 @@ impl Clients {
     pub async fn busiest_thread(&self) -> Duration {
         self.sending.busiest().await.max(self.reading.busiest().await)
     }
+}
+
+/// A router gives the same routes again, so no transaction's partitions need be remembered.
+fn compare_transactions(workload: &Workload, view: &[Reading], ledgers: &[Ledger]) -> TransactionFindings {
+    let mut total = TransactionFindings::default();
+    for (producer, ledger) in ledgers.iter().enumerate().take(workload.transactional) {
+        let mut router = Router::new(workload, producer);
+        let routes = || {
+            let route = router.next();
+            router.number(&route)
+        };
+        total.combine(ledger.transactions.compare(producer, view, routes), u64::saturating_add);
+    }
+    total
 }
 
 async fn gather(readers: Vec<JoinHandle<Result<Vec<Reading>>>>) -> Result<Vec<Reading>> {

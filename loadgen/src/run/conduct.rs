@@ -19,11 +19,13 @@ use super::recorder::{Recorder, percentile_curve};
 use super::stage::Stage;
 use super::testbed::Testbed;
 use super::topics::Topics;
-use super::{Plan, backlog, faults, intervals};
+use super::{Plan, backlog, faults, intervals, mid_commit, stability};
 use crate::audit::{self, Ledger, Source};
 use crate::host;
 use crate::payload::Payloads;
-use crate::report::{BrokerInfo, ClusterInfo, Host, Outcome, Report, SCHEMA_VERSION};
+use crate::report::{
+    BrokerInfo, ClusterInfo, Host, Outcome, Report, SCHEMA_VERSION, TransactionFindings, Transactions,
+};
 use crate::workload::Workload;
 
 /// The state of things at one moment.
@@ -78,9 +80,23 @@ pub(super) async fn conduct(
         })
     });
 
+    let (is_producing, producing) = oneshot::channel();
+    let watching = (workload.transactional > 0).then(|| {
+        let stage = stage.clone();
+        spawn_local(async move { stability::watch(&stage, producing).await })
+    });
+
     let (ledgers, start, end) = apply_load(plan, &stage, &mut clients, &origin).await?;
     let busiest = clients.busiest_thread().await;
     stage.progress.event(format_args!("auditing {} records", end.counts.acked));
+    drop(is_producing);
+    let mut transactions = None;
+    if let Some(watching) = watching {
+        transactions = Some(watching.await?.unwrap_or_else(|error| {
+            stage.fail(Outcome::Broken, format!("the last stable offsets could not be read: {error:#}"));
+            TransactionFindings::default()
+        }));
+    }
     if let Err(error) = run_audit(&stage, &mut clients, &ledgers, &origin, own_cpu).await {
         stage.fail(Outcome::Broken, format!("the audit could not be completed: {error:#}"));
     }
@@ -98,6 +114,11 @@ pub(super) async fn conduct(
     let mut report = stage.report.take();
     (report.latency_ms, report.percentile_curve) = (latencies.summary(), percentile_curve(&latencies));
     report.audit.groups = stage.groups.as_ref().map(|groups| groups.findings());
+    report.audit.transactions = transactions.map(|mut total| {
+        let of_offsets = ledgers.iter().map(|ledger| ledger.transactions.findings.clone());
+        of_offsets.chain([clients.transactions.clone()]).for_each(|found| total.combine(found, u64::saturating_add));
+        total
+    });
     report.generator.busiest_thread = busiest.as_secs_f64() * 1e6 / end.at.max(1) as f64;
     add_figures(&mut report, &stage, &start, &end);
     report.judge(stage.load.meter.tally().first_failure.take());
@@ -221,6 +242,13 @@ fn add_figures(report: &mut Report, stage: &Stage, start: &Mark, end: &Mark) {
     let records = &mut report.records;
     (records.scheduled, records.acked, records.failed) = (sent + unsent, all_acked, failed);
     (records.unsent, records.consumed) = (unsent, consumed);
+    report.transactions = (report.workload.transactional > 0).then(|| Transactions {
+        committed: tally.counts.commits,
+        commits_per_s: (end.counts.commits - start.counts.commits) as f64 / seconds,
+        kills_mid_commit: report.faults.iter().filter(|fault| fault.resumed_transactions.is_some()).count() as u64,
+        resumed: report.brokers.counters.get(mid_commit::RESUMED).copied().unwrap_or(0),
+        ..tally.transactions.clone()
+    });
     report.generator.send_delay_ms = tally.send_delay.percentiles();
     report.generator.peak_memory_bytes = host::peak_memory_bytes("self").unwrap_or(0);
 

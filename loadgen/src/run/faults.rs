@@ -16,7 +16,7 @@ use super::stage::Stage;
 use super::testbed::Wound;
 use super::topics::RECOVERY_LIMIT;
 use super::victim::{self, partitions};
-use super::wipe;
+use super::{mid_commit, wipe};
 use crate::report::{Anatomy, FaultReport, Outcome, Phases};
 use crate::workload::{Fault, FaultKind, Harm};
 
@@ -47,6 +47,7 @@ pub(super) async fn play(stage: &Stage, place: usize) -> Option<(FaultReport, Op
             victim: None,
             consumer: None,
             dropped_bytes: None,
+            resumed_transactions: None,
             unavailable_ms: 0.0,
             unavailable_from_ms: 0.0,
             anatomy: Anatomy::default(),
@@ -59,6 +60,10 @@ pub(super) async fn play(stage: &Stage, place: usize) -> Option<(FaultReport, Op
         }
         _ => episode.play().await,
     };
+    if is_drawn && played.as_ref().is_err_and(|error| error.is::<mid_commit::TooLate>()) {
+        stage.finish_fault(place);
+        return None;
+    }
     if let Err(error) = played {
         stage.fail(Outcome::Broken, format!("{fault}: {error:#}"));
         // The rest of the schedule counts on a whole cluster.
@@ -116,6 +121,8 @@ impl Episode<'_> {
             }
         }
 
+        let resumed =
+            if fault.kind == FaultKind::KillMidCommit { Some(mid_commit::resumed(stage).await) } else { None };
         self.report.latency_ms.before = stage.close_window(before).summary();
         let during = stage.open_window();
         let from = load.meter.now();
@@ -144,6 +151,9 @@ impl Episode<'_> {
         if !outcome? && anatomy.detection_ms.or(anatomy.election_ms).is_none() {
             self.report.victim = None;
             bail!("it hit nothing: broker {} went on answering, and kept its session and its places", wound.broker);
+        }
+        if let Some(before) = resumed {
+            self.report.resumed_transactions = Some(mid_commit::prove(stage, before).await?);
         }
         stage.finish_fault(self.place);
         let after = stage.open_window();
@@ -182,8 +192,24 @@ impl Episode<'_> {
     }
 
     async fn aim(&mut self, spared: &[BrokerId]) -> Result<Option<Aim>> {
-        let Stage { topics, testbed, .. } = self.stage;
         let _turn = self.stage.aiming.lock().await;
+        let coordinator = match (self.fault.kind, &self.stage.groups) {
+            (FaultKind::KillCoordinator, Some(groups)) => Some(groups.coordinator().await?),
+            (FaultKind::KillMidCommit, _) => Some(mid_commit::hold(self.stage).await?),
+            _ => None,
+        };
+        let aim = self.aim_at(coordinator, spared).await;
+        if let Some(broker) =
+            coordinator.filter(|_| self.fault.kind == FaultKind::KillMidCommit && !matches!(aim, Ok(Some(_))))
+        {
+            self.stage.testbed.hold_markers(broker, false)?;
+        }
+        aim
+    }
+
+    /// At any broker that has the role, if `only` is None.
+    async fn aim_at(&mut self, only: Option<BrokerId>, spared: &[BrokerId]) -> Result<Option<Aim>> {
+        let Stage { topics, testbed, .. } = self.stage;
         let view = topics.view().await?;
         let (raft_leader, voters) = match topics.admin.native() {
             Some(admin) => admin.quorum_status().await.map(|status| (status.leader, status.members))?,
@@ -191,10 +217,7 @@ impl Episode<'_> {
         };
         let (kind, wounded) = (self.fault.kind, testbed.wounded());
         let mut spared = [&wounded, spared].concat();
-        if let Some(groups) = self.stage.groups.as_ref().filter(|_| kind == FaultKind::KillCoordinator) {
-            let coordinator = groups.coordinator().await?;
-            spared.extend(view.brokers.iter().map(|broker| broker.id).filter(|&id| id != coordinator));
-        }
+        spared.extend(view.brokers.iter().map(|broker| broker.id).filter(|&id| only.is_some_and(|only| id != only)));
         let victim = kind.target().and_then(|target| victim::choose(target, &view, raft_leader, &spared));
         let others =
             victim.as_ref().and_then(|it| victim::others(kind, BrokerId(it.broker), &view, raft_leader, &spared));

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use super::testbed::Wound;
 use crate::cluster::Cluster;
-use crate::workload::Harm;
+use crate::workload::{FaultKind, Harm};
 
 const STOP_LIMIT: Duration = Duration::from_secs(60);
 
@@ -24,7 +24,7 @@ pub(super) async fn harm(cluster: &RefCell<Cluster>, wound: &Wound) -> Result<()
             wait_for_clean_exit(cluster, wound.broker).await
         }
         Harm::Cut => cluster.borrow().proxy().map(|proxy| proxy.cut(wound.broker, wound.others.first().copied())),
-        Harm::Stall => tell_disk(&cluster.borrow_mut().broker(wound.broker).disk_fault_file(), "stall"),
+        Harm::Stall => tell(&cluster.borrow_mut().broker(wound.broker).disk_fault_file(), "stall"),
     }
 }
 
@@ -34,18 +34,25 @@ pub(super) async fn heal(cluster: &RefCell<Cluster>, wound: &Wound) -> Result<Op
         Harm::Kill | Harm::Stop | Harm::Wipe => start_again(cluster, wound).await?,
         Harm::Freeze => cluster.borrow_mut().broker(wound.broker).thaw()?,
         Harm::Cut => return Ok(Some(cluster.borrow().proxy()?.heal(wound.broker))),
-        Harm::Stall => tell_disk(&cluster.borrow_mut().broker(wound.broker).disk_fault_file(), "")?,
+        Harm::Stall => tell(&cluster.borrow_mut().broker(wound.broker).disk_fault_file(), "")?,
     }
     Ok(None)
 }
 
-fn tell_disk(file: &Path, word: &str) -> Result<()> {
+pub(super) fn hold_markers(cluster: &RefCell<Cluster>, broker: BrokerId, hold: bool) -> Result<()> {
+    tell(&cluster.borrow_mut().broker(broker).transaction_fault_file(), if hold { "hold" } else { "" })
+}
+
+fn tell(file: &Path, word: &str) -> Result<()> {
     std::fs::write(file, word).with_context(|| format!("cannot write {}", file.display()))
 }
 
 async fn start_again(cluster: &RefCell<Cluster>, wound: &Wound) -> Result<()> {
     // Each has had its signal, so this only waits for it, and fails if it is gone already.
     wound.brokers().for_each(|id| _ = cluster.borrow_mut().broker(id).kill());
+    if wound.kind == FaultKind::KillMidCommit {
+        hold_markers(cluster, wound.broker, false)?;
+    }
     if wound.kind.harm() == Harm::Wipe {
         let dir = cluster.borrow_mut().broker(wound.broker).data_dir();
         let wipe = move || std::fs::remove_dir_all(&dir).with_context(|| format!("cannot remove {}", dir.display()));

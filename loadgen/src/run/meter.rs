@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 
-use crate::report::{Latencies, Percentiles};
+use crate::report::{Latencies, Percentiles, Transactions};
 
 pub(super) type Micros = u64;
 
@@ -53,6 +53,8 @@ pub(super) struct Tally {
     /// In the order of injection.
     pub outages: Vec<Outage>,
     pub first_failure: Option<String>,
+    /// Only the producers' own counts, and without the commits.
+    pub transactions: Transactions,
 }
 
 impl Tally {
@@ -83,6 +85,9 @@ pub(super) struct Counts {
     pub acked: u64,
     pub failed: u64,
     pub unsent: u64,
+    /// Of transactions that were aborted. They are sent again, and count as `sent` only then.
+    pub withdrawn: u64,
+    pub commits: u64,
     pub consumed: u64,
     /// Like `consumed`, but with the records that were skipped, so that a loss does not look like lag.
     pub passed: u64,
@@ -90,7 +95,9 @@ pub(super) struct Counts {
 
 impl Counts {
     pub fn lag(&self, subscriptions: usize) -> u64 {
-        self.passed.checked_div(subscriptions as u64).map_or(0, |passed| self.acked.saturating_sub(passed))
+        self.passed
+            .checked_div(subscriptions as u64)
+            .map_or(0, |passed| (self.acked + self.withdrawn).saturating_sub(passed))
     }
 }
 

@@ -7,17 +7,17 @@ use std::task::{Context, Poll};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
-use millrace_client::{ClientConfig, Offset, SendError};
+use millrace_client::{Offset, SendError};
 
 use super::load::Load;
 use super::meter::{Micros, Pulse, Tally};
-use super::schedule::{Route, Router, Schedule};
+use super::schedule::{Router, Schedule};
+use super::transact;
 use crate::audit::Ledger;
 #[cfg(feature = "kafka-driver")]
 use crate::driver::kafka;
-use crate::driver::{Outgoing, Producer, Sent, native};
+use crate::driver::{Outgoing, Producer, Seat, Sent, native};
 use crate::payload::Stamp;
-use crate::workload::{Rate, Workload};
 
 /// At `--rate max`, producers wait while consumers are further behind, so the rate found is one that can last.
 const MAX_LAG_BYTES: u64 = 32 << 20;
@@ -26,60 +26,86 @@ const OUTCOMES_PER_LOOK: u32 = 64;
 
 pub(super) enum Connected {
     Native(native::Producer),
+    NativeTransactor(Box<(native::Transactor, Seat)>),
     #[cfg(feature = "kafka-driver")]
     Kafka(kafka::Producer),
+    #[cfg(feature = "kafka-driver")]
+    KafkaTransactor(Box<(kafka::Transactor, Seat)>),
 }
 
 impl Connected {
-    pub async fn new(brokers: ClientConfig, workload: Workload, topics: Vec<String>) -> Result<Self> {
+    pub async fn new(seat: Seat) -> Result<Self> {
+        let is_transactional = seat.transactional_id().is_some();
         #[cfg(feature = "kafka-driver")]
-        if workload.driver == crate::workload::Driver::Kafka {
-            return kafka::Producer::connect(brokers, workload, topics).await.map(Self::Kafka);
+        if seat.workload.driver == crate::workload::Driver::Kafka {
+            return Ok(match is_transactional {
+                true => Self::KafkaTransactor((transact::prepare(&seat).await?, seat).into()),
+                false => Self::Kafka(kafka::Producer::connect(seat).await?),
+            });
         }
-        native::Producer::connect(brokers, workload, topics).await.map(Self::Native)
+        Ok(match is_transactional {
+            true => Self::NativeTransactor((transact::prepare(&seat).await?, seat).into()),
+            false => Self::Native(native::Producer::connect(seat).await?),
+        })
     }
 
     pub async fn produce(self, id: usize, load: Arc<Load>) -> Ledger {
-        let ledger = match &self {
+        match self {
             Self::Native(producer) => produce(producer, id, &load).await,
+            Self::NativeTransactor(seated) => transact::run(seated.0, seated.1, &load).await,
             #[cfg(feature = "kafka-driver")]
             Self::Kafka(producer) => produce(producer, id, &load).await,
-        };
-        // librdkafka waits for its threads, which would hold up the other producers on this one.
-        tokio::task::spawn_blocking(move || drop(self));
-        ledger
+            #[cfg(feature = "kafka-driver")]
+            Self::KafkaTransactor(seated) => transact::run(seated.0, seated.1, &load).await,
+        }
     }
 }
 
-async fn produce(producer: &impl Producer, id: usize, load: &Load) -> Ledger {
-    let Workload { producers, rate, .. } = load.workload;
-    let mut sender = Sender {
-        id: id as u16,
-        router: Router::new(&load.workload, id),
-        value: Vec::new(),
-        started_ms: load.started.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64),
-        sent: 0,
-        flight: Flight::new(producer, load),
-    };
+/// librdkafka waits for its threads, which would hold up the other producers on this one.
+pub(super) fn discard(client: impl Send + 'static) {
+    tokio::task::spawn_blocking(move || drop(client));
+}
+
+async fn produce(producer: impl Producer, id: usize, load: &Load) -> Ledger {
+    let mut sender = Sender { composer: Composer::new(id, load), sent: 0, flight: Flight::new(&producer, load) };
     // Polled first: a sender that is never idle uses up the task's budget, and then no timer of the task fires.
     let grace_is_over = async {
         while load.may_send_overdue() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };
-    match rate {
-        Rate::Max => futures_lite::future::or(grace_is_over, sender.flat_out()).await,
-        Rate::PerSecond(rate) => {
-            let schedule = Schedule { rate: rate.get(), producer: id as u64, producers: producers as u64 };
+    match Schedule::of(&load.workload, id) {
+        None => futures_lite::future::or(grace_is_over, sender.flat_out()).await,
+        Some(schedule) => {
             futures_lite::future::or(grace_is_over, sender.on_schedule(schedule)).await;
             give_up(schedule, sender.sent, load);
         }
     }
-    sender.flight.land().await
+    let ledger = sender.flight.land().await;
+    discard(producer);
+    ledger
+}
+
+/// Whether a producer at `--rate max` must wait.
+pub(super) fn are_consumers_behind(load: &Load) -> bool {
+    load.counts().lag(load.workload.subscriptions) * load.workload.size as u64 > MAX_LAG_BYTES
+}
+
+/// Awaits `future`, and calls `collect` whenever it has to wait.
+pub(super) async fn meanwhile<T>(future: impl Future<Output = T>, mut collect: impl FnMut(&mut Context<'_>)) -> T {
+    let mut future = pin!(future);
+    poll_fn(|context| {
+        let poll = future.as_mut().poll(context);
+        if poll.is_pending() {
+            collect(context);
+        }
+        poll
+    })
+    .await
 }
 
 /// Counts the records that were due and never sent, each with its age as its latency.
-fn give_up(schedule: Schedule, sent: u64, load: &Load) {
+pub(super) fn give_up(schedule: Schedule, sent: u64, load: &Load) {
     let (now, due) = (load.meter.now(), schedule.due_before(load.end()));
     let mut tally = load.meter.tally();
     tally.counts.unsent += due.saturating_sub(sent);
@@ -89,11 +115,35 @@ fn give_up(schedule: Schedule, sent: u64, load: &Load) {
     }
 }
 
-struct Sender<'a, P: Producer> {
+/// Makes one producer's records.
+pub(super) struct Composer {
     id: u16,
     router: Router,
+    key: Option<[u8; 4]>,
     value: Vec<u8>,
     started_ms: i64,
+}
+
+impl Composer {
+    pub fn new(id: usize, load: &Load) -> Self {
+        let started_ms = load.started.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64);
+        Self { id: id as u16, router: Router::new(&load.workload, id), key: None, value: Vec::new(), started_ms }
+    }
+
+    pub fn next(&mut self, due_us: Micros, ledger: &mut Ledger, load: &Load) -> (Sent, Outgoing<'_>) {
+        let route = self.router.next();
+        let partition = self.router.number(&route);
+        let sequence = ledger.next_sequence(partition);
+        load.payloads.write(partition, Stamp { producer: self.id, sequence, due_us }, &mut self.value);
+        self.key = route.key;
+        let (key, timestamp_ms) = (self.key.as_ref().map(|key| &key[..]), self.started_ms + (due_us / 1000) as i64);
+        let outgoing = Outgoing { topic: route.topic, index: route.index, key, value: &self.value, timestamp_ms };
+        (Sent { partition, sequence, due_us }, outgoing)
+    }
+}
+
+struct Sender<'a, P: Producer> {
+    composer: Composer,
     sent: u64,
     flight: Flight<'a, P>,
 }
@@ -141,13 +191,12 @@ impl<P: Producer> Sender<'_, P> {
 
     async fn flat_out(&mut self) {
         let load = self.flight.load;
-        let Workload { size, subscriptions, .. } = load.workload;
         while !load.has_ended() {
-            if load.counts().lag(subscriptions) * size as u64 > MAX_LAG_BYTES {
+            if are_consumers_behind(load) {
                 self.flight.collecting(tokio::time::sleep(Duration::from_millis(1))).await;
                 continue;
             }
-            for _ in 0..((64 << 10) / size).max(1) {
+            for _ in 0..((64 << 10) / load.workload.size).max(1) {
                 self.send(load.meter.now()).await;
             }
         }
@@ -155,16 +204,11 @@ impl<P: Producer> Sender<'_, P> {
 
     async fn send(&mut self, due: Micros) {
         let load = self.flight.load;
-        let Route { topic, index, key } = self.router.next();
-        let partition = topic * load.workload.partitions + index;
-        let sequence = self.flight.books.ledger.next_sequence(partition);
-        load.payloads.write(partition, Stamp { producer: self.id, sequence, due_us: due }, &mut self.value);
-        let (key, timestamp_ms) = (key.as_ref().map(|key| &key[..]), self.started_ms + (due / 1000) as i64);
+        let (sent, outgoing) = self.composer.next(due, &mut self.flight.books.ledger, load);
         let producer = self.flight.producer;
-        let sending = producer.send(Outgoing { topic, index, key, value: &self.value, timestamp_ms });
-        let queued = self.flight.collecting(sending).await;
+        let queued = self.flight.collecting(producer.send(outgoing)).await;
         self.sent += 1;
-        self.flight.add(Sent { partition, sequence, due_us: due }, queued);
+        self.flight.add(sent, queued);
     }
 }
 
@@ -175,21 +219,31 @@ struct Flight<'a, P: Producer> {
     unanswered: P::Unanswered,
     /// Sent, and not yet in the tally.
     uncounted: u64,
+    open: u64,
     books: Books,
 }
 
 /// What has become of one producer's records.
-struct Books {
-    ledger: Ledger,
+pub(super) struct Books {
+    pub ledger: Ledger,
     /// By partition.
     pulses: Vec<Pulse>,
-    open: u64,
 }
 
 impl Books {
-    fn close(&mut self, sent: Sent, outcome: Result<Offset, SendError>, now: Micros, tally: &mut Tally) {
+    pub fn new(load: &Load) -> Self {
+        let partitions = load.workload.all_partitions();
+        Self { ledger: Ledger::new(partitions), pulses: vec![Pulse::default(); partitions] }
+    }
+
+    pub fn finish(mut self, load: &Load) -> Ledger {
+        let (now, mut tally) = (load.meter.now(), load.meter.tally());
+        self.pulses.iter_mut().for_each(|pulse| pulse.end_stall(now, &mut tally.outages));
+        self.ledger
+    }
+
+    pub fn close(&mut self, sent: Sent, outcome: Result<Offset, SendError>, now: Micros, tally: &mut Tally) {
         let Sent { partition, sequence, due_us: due } = sent;
-        self.open -= 1;
         self.pulses[partition].answered(due);
         tally.answered(due, now, 1);
         match outcome {
@@ -211,14 +265,12 @@ impl Books {
 
 impl<'a, P: Producer> Flight<'a, P> {
     fn new(producer: &'a P, load: &'a Load) -> Self {
-        let partitions = load.workload.all_partitions();
-        let books = Books { ledger: Ledger::new(partitions), pulses: vec![Pulse::default(); partitions], open: 0 };
-        Self { producer, load, unanswered: Default::default(), uncounted: 0, books }
+        Self { producer, load, unanswered: Default::default(), uncounted: 0, open: 0, books: Books::new(load) }
     }
 
     fn add(&mut self, sent: Sent, queued: Result<P::Ticket, SendError>) {
         self.uncounted += 1;
-        self.books.open += 1;
+        self.open += u64::from(queued.is_ok());
         match queued {
             Ok(ticket) => P::expect(&mut self.unanswered, sent, ticket),
             Err(error) => self.books.close(sent, Err(error), self.load.meter.now(), &mut self.load.meter.tally()),
@@ -227,19 +279,11 @@ impl<'a, P: Producer> Flight<'a, P> {
 
     /// Awaits `future`, and takes in outcomes whenever it has to wait.
     async fn collecting<T>(&mut self, future: impl Future<Output = T>) -> T {
-        let mut future = pin!(future);
-        poll_fn(|context| {
-            let poll = future.as_mut().poll(context);
-            if poll.is_pending() {
-                self.collect(context);
-            }
-            poll
-        })
-        .await
+        meanwhile(future, |context| self.collect(context)).await
     }
 
     fn collect(&mut self, context: &mut Context<'_>) {
-        let Self { producer, load, unanswered, uncounted, books } = self;
+        let Self { producer, load, unanswered, uncounted, open, books } = self;
         let mut tally = load.meter.tally();
         let (mut now, mut count) = (0, 0_u32);
         tally.counts.sent += std::mem::take(uncounted);
@@ -249,6 +293,7 @@ impl<'a, P: Producer> Flight<'a, P> {
                 now = load.meter.now();
             }
             count += 1;
+            *open -= 1;
             books.close(sent, outcome, now, &mut tally);
         });
     }
@@ -257,11 +302,9 @@ impl<'a, P: Producer> Flight<'a, P> {
     async fn land(mut self) -> Ledger {
         poll_fn(|context| {
             self.collect(context);
-            if self.books.open == 0 { Poll::Ready(()) } else { Poll::Pending }
+            if self.open == 0 { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
-        let (now, mut tally) = (self.load.meter.now(), self.load.meter.tally());
-        self.books.pulses.iter_mut().for_each(|pulse| pulse.end_stall(now, &mut tally.outages));
-        self.books.ledger
+        self.books.finish(self.load)
     }
 }

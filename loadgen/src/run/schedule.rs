@@ -1,7 +1,7 @@
 //! When each record is due, and which partition it goes to.
 
 use super::meter::Micros;
-use crate::workload::{Keys, Workload};
+use crate::workload::{Keys, Rate, Workload};
 
 const KEYS: u32 = 10_000;
 
@@ -14,6 +14,12 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
+    /// None at `--rate max`.
+    pub fn of(workload: &Workload, producer: usize) -> Option<Self> {
+        let Rate::PerSecond(rate) = workload.rate else { return None };
+        Some(Self { rate: rate.get(), producer: producer as u64, producers: workload.producers as u64 })
+    }
+
     pub fn due(self, index: u64) -> Micros {
         (u128::from(index * self.producers + self.producer) * 1_000_000 / u128::from(self.rate)) as Micros
     }
@@ -55,6 +61,11 @@ impl Router {
         // Producers start far apart, or they would all write to the same few partitions at a time.
         let turn = producer * (topics * partitions / producers).max(1);
         Self { keys, topics, partitions, turn, run: run.max(1), taken: 0, random }
+    }
+
+    /// Numbered through all the topics.
+    pub fn number(&self, route: &Route) -> usize {
+        route.topic * self.partitions + route.index
     }
 
     pub fn next(&mut self) -> Route {

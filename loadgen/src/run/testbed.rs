@@ -65,7 +65,14 @@ impl Testbed {
                 let needs = |harm| workload.faults.iter().any(|fault| fault.kind.harm() == harm);
                 let (settings, proxied, faulty_disks) =
                     (options.settings.clone(), needs(Harm::Cut), needs(Harm::Stall));
-                let spec = Spec { settings, proxied, faulty_disks, ..Spec::new(binary, &scratch.path, brokers) };
+                let faulty_coordinators = workload.faults.iter().any(|fault| fault.kind == FaultKind::KillMidCommit);
+                let spec = Spec {
+                    settings,
+                    proxied,
+                    faulty_disks,
+                    faulty_coordinators,
+                    ..Spec::new(binary, &scratch.path, brokers)
+                };
                 let cluster = Cluster::start(&spec).await?;
                 (ClientConfig::new(cluster.endpoints()), Means::Local { cluster: cluster.into(), scratch })
             }
@@ -107,6 +114,14 @@ impl Testbed {
 
     pub fn wounded(&self) -> Vec<BrokerId> {
         self.wounds.borrow().keys().copied().collect()
+    }
+
+    /// Has a local broker's coordinators hold their markers back, until it is told otherwise or healed.
+    pub fn hold_markers(&self, broker: BrokerId, hold: bool) -> Result<()> {
+        let Means::Local { cluster, .. } = &self.means else {
+            anyhow::bail!("only a local broker can hold markers back")
+        };
+        local::hold_markers(cluster, broker, hold)
     }
 
     pub async fn harm(&self, wound: &Wound) -> Result<()> {

@@ -26,7 +26,11 @@ pub(super) struct Topics {
 
 impl Topics {
     pub async fn connect(brokers: &ClientConfig, workload: &Workload, names: Vec<String>) -> Result<Self> {
-        Ok(Self { names, admin: Admin::connect(brokers, workload).await?, made: RefCell::default() })
+        Ok(Self {
+            names,
+            admin: Admin::connect(brokers, workload, workload.isolation()).await?,
+            made: RefCell::default(),
+        })
     }
 
     /// They get a short retention unless the workload sets one, so that a run that is killed leaves no records for long.
@@ -126,9 +130,14 @@ impl Topics {
     }
 
     pub async fn ends_now(&self) -> Result<Vec<Offset>> {
+        self.ends_for(&self.admin).await
+    }
+
+    /// As a reader with this admin's isolation finds them.
+    pub async fn ends_for(&self, admin: &Admin) -> Result<Vec<Offset>> {
         let mut ends = Vec::new();
         for name in &self.names {
-            ends.extend(self.admin.ends(name).await?);
+            ends.extend(admin.ends(name).await?);
         }
         Ok(ends)
     }

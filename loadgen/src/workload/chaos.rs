@@ -27,7 +27,8 @@ struct Setup<'a> {
     settings: &'a [String],
 }
 
-/// Kinds come like cards from a deck, so that each has its turn before any has a second.
+/// Kinds come like cards from a deck, so that each has its turn before any has a second. With transactions a
+/// `kill-mid-commit` lies on top, so that even the shortest run has one.
 pub(crate) fn draw(seed: u64, workload: &Workload, brokers: usize, settings: &[String]) -> Result<Vec<Fault>> {
     let setup = Setup { workload, brokers, settings };
     setup.check()?;
@@ -37,7 +38,8 @@ pub(crate) fn draw(seed: u64, workload: &Workload, brokers: usize, settings: &[S
     let seconds: Vec<_> = kinds.iter().copied().filter(is_second).filter(|_| setup.replicas() >= 3).collect();
 
     let mut random = fastrand::Rng::with_seed(seed);
-    let (mut schedule, mut deck, mut at) = (Vec::new(), Vec::new(), MARGIN);
+    let mut deck = Vec::from_iter(kinds.iter().copied().find(|&kind| kind == FaultKind::KillMidCommit));
+    let (mut schedule, mut at) = (Vec::new(), MARGIN);
     loop {
         let Some(kind) = deck.pop() else {
             deck.clone_from(&kinds);
@@ -112,9 +114,12 @@ impl Setup<'_> {
         let is_below = |name, least: usize| self.setting(name).and_then(|it| it.parse().ok()).unwrap_or(least) < least;
         let has_one_copy_at_times = self.replicas() < 3
             || is_below("min.insync.replicas", 2)
-            || is_below("offsets.topic.replication.factor", 3);
+            || is_below("offsets.topic.replication.factor", 3)
+            || is_below("transaction.state.log.replication.factor", 3)
+            || is_below("transaction.state.log.min.isr", 2);
         self.brokers >= kind.fewest_brokers()
             && (self.workload.groups || !kind.needs_groups())
+            && (self.workload.transactional > 0 || kind != FaultKind::KillMidCommit)
             && (self.replicas() > 1 || kind.target() != Some(Target::Follower))
             && !(has_one_copy_at_times && kind.harm() == Harm::Wipe)
     }
@@ -162,8 +167,8 @@ mod tests {
     #[test]
     fn every_kind_is_drawn_that_the_setup_can_survive() {
         let all = FaultKind::value_variants().len();
-        assert_eq!(kinds(&Workload { groups: true, ..long() }, 3, "shards=1").len(), all);
-        assert_eq!(kinds(&long(), 3, "shards=1").len(), all - 2);
+        assert_eq!(kinds(&Workload { groups: true, transactional: 1, ..long() }, 3, "shards=1").len(), all);
+        assert_eq!(kinds(&long(), 3, "shards=1").len(), all - 3);
         let alone = ["freeze-leader", "kill-all", "kill-controller", "kill-leader", "restart", "stall-leader"];
         assert_eq!(Vec::from_iter(kinds(&long(), 1, "shards=1")), alone);
 
@@ -177,6 +182,12 @@ mod tests {
         ] {
             assert!(!kinds(&workload, brokers, setting).iter().any(|kind| kind.starts_with("wipe")), "{setting}");
         }
+    }
+
+    #[test]
+    fn even_the_shortest_run_with_transactions_has_a_kill_in_mid_commit() {
+        let workload = Workload { transactional: 1, duration: *DURATIONS.start(), ..long() };
+        assert!((0..100).all(|seed| draw(seed, &workload, 3, &[]).unwrap()[0].kind == FaultKind::KillMidCommit));
     }
 
     #[test]

@@ -25,6 +25,8 @@ pub enum FaultKind {
     KillCoordinator,
     /// A member of the first group.
     KillConsumer,
+    /// The coordinator of the first producer's transactions, after a decision to commit and before its markers.
+    KillMidCommit,
     /// Every broker at once.
     KillAll,
     FreezeLeader,
@@ -78,7 +80,7 @@ impl FaultKind {
             | Self::WipeFollower
             | Self::StallFollower => Target::Follower,
             Self::KillController => Target::Controller,
-            Self::Restart | Self::KillCoordinator | Self::KillAll => Target::Any,
+            Self::Restart | Self::KillCoordinator | Self::KillMidCommit | Self::KillAll => Target::Any,
             Self::KillConsumer => return None,
         })
     }
@@ -90,6 +92,7 @@ impl FaultKind {
             | Self::KillController
             | Self::KillCoordinator
             | Self::KillConsumer
+            | Self::KillMidCommit
             | Self::KillAll => Harm::Kill,
             Self::Restart => Harm::Stop,
             Self::FreezeLeader | Self::FreezeFollower => Harm::Freeze,
@@ -114,7 +117,8 @@ impl FaultKind {
 
     /// A `--fault-cmd` is not offered these.
     pub fn needs_local_cluster(self) -> bool {
-        matches!(self, Self::KillAll | Self::CutLink) || matches!(self.harm(), Harm::Wipe | Harm::Stall)
+        matches!(self, Self::KillAll | Self::CutLink | Self::KillMidCommit)
+            || matches!(self.harm(), Harm::Wipe | Harm::Stall)
     }
 
     /// Of a local cluster. With fewer than three there is one voter, whose disk holds the only quorum.

@@ -10,6 +10,9 @@ use crate::units::{bytes, duration, fraction};
 
 /// Three replicas of half an hour come to 11 GB, and a wiped broker fetches its third of that in seconds.
 const CHAOS_RATE: u64 = 2000;
+/// Of which two are transactional, so that open transactions overlap each other and plain records.
+const CHAOS_PRODUCERS: usize = 3;
+const CHAOS_TRANSACTION_SIZE: usize = 50;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Workload")]
@@ -36,7 +39,8 @@ pub struct Flags {
 
     /// A fault, when to inject it, and when to heal it (3s later; a stall 8s; a restart at once): kill-leader@8s,
     /// freeze-follower@5s+10s. The kinds are kill-, freeze-, cut-, wipe- or stall- with leader or follower, and
-    /// kill-controller, kill-all, cut-link, restart, kill-consumer and kill-coordinator. May be repeated
+    /// kill-controller, kill-all, cut-link, restart, kill-consumer, kill-coordinator and kill-mid-commit.
+    /// May be repeated
     #[arg(long = "fault", value_name = "KIND@WHEN[+LENGTH]")]
     faults: Vec<Fault>,
 
@@ -64,9 +68,21 @@ pub struct Flags {
     #[arg(long = "topic-config", short = 'c', value_name = "KEY=VALUE")]
     topic_settings: Vec<String>,
 
-    /// Each writes to every partition [default: 1]
+    /// Each writes to every partition [default: 1; 3 with --chaos; at least --transactional]
     #[arg(long, value_name = "N")]
     producers: Option<usize>,
+
+    /// How many of the producers write in transactions, which also commit an offset [default: 0; 2 with --chaos]
+    #[arg(long, value_name = "N")]
+    transactional: Option<usize>,
+
+    /// The records in a transaction [default: 10; 50 with --chaos]
+    #[arg(long, value_name = "N")]
+    transaction_size: Option<usize>,
+
+    /// The share of transactions to abort or abandon, whose records are then sent again [default: 0.1]
+    #[arg(long, value_parser = fraction, value_name = "FRACTION")]
+    abort_ratio: Option<f64>,
 
     /// How many times each record is read live; 0 for no consumers [default: 1]
     #[arg(long, value_name = "N")]
@@ -155,6 +171,11 @@ impl Flags {
         let (mut workload, warnings) = self.workload.as_deref().map(file::load).transpose()?.unwrap_or_default();
         if self.chaos.is_some() && self.workload.is_none() {
             workload.rate = Rate::new(CHAOS_RATE);
+            (workload.producers, workload.transaction_size) = (CHAOS_PRODUCERS, CHAOS_TRANSACTION_SIZE);
+            // What chaos refuses is reported as such, and not as the fault of an option that was never given.
+            if self.acks.is_none_or(|acks| acks == Acks::All) && !self.prefill {
+                workload.transactional = self.producers.unwrap_or(usize::MAX).min(CHAOS_PRODUCERS - 1);
+            }
         }
         macro_rules! take {
             ($($field:ident),*) => {$(
@@ -166,7 +187,8 @@ impl Flags {
         take!(name, rate, duration, warmup, topics, partitions, replicas, producers, subscriptions, consumers, keys);
         take!(random_ratio, payload_pool, backlog_drain_ratio, acks, compression, linger, delivery_timeout, driver);
         (workload.prefill, workload.sticky, workload.read_back) = (self.prefill, self.sticky, !self.no_read_back);
-        take!(session_timeout);
+        take!(session_timeout, transactional, transaction_size, abort_ratio);
+        workload.producers = self.producers.unwrap_or(workload.producers.max(workload.transactional));
         workload.groups |= self.groups;
         if self.random_ratio.is_some() || self.payload_file.is_some() {
             workload.payload_file.clone_from(&self.payload_file);

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use millrace_client::Isolation;
 use serde::{Deserialize, Serialize};
 
 use crate::payload::STAMP_BYTES;
@@ -27,6 +28,7 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 /// Each pair of a producer and a partition has its own sequence and its own place in the audit.
 const MAX_STREAMS: usize = 1_000_000;
 const MAX_CLIENTS: usize = 1000;
+const MAX_TRANSACTION_SIZE: usize = 1_000_000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,6 +42,12 @@ pub struct Workload {
     pub topic_settings: BTreeMap<String, String>,
     /// Each writes to every partition.
     pub producers: usize,
+    /// How many of them, from the first, write in transactions.
+    pub transactional: usize,
+    /// The records in a transaction. One that is behind its schedule takes more, and none waits long for its next.
+    pub transaction_size: usize,
+    /// The share of transactions that are aborted or abandoned on purpose. Their records are then sent again.
+    pub abort_ratio: f64,
     /// How many times every record is read while the load runs.
     pub subscriptions: usize,
     /// How many consumers share the partitions of one subscription.
@@ -98,6 +106,9 @@ impl Default for Workload {
             replicas: None,
             topic_settings: BTreeMap::new(),
             producers: 1,
+            transactional: 0,
+            transaction_size: 10,
+            abort_ratio: 0.1,
             subscriptions: 1,
             consumers: 1,
             groups: false,
@@ -137,6 +148,22 @@ impl Workload {
     /// Whether the load outlasts `duration` if a fault has yet to begin. A drawn one is left out instead.
     pub(crate) fn waits_for_faults(&self) -> bool {
         !self.faults.is_empty() && self.chaos_seed.is_none() && self.backlog_bytes == 0
+    }
+
+    /// Of every reader.
+    pub(crate) fn isolation(&self) -> Isolation {
+        if self.transactional > 0 { Isolation::ReadCommitted } else { Isolation::ReadUncommitted }
+    }
+
+    /// Within what brokers allow by default.
+    pub(crate) fn transaction_timeout(&self) -> Duration {
+        self.delivery_timeout.clamp(Duration::from_secs(10), Duration::from_secs(900))
+    }
+
+    /// How long a transaction may take to end: its timeout, a fault that keeps its coordinator away, and a recovery.
+    pub(crate) fn transaction_limit(&self) -> Duration {
+        let longest_fault = self.faults.iter().map(|fault| fault.length).max().unwrap_or_default();
+        self.transaction_timeout() + longest_fault + Duration::from_secs(15)
     }
 
     pub(crate) fn backlog_records(&self) -> u64 {
@@ -184,6 +211,7 @@ impl Workload {
         ensure!(self.client_settings.is_empty() || self.driver == Driver::Kafka, "-K needs --driver kafka");
         ensure!(!self.groups || self.subscriptions > 0, "--groups needs a subscription");
         ensure!(!self.groups || self.driver == Driver::Native, "--groups needs the native driver");
+        self.check_transactions()?;
         for fault in &self.faults {
             ensure!(self.groups || !fault.kind.needs_groups(), "the fault {fault} needs --groups");
             ensure!(
@@ -199,6 +227,20 @@ impl Workload {
                 "the fault {fault} would hit nothing: the run ends at {:?}",
                 self.duration
             );
+        }
+        Ok(())
+    }
+
+    fn check_transactions(&self) -> Result<()> {
+        ensure!(self.transactional <= self.producers, "--transactional cannot be more than --producers");
+        let is_sized = (1..=MAX_TRANSACTION_SIZE).contains(&self.transaction_size);
+        ensure!(is_sized, "--transaction-size must be 1 to {MAX_TRANSACTION_SIZE}");
+        ensure!(self.abort_ratio < 1.0, "--abort-ratio must be below 1, or nothing would be committed");
+        ensure!(self.transactional == 0 || self.acks == Acks::All, "--transactional needs --acks all");
+        ensure!(self.transactional == 0 || !self.prefill, "--transactional cannot be combined with --prefill");
+        if let Some(fault) = self.faults.iter().find(|fault| fault.kind == FaultKind::KillMidCommit) {
+            ensure!(self.transactional > 0, "the fault {fault} needs --transactional");
+            ensure!(self.driver == Driver::Native, "{fault} needs the native driver, to see the decision");
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ mod groups;
 mod kafka_driver;
 mod remote;
 mod reports;
+mod transactions;
 mod workloads;
 
 use std::fs::{self, File};

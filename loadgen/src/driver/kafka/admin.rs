@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_client::{BrokerId, ClientConfig, Endpoint, Error, ErrorCode, NewTopic, Offset, TopicState};
+use millrace_client::{BrokerId, ClientConfig, Endpoint, Error, ErrorCode, Isolation, NewTopic, Offset, TopicState};
 use millrace_wire::PartitionState;
 use millrace_wire::client::{BrokerInfo, MetadataResponse};
 use rdkafka::TopicPartitionList;
@@ -18,7 +18,7 @@ use rdkafka::metadata::Metadata;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::{Settings, blocking, create};
+use super::{Settings, blocking, create, level};
 
 /// For one try, which may have gone to a frozen broker.
 const TRY_LIMIT: Duration = Duration::from_secs(2);
@@ -34,10 +34,10 @@ pub(crate) struct Admin {
 }
 
 impl Admin {
-    pub async fn connect(brokers: &ClientConfig, settings: &Settings) -> Result<Self, Error> {
+    pub async fn connect(brokers: &ClientConfig, settings: &Settings, isolation: Isolation) -> Result<Self, Error> {
         let admin = Self {
             changer: create(brokers, &[], settings)?,
-            asker: Arc::new(create(brokers, &[("isolation.level", "read_uncommitted".to_owned())], settings)?),
+            asker: Arc::new(create(brokers, &[level(isolation)], settings)?),
             call_timeout: brokers.call_timeout,
             seen: RefCell::default(),
         };

@@ -4,15 +4,17 @@ mod admin;
 mod consumer;
 mod producer;
 mod raw;
+mod transactor;
 
 use std::collections::BTreeMap;
 
-use millrace_client::{ClientConfig, Error};
+use millrace_client::{ClientConfig, Error, Isolation};
 use rdkafka::config::FromClientConfig;
 
 pub(crate) use admin::{Admin, greet};
-pub(crate) use consumer::Consumer;
+pub(crate) use consumer::{Consumer, News};
 pub(crate) use producer::Producer;
+pub(crate) use transactor::Transactor;
 
 /// The user's settings for librdkafka.
 type Settings = BTreeMap<String, String>;
@@ -37,6 +39,14 @@ fn create<T: FromClientConfig>(brokers: &ClientConfig, own: &[(&str, String)], u
         config.set(key, value);
     }
     config.create().map_err(|error| Error::Invalid(format!("cannot start librdkafka: {error}")))
+}
+
+fn level(isolation: Isolation) -> (&'static str, String) {
+    let name = match isolation {
+        Isolation::ReadUncommitted => "read_uncommitted",
+        Isolation::ReadCommitted => "read_committed",
+    };
+    ("isolation.level", name.to_owned())
 }
 
 /// Runs one of librdkafka's calls that wait.

@@ -1,25 +1,26 @@
 //! Produces with librdkafka, set up as the native producer is.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
 use anyhow::Result;
-use millrace_client::{ClientConfig, Error, Offset, SendError};
+use millrace_client::{Error, Offset, SendError};
 use rdkafka::producer::{BaseProducer, Producer as _};
 use rdkafka::types::RDKafkaErrorCode as Code;
 
 use super::raw::Link;
 use super::{blocking, create};
-use crate::driver::{self, Outgoing, Sent, memory_bytes};
+use crate::driver::{self, Outgoing, Seat, Sent, memory_bytes};
 use crate::payload::Stamp;
-use crate::workload::{Acks, Workload, name_of};
+use crate::workload::{Acks, name_of};
 
 /// Room for the headers of a request, a batch and a record.
 const OVERHEAD_BYTES: usize = 4096;
 
 pub(crate) struct Producer {
-    link: Link<BaseProducer>,
+    pub(super) link: Arc<Link<BaseProducer>>,
     /// Of each topic.
     partitions: usize,
     /// `send` waits for `collect` to make room.
@@ -27,7 +28,8 @@ pub(crate) struct Producer {
 }
 
 impl Producer {
-    pub async fn connect(brokers: ClientConfig, workload: Workload, topics: Vec<String>) -> Result<Self> {
+    pub async fn connect(seat: Seat) -> Result<Self> {
+        let (transactional_id, Seat { brokers, workload, topics, .. }) = (seat.transactional_id(), seat);
         let mut own = vec![
             ("acks", name_of(&workload.acks)),
             ("enable.idempotence", (workload.acks == Acks::All).to_string()),
@@ -41,6 +43,17 @@ impl Producer {
             ("delivery.timeout.ms", workload.delivery_timeout.as_millis().to_string()),
             ("enable.sparse.connections", "false".to_owned()),
         ];
+        if let Some(id) = transactional_id {
+            // librdkafka allows a record no longer than its transaction.
+            let timeouts =
+                [workload.transaction_timeout(), workload.transaction_timeout().min(workload.delivery_timeout)];
+            let [transaction, delivery] = timeouts.map(|timeout| timeout.as_millis().to_string());
+            own.extend([
+                ("transactional.id", id),
+                ("transaction.timeout.ms", transaction),
+                ("delivery.timeout.ms", delivery),
+            ]);
+        }
         if !workload.faults.is_empty() {
             // A leader that has died cannot tell of its successor.
             own.push(("topic.metadata.refresh.interval.ms", "100".to_owned()));
@@ -54,7 +67,7 @@ impl Producer {
             }
             Ok(link)
         });
-        Ok(Self { link: link.await?, partitions: workload.partitions, is_full: AtomicBool::new(false) })
+        Ok(Self { link: link.await?.into(), partitions: workload.partitions, is_full: AtomicBool::new(false) })
     }
 }
 

@@ -38,7 +38,7 @@ impl Member {
             max_poll_interval: Duration::MAX,
             ..GroupConfig::new(&group.name)
         };
-        let config = ConsumerConfig { group: Some(config), ..Default::default() };
+        let config = ConsumerConfig { group: Some(config), isolation: groups.source.isolation, ..Default::default() };
         let mut consumer = Consumer::connect(&groups.source.brokers, config).await?;
         consumer.subscribe(&groups.source.topics)?;
         let topic_numbers = groups.source.topics.iter().cloned().zip(0..).collect();
@@ -120,6 +120,7 @@ impl Member {
             Some((self.number(&at.topic, at.partition), self.consumer.position(&at.topic, at.partition)?))
         };
         let offsets: Vec<_> = self.consumer.assignment().into_iter().filter_map(position).collect();
+        offsets.iter().for_each(|&(partition, position)| self.group.state().reading.reached(partition, position));
         let (commit, group) = (self.consumer.commit(), self.group.clone());
         async move {
             if commit.await.is_ok() && !offsets.is_empty() {
