@@ -12,7 +12,7 @@ impl Admin {
     pub async fn delete_records(&self, topic: &str, partition: i32, position: Position) -> Result<Offset, Error> {
         let topic = self.cluster.follow(topic, false).await?;
         // Fixed once, so that a retry cannot take records that were written meanwhile.
-        let offset = self.cluster.offsets(&topic, &[partition], position).await?[0];
+        let offset = self.cluster.offsets(&topic, &[partition], position, self.isolation).await?[0];
         let cut = DeleteRecordsPartition { partition: PartitionId { topic: topic.id, index: partition }, offset };
         let mut obstacle = format!("no answer from the leader of {}-{partition}", topic.name);
         let attempts = async {

@@ -138,7 +138,7 @@ impl Reader {
         let Source { topics, partitions, .. } = &self.intake.source;
         match &self.feed {
             Feed::Native(consumer) => {
-                consumer.position(&topics[partition / partitions], (partition % partitions) as i32)
+                Consumer::position(consumer, &topics[partition / partitions], (partition % partitions) as i32)
             }
             #[cfg(feature = "kafka-driver")]
             Feed::Kafka(_) => None,

@@ -11,6 +11,7 @@ fn a_drawn_schedule_is_played_and_reported_and_leaves_every_record_on_every_repl
     let summary = bench.spawn_local(3, &format!("{LIGHT} --duration 15s --chaos 1 --keep")).finish().expect(0).stdout;
     let report = bench.report();
     assert!(report.audit.passed && report.workload.chaos_seed == Some(1));
+    assert!(report.transactions.as_ref().is_some_and(|it| it.committed > 0 && it.kills_mid_commit > 0));
     let (drawn, played) = (&report.workload.faults, &report.faults);
     // A busy machine may leave no time for the last ones.
     assert!(!played.is_empty() && (played.len() == drawn.len() || !report.warnings.is_empty()), "{played:?}");
@@ -28,7 +29,8 @@ fn a_drawn_schedule_is_played_and_reported_and_leaves_every_record_on_every_repl
         let dirs: Vec<_> = dirs.iter().map(|dir| dir.to_str().unwrap()).collect();
         bench.spawn("log dump --records", &dirs).finish().expect(0).stdout
     });
-    assert_eq!(first.lines().count() as u64, report.records.acked);
+    // Markers and aborted records come on top.
+    assert!(first.lines().count() as u64 > report.records.acked);
     assert!(first == second && first == third, "the replicas differ");
 }
 
