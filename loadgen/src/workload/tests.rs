@@ -31,6 +31,21 @@ const EVERY_OPTION: &str = "--name all --topics 2 --partitions 5 --replicas 2 -c
     --session-timeout 7s";
 
 #[test]
+fn transactions_come_from_options_a_file_or_chaos() {
+    let shape = |it: Workload| (it.producers, it.transactional, it.transaction_size, it.abort_ratio);
+    for (options, expected) in [
+        ("--transactional 4 --transaction-size 7 --abort-ratio 50%", (4, 4, 7, 0.5)),
+        ("--chaos 1", (3, 2, 50, 0.1)),
+        ("--chaos 1 --producers 1", (1, 1, 50, 0.1)),
+        ("--chaos 1 --transactional 0", (3, 0, 50, 0.1)),
+    ] {
+        assert_eq!(shape(resolve(options).unwrap().0), expected, "{options}");
+    }
+    let file = "transactionalProducers: 4\ntransactionSize: 7\nabortRatio: 0.5";
+    assert_eq!(shape(resolve_with_file(file, "").unwrap().0), (4, 4, 7, 0.5));
+}
+
+#[test]
 fn every_option_reaches_the_workload_and_survives_json() {
     let workload = resolve(EVERY_OPTION).unwrap().0;
     let json = serde_json::json!({
@@ -40,7 +55,7 @@ fn every_option_reaches_the_workload_and_survives_json() {
         "backlog_bytes": 1 << 30, "backlog_drain_ratio": 0.9, "acks": "1", "compression": "zstd", "batch_bytes": 16384,
         "linger_s": 0.005, "delivery_timeout_s": 9.0, "groups": true, "session_timeout_s": 7.0,
         "prefill": false, "sticky": false, "read_back": true, "driver": "native", "client_settings": {},
-        "chaos_seed": null,
+        "chaos_seed": null, "transactional": 0, "transaction_size": 10, "abort_ratio": 0.1,
         "faults": [
             {"kind": "kill-leader", "at_s": 8.0, "length_s": 3.0},
             {"kind": "freeze-follower", "at_s": 20.0, "length_s": 1.0},
