@@ -78,6 +78,11 @@ fn bad_usage_changes_nothing() {
 fn every_setting_has_its_reason_and_the_broker_accepts_its_own() {
     for path in files_under(Path::new(TUNING)).iter().filter(|path| !path.ends_with("apply")) {
         let text = fs::read_to_string(path).unwrap();
+        if path.ends_with("seccomp.json") {
+            let profile: serde_json::Value = serde_json::from_str(&text).unwrap();
+            assert!(profile["syscalls"].as_array().unwrap().iter().all(|rule| rule["comment"].is_string()));
+            continue;
+        }
         assert!(text.split("\n\n").all(|paragraph| paragraph.starts_with("# ")), "{}", path.display());
         if path.ends_with("server.properties") {
             Config::load(Some(path), &[]).unwrap();
