@@ -71,7 +71,7 @@ impl Coordinator {
         request: Request,
         check: fn(T) -> Result<U, Error>,
     ) -> Result<U, Error> {
-        let known = lock(&self.route).clone();
+        let known = lock(&self.route).clone().filter(|route| self.cluster.view().is_live(&route.endpoint));
         let route = match known {
             Some(route) => route,
             None => {

@@ -242,7 +242,9 @@ impl Cursor {
 
 #[cfg(test)]
 mod tests {
-    use millrace_wire::batch::{BatchBuilder, Compression, Origin};
+    use millrace_wire::batch::{BatchBuilder, Compression, Marker, Origin};
+    use millrace_wire::client::AbortedTransaction;
+    use millrace_wire::{CoordinatorEpoch, ProducerEpoch, ProducerId};
 
     use super::*;
 
@@ -272,6 +274,27 @@ mod tests {
     fn records_before_the_position_are_skipped() {
         let (offsets, cursor) = read(2, run(2));
         assert_eq!((offsets, cursor.fetch_offset, cursor.buffered_bytes), (vec![2, 3, 4, 5], Offset(6), 0));
+    }
+
+    #[test]
+    fn markers_and_aborted_records_move_the_position_and_are_never_handed_out() {
+        let (producer_id, producer_epoch) = (ProducerId(7), ProducerEpoch(0));
+        let mut builder = BatchBuilder::new();
+        builder.push(0, None, Some(b"value"), &[]);
+        builder.set_transactional();
+        let records = builder.finish(Compression::None, Origin { producer_id, producer_epoch, base_sequence: 0 });
+        let abort = Marker { producer_id, producer_epoch, coordinator_epoch: CoordinatorEpoch(0), committed: false };
+        let mut marker = abort.batch(0);
+        batch::stamp(&mut marker, Offset(1), LeaderEpoch(0));
+        let run = [records, marker].concat();
+        let (offsets, cursor) = read(0, run.clone());
+        assert_eq!((offsets, cursor.position), (vec![0], Offset(2)));
+
+        let mut cursor = Cursor::new("t".into(), 0, Offset(0));
+        let aborted = vec![AbortedTransaction { producer_id, first_offset: Offset(0) }];
+        let result = FetchResult { aborted, ..FetchResult::bare(Default::default(), ErrorCode::NONE) };
+        cursor.handle_result(result, run.into(), Instant::now());
+        assert_eq!((cursor.has_news(), cursor.position), (false, Offset(2)));
     }
 
     #[test]

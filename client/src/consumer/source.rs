@@ -13,7 +13,7 @@ use super::ConsumerConfig;
 use super::cursor::Cursor;
 use crate::cluster::Cluster;
 use crate::connection::{Call, Route, expect, silent};
-use crate::{Error, millis};
+use crate::{Error, Isolation, millis};
 
 /// How long after `max_wait` a broker may take to answer.
 const GRACE: Duration = Duration::from_secs(10);
@@ -134,7 +134,8 @@ impl Source {
         let max_bytes = (budget_bytes / 2).clamp(1, MAX_FETCH_BYTES) as u32;
         let min_bytes = config.min_bytes.clamp(1, max_bytes as usize) as u32;
         let (max_wait_ms, partitions) = (millis(max_wait), asked.clone());
-        let request = FetchRequest { max_wait_ms, min_bytes, max_bytes, partitions, read_committed: false };
+        let read_committed = config.isolation == Isolation::ReadCommitted;
+        let request = FetchRequest { max_wait_ms, min_bytes, max_bytes, partitions, read_committed };
         asked.sort_unstable_by_key(|asked| asked.partition);
         let call = cluster.connection(route).send(request, Vec::new());
         self.fetch = Some(Fetch { call, asked, deadline: now + max_wait + GRACE });

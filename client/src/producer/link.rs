@@ -66,7 +66,8 @@ impl Link {
         let lengths =
             batches.iter().map(|(id, _, bytes)| ProducePartition { partition: *id, length: bytes.len() as u32 });
         let (acks, timeout_ms) = (config.acks as i16, millis(config.request_timeout));
-        let request = ProduceRequest { acks, timeout_ms, partitions: lengths.collect(), transactional_id: None };
+        let transactional_id = config.transactional_id.clone();
+        let request = ProduceRequest { acks, timeout_ms, partitions: lengths.collect(), transactional_id };
         let (attempts, payload) = batches.into_iter().map(|(id, attempt, bytes)| ((id, attempt), bytes)).unzip();
         let deadline = now + config.request_timeout + GRACE;
         self.requests.push(InFlight { call: connection.send(request, payload), attempts, deadline });
