@@ -30,6 +30,8 @@ class ApacheKafka:
             # Millrace's defaults, so that both give the same guarantee.
             "default.replication.factor": min(3, brokers),
             "offsets.topic.replication.factor": min(3, brokers),
+            "transaction.state.log.replication.factor": min(3, brokers),
+            "transaction.state.log.min.isr": 2 if brokers >= 3 else 1,
             "min.insync.replicas": 2 if brokers >= 3 else 1,
             # Kafka is faster when the kernel sizes these.
             "socket.send.buffer.bytes": -1,
