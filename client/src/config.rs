@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use millrace_wire::Endpoint;
 
-use crate::Error;
+use crate::{Error, Security};
 
 /// What every kind of client needs. It parses from `HOST:PORT[,...]`.
 #[derive(Clone, Debug)]
@@ -16,11 +16,17 @@ pub struct ClientConfig {
     pub connect_timeout: Duration,
     /// How long an admin call, an assignment or the look-up of a topic may take, retries included.
     pub call_timeout: Duration,
+    pub security: Security,
 }
 
 impl ClientConfig {
     pub fn new(brokers: Vec<Endpoint>) -> Self {
-        Self { brokers, connect_timeout: Duration::from_secs(3), call_timeout: Duration::from_secs(15) }
+        Self {
+            brokers,
+            connect_timeout: Duration::from_secs(3),
+            call_timeout: Duration::from_secs(15),
+            security: Security::default(),
+        }
     }
 }
 

@@ -16,12 +16,17 @@ use rustc_hash::FxHashMap;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::{Error, lock};
+use crate::security::{Attempt, Outcome};
+use crate::{ClientConfig, Error, Login, Security, lock};
 
+/// For TLS and the login too.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 const LIMITS: Limits = Limits { body_bytes: 64 << 20, payload_bytes: 256 << 20 };
+const LOGIN_LIMITS: Limits = Limits { body_bytes: 64 << 10, payload_bytes: 0 };
+/// The first byte of what a TLS listener answers plain text with.
+const TLS_ALERT: u8 = 0x15;
 
 /// Where a connection goes: a broker, and the shard to ask for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,11 +67,13 @@ struct Handle {
 }
 
 impl Connection {
-    pub fn open(route: Route) -> Self {
+    pub fn open(route: Route, config: &ClientConfig) -> Self {
         let (outgoing, queue) = mpsc::unbounded_channel();
         let (_stop_on_drop, stopped) = oneshot::channel();
         let (endpoint, greeted) = (route.endpoint.clone(), Arc::<AtomicBool>::default());
-        tokio::spawn(run(route, queue, greeted.clone(), stopped));
+        let traffic =
+            Traffic { queue, outgoing: outgoing.clone(), awaited: Awaited::default(), greeted: greeted.clone() };
+        tokio::spawn(run(route, config.security.clone(), traffic, stopped));
         Self(Arc::new(Handle { endpoint, outgoing, greeted, _stop_on_drop }))
     }
 
@@ -136,32 +143,24 @@ impl Future for Call {
     }
 }
 
-async fn run(
-    route: Route,
-    mut queue: mpsc::UnboundedReceiver<Outgoing>,
+/// What a connection's task works with.
+struct Traffic {
+    queue: mpsc::UnboundedReceiver<Outgoing>,
+    /// For the task's own requests.
+    outgoing: mpsc::UnboundedSender<Outgoing>,
+    awaited: Awaited,
     greeted: Arc<AtomicBool>,
-    stopped: oneshot::Receiver<()>,
-) {
-    let awaited = Awaited::default();
-    let traffic = async {
-        let mut stream = timeout(GREETING_TIMEOUT, greet(&route)).await??;
-        greeted.store(true, Ordering::Relaxed);
-        let (reader, writer) = stream.split();
-        tokio::select! {
-            error = read_responses(reader, &awaited) => error,
-            error = write_requests(writer, &mut queue, &awaited) => error,
-        }
-    };
+}
+
+async fn run(route: Route, security: Security, mut traffic: Traffic, stopped: oneshot::Receiver<()>) {
     let fault = tokio::select! {
         biased;
-        _ = stopped => "the connection was given up".into(),
-        Err(error) = traffic => match error.kind() {
-            io::ErrorKind::UnexpectedEof => "the broker closed the connection".into(),
-            _ => error.to_string(),
-        },
+        _ = stopped => io::Error::other("the connection was given up"),
+        Err(error) = traffic.carry(&route, &security) => error,
     };
-    let cause = Error::Connection(format!("{}: {fault}", route.endpoint));
+    let cause = explain(&route.endpoint, &fault);
     tracing::debug!("{cause}");
+    let Traffic { mut queue, awaited, .. } = traffic;
     queue.close();
     for (_, replier) in lock(&awaited).drain() {
         let _ = replier.send(Err(Lost { sent: true, cause: cause.clone() }));
@@ -171,17 +170,106 @@ async fn run(
     }
 }
 
-async fn greet(route: &Route) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect((route.endpoint.host.as_str(), route.endpoint.port)).await?;
-    stream.set_nodelay(true)?;
-    stream.write_all(&Greeting::encode(Port::Client, route.shard)).await?;
-    let mut greeting = [0; GREETING_BYTES];
-    stream.read_exact(&mut greeting).await?;
-    Greeting::decode(Port::Client, &greeting).map_err(io::Error::other)?;
-    Ok(stream)
+fn explain(endpoint: &Endpoint, fault: &io::Error) -> Error {
+    let inner = fault.get_ref();
+    if let Some(tls) = inner.and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+        let is_final = matches!(tls, rustls::Error::InvalidCertificate(_) | rustls::Error::AlertReceived(_));
+        let text = format!("{endpoint}: TLS failed: {tls}");
+        return if is_final { Error::Tls(text) } else { Error::Connection(text) };
+    }
+    match inner.and_then(|inner| inner.downcast_ref::<Error>()) {
+        Some(Error::Tls(cause)) => Error::Tls(format!("{endpoint}: {cause}")),
+        Some(refusal @ Error::Refused(_)) => refusal.clone(),
+        _ if fault.kind() == io::ErrorKind::UnexpectedEof => {
+            Error::Connection(format!("{endpoint}: the broker closed the connection"))
+        }
+        _ => Error::Connection(format!("{endpoint}: {fault}")),
+    }
 }
 
-/// Returns only with an error, as does `read_responses`.
+impl Traffic {
+    /// Returns only with an error, as do the functions that it calls.
+    async fn carry(&mut self, route: &Route, security: &Security) -> io::Result<()> {
+        let (Endpoint { host, port }, deadline) = (&route.endpoint, Instant::now() + GREETING_TIMEOUT);
+        let mut stream = timeout_at(deadline, TcpStream::connect((host.as_str(), *port))).await??;
+        stream.set_nodelay(true)?;
+        let login = security.login.as_ref();
+        match &security.tls {
+            None => self.converse(stream.split(), route.shard, login, deadline).await,
+            Some(tls) => {
+                let stream = timeout_at(deadline, Box::pin(tls.connect(host, stream))).await??;
+                self.converse(tokio::io::split(stream), route.shard, login, deadline).await
+            }
+        }
+    }
+
+    async fn converse(
+        &mut self,
+        (reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+        shard: Option<u16>,
+        login: Option<&Login>,
+        deadline: Instant,
+    ) -> io::Result<()> {
+        let mut reader = BufReader::new(reader);
+        let lifetime = timeout_at(deadline, greet(&mut reader, &mut writer, shard, login)).await??;
+        self.greeted.store(true, Ordering::Relaxed);
+        tokio::select! {
+            error = read_responses(reader, &self.awaited) => error,
+            error = write_requests(writer, &mut self.queue, &self.awaited) => error,
+            error = stay_logged_in(login.zip(lifetime), &self.outgoing) => error.map_err(io::Error::other),
+        }
+    }
+}
+
+/// Also logs in, and tells how long that lasts.
+async fn greet(
+    reader: &mut (impl AsyncRead + Unpin),
+    writer: &mut (impl AsyncWrite + Unpin),
+    shard: Option<u16>,
+    login: Option<&Login>,
+) -> io::Result<Option<Duration>> {
+    writer.write_all(&Greeting::encode(Port::Client, shard)).await.and(writer.flush().await)?;
+    let mut greeting = [reader.read_u8().await?; GREETING_BYTES];
+    if greeting[0] == TLS_ALERT {
+        return Err(io::Error::other(Error::Tls("that listener uses TLS, and this client does not".into())));
+    }
+    reader.read_exact(&mut greeting[1..]).await?;
+    Greeting::decode(Port::Client, &greeting).map_err(io::Error::other)?;
+    let Some(login) = login else { return Ok(None) };
+    let mut outcome = Attempt::begin(login);
+    loop {
+        let (attempt, request) = match outcome {
+            Outcome::Ask(attempt, request) => (attempt, Request::from(request)),
+            Outcome::Done(lifetime) => return Ok(lifetime),
+        };
+        writer.write_all(&frame::encode(0, &request, 0)).await.and(writer.flush().await)?;
+        let (_, response) = read_response(reader, LOGIN_LIMITS).await?;
+        let (response, _) = expect(Some((response, Bytes::new()))).map_err(io::Error::other)?;
+        outcome = attempt.take(login, response).await.map_err(io::Error::other)?;
+    }
+}
+
+/// Logs in again halfway through each login's life, while other requests go on.
+async fn stay_logged_in(
+    mut session: Option<(&Login, Duration)>,
+    outgoing: &mpsc::UnboundedSender<Outgoing>,
+) -> Result<(), Error> {
+    while let Some((login, lifetime)) = session {
+        sleep(lifetime / 2).await;
+        let mut outcome = Attempt::begin(login);
+        session = loop {
+            let (attempt, request) = match outcome {
+                Outcome::Ask(attempt, request) => (attempt, Some(request.into())),
+                Outcome::Done(lifetime) => break Some(login).zip(lifetime),
+            };
+            let (replier, reply) = oneshot::channel();
+            let _ = outgoing.send(Outgoing { request, payload: Vec::new(), replier });
+            outcome = attempt.take(login, expect(Call(reply).await.map_err(|lost| lost.cause)?)?.0).await?;
+        };
+    }
+    std::future::pending().await
+}
+
 async fn write_requests(
     mut writer: impl AsyncWrite + Unpin,
     queue: &mut mpsc::UnboundedReceiver<Outgoing>,
@@ -204,6 +292,7 @@ async fn write_requests(
                 written => IoSlice::advance_slices(&mut rest, written),
             }
         }
+        writer.flush().await?;
         if matches!(&request, Request::Produce(produce) if produce.acks == 0)
             && let Some(replier) = lock(awaited).remove(&request_id)
         {
@@ -213,18 +302,21 @@ async fn write_requests(
     Err(io::ErrorKind::ConnectionAborted.into())
 }
 
-async fn read_responses(reader: impl AsyncRead + Unpin, awaited: &Awaited) -> io::Result<()> {
-    let mut reader = BufReader::new(reader);
+/// Leaves its payload unread.
+async fn read_response(reader: &mut (impl AsyncRead + Unpin), limits: Limits) -> io::Result<(Header, Response)> {
+    let mut raw = [0; HEADER_BYTES];
+    reader.read_exact(&mut raw).await?;
+    let header = Header::decode(&raw, limits).map_err(io::Error::other)?;
+    let mut body = vec![0; header.body_bytes];
+    reader.read_exact(&mut body).await?;
+    header.verify(&body).map_err(io::Error::other)?;
+    Ok((header, Response::decode(header.kind, &body).map_err(io::Error::other)?))
+}
+
+async fn read_responses(mut reader: impl AsyncRead + Unpin, awaited: &Awaited) -> io::Result<()> {
     let mut buffers = PayloadBuffers::default();
     loop {
-        let mut raw = [0; HEADER_BYTES];
-        reader.read_exact(&mut raw).await?;
-        let header = Header::decode(&raw, LIMITS).map_err(io::Error::other)?;
-        let mut body = vec![0; header.body_bytes];
-        reader.read_exact(&mut body).await?;
-        header.verify(&body).map_err(io::Error::other)?;
-        let response = Response::decode(header.kind, &body).map_err(io::Error::other)?;
-
+        let (header, response) = read_response(&mut reader, LIMITS).await?;
         let mut buffer = buffers.take(header.payload_bytes);
         while let missing @ 1.. = header.payload_bytes - buffer.len() {
             if reader.read_buf(&mut (&mut buffer).limit(missing)).await? == 0 {

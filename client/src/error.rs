@@ -9,6 +9,9 @@ pub enum Error {
     /// A broker could not be reached, stopped answering, or broke the protocol.
     #[error("{0}")]
     Connection(String),
+    /// One side does not accept the other's certificate, or only the broker uses TLS. Trying again will not help.
+    #[error("{0}")]
+    Tls(String),
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// Retries went on until the time was up. It holds the last obstacle.

@@ -11,6 +11,7 @@ mod consumer;
 mod error;
 mod group;
 mod producer;
+mod security;
 mod trim;
 
 pub use admin::{Admin, Logs, Owner, Transaction, plan};
@@ -25,8 +26,10 @@ pub use group::{
 pub use millrace_wire as wire;
 pub use millrace_wire::batch::{Compression, Headers};
 pub use millrace_wire::client::Acks;
+pub use millrace_wire::sasl::Mechanism;
 pub use millrace_wire::{BrokerId, Endpoint, ErrorCode, NewTopic, Offset, Setting, TopicState};
 pub use producer::{Delivered, Delivery, Partitioner, Producer, ProducerConfig, Record, partition_for_key};
+pub use security::{Login, Security, Tls};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;

@@ -10,6 +10,7 @@ mod interrupt;
 pub mod payload;
 pub mod report;
 mod run;
+mod security;
 mod sweep;
 pub mod units;
 pub mod workload;
@@ -22,6 +23,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use command::Command;
 pub use interrupt::Interrupt;
 pub use run::HOOK_VARIABLES;
+pub use security::SecurityFlags;
 
 fn split_setting(text: &str) -> Result<(&str, &str)> {
     match text.split_once('=') {
@@ -32,10 +34,14 @@ fn split_setting(text: &str) -> Result<(&str, &str)> {
 
 /// A text file without its byte-order mark, and with any kind of line ending as `\n`.
 fn read_text(path: &Path) -> Result<String> {
+    Ok(millrace_wire::properties::decode(&read_bytes(path)?))
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     const LIMIT: u64 = 64 << 20;
-    let mut text = String::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(LIMIT).read_to_string(&mut text));
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(LIMIT).read_to_end(&mut bytes));
     let length = read.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!((length as u64) < LIMIT, "{} is too large, at 64 MiB or more", path.display());
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(bytes)
 }

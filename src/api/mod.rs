@@ -3,6 +3,7 @@
 mod admission;
 mod connection;
 mod kafka;
+mod login;
 mod native;
 mod stalls;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::connection::invalid;
+use self::login::Login;
 use crate::broker::shard::Shard;
 use crate::config::Config;
 use crate::runtime;
@@ -38,15 +40,16 @@ fn accept(shard: &Rc<Shard>, stream: Stream, listener: Arc<str>) {
 
 /// A Kafka request begins with its size, which none of the others' first bytes can sensibly be.
 async fn choose_protocol(shard: Rc<Shard>, stream: &Stream, listener: Arc<str>) -> io::Result<()> {
-    let first = runtime::timeout(FIRST_BYTES_TIMEOUT, stream.read_array::<4>()).await;
+    let login = Login::begin(&shard, stream, &listener).await?;
+    let first = runtime::timeout(FIRST_BYTES_TIMEOUT, login.deadline().bound(stream.read_array::<4>())).await;
     match first.map_err(|_| io::ErrorKind::TimedOut)?? {
-        first @ [0x80..=0xff, ..] => native::greet(shard, stream.clone(), listener, first).await,
+        first @ [0x80..=0xff, ..] => native::greet(shard, stream.clone(), listener, first, login).await,
         [0x16, 3, ..] => {
             Err(invalid("it began a TLS handshake, and this port is plain text: turn TLS off in the client"))
         }
         [b'A'..=b'Z', b'A'..=b'Z', b'A'..=b'Z', b'A'..=b'Z' | b' '] => {
             Err(invalid("it sent an HTTP request, and this port speaks only Kafka's protocol and Millrace's"))
         }
-        first => kafka::serve(shard, stream.clone(), listener, first).await,
+        first => kafka::serve(shard, stream.clone(), listener, first, login).await,
     }
 }

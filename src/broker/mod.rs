@@ -12,6 +12,7 @@ pub mod metrics;
 pub mod ops;
 pub mod peers;
 pub mod recovery;
+pub mod security;
 pub mod shard;
 mod startup;
 

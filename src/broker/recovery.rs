@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use millrace_wire::{BrokerId, ClusterId, Revision};
 
 use super::data_dir::{self, DataDir};
-use super::peers::{Local, dial};
+use super::peers::{Local, Trust, dial};
 use super::startup;
 use crate::config::Config;
 use crate::controller::nodes::{self, CountNode};
@@ -133,8 +133,9 @@ async fn check_all_are_stopped(config: &Config, salvage: &Salvage) -> Result<()>
     let mut peers = salvage.peers();
     config.voters.iter().for_each(|(id, endpoint)| _ = peers.entry(*id).or_insert_with(|| endpoint.clone()));
     peers.remove(&config.broker_id);
+    let trust = Trust::load(config)?;
     let ask = |(broker, endpoint)| {
-        let local = Local::new(config);
+        let local = Local::new(config, trust.clone());
         local.cluster_id.get_or_init(|| salvage.cluster_id());
         Task::spawn(async move {
             dial(&local, broker, &endpoint, None).await.ok().map(|_| format!("broker {broker} at {endpoint}"))

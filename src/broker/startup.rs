@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use async_channel::bounded;
 use millrace_wire::PartitionId;
 
@@ -12,6 +12,8 @@ use super::access::InitialUser;
 use super::control::driver::{self, ClearLossy, ControlHandle, Progress, Setup, ShardLink};
 use super::data_dir::DataDir;
 use super::metrics;
+use super::peers::{Local, Trust};
+use super::security::Doors;
 use super::shard::{Common, Inputs, Router, Shard};
 use crate::config::{Config, Share};
 use crate::log::{self, Recovered, RecoveredLog, Store, StoreSettings};
@@ -34,7 +36,9 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let shards = cpus.len() as u16;
     divide_memory(&mut config, shards)?;
     let mut initial_user = InitialUser::load(&config)?;
+    let (trust, doors) = (Trust::load(&config)?, Doors::open(&config, shards)?);
     let (clients, peers) = bind(&mut config)?;
+    check_exposure(&config, &trust, &peers)?;
     let mut data_dir = DataDir::open(&config)?;
     let caching = probe::check(&config.log_dir)?;
     // Before recovery, which may take longer than a liveness probe allows.
@@ -43,13 +47,14 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let data_dir = Arc::new(Mutex::new(data_dir));
 
     let volume = Volume::watch(config.log_dir.clone(), config.min_free_bytes, config.disk_fault_file.clone())?;
-    let (control, inbox) = ControlHandle::new(&config);
+    let (control, inbox) = ControlHandle::new(Local::new(&config, trust));
     let (router, jobs) = Router::new(shards);
     let common = Arc::new(Common {
         config: config.clone(),
         router,
         clients: Arc::default(),
         control: control.clone(),
+        doors,
         throttle: Default::default(),
         meters: Default::default(),
         volume: volume.clone(),
@@ -124,6 +129,18 @@ fn bind(config: &mut Config) -> Result<(Vec<NamedListener>, Listener)> {
         .context("cannot take peers (see the settings controller.quorum.voters and peer.listener)")?;
     config.peer_listener.port = peers.local_addr()?.port();
     Ok((clients, peers))
+}
+
+/// It goes by the address that was bound, since a name does not show where it leads.
+fn check_exposure(config: &Config, trust: &Trust, peers: &Listener) -> Result<()> {
+    let address = peers.local_addr()?;
+    ensure!(
+        !trust.is_blind() || address.ip().to_canonical().is_loopback() || config.security.allows_unauthenticated_peers,
+        "the peer port would listen on {address}, where whoever reaches it could read and change all data: set \
+         cluster.secret.file, or peer.security.protocol=SSL, or on a network that you trust \
+         peer.allow.unauthenticated=true"
+    );
+    Ok(())
 }
 
 /// Each shard's logs, and the replicas that have lost records.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use millrace_client::{Admin, BrokerId, ClientConfig, Error};
+use millrace_loadgen::SecurityFlags;
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 
@@ -20,21 +21,25 @@ pub struct Brokers {
     #[arg(long, global = true, default_value_t = 15_000, value_name = "MS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..))]
     timeout_ms: u64,
+
+    #[command(flatten)]
+    security: SecurityFlags,
 }
 
 impl Brokers {
-    pub fn config(&self) -> ClientConfig {
+    pub fn config(&self) -> Result<ClientConfig> {
         let call_timeout = Duration::from_millis(self.timeout_ms);
-        ClientConfig {
+        Ok(ClientConfig {
+            security: self.security.resolve()?,
             call_timeout,
             connect_timeout: self.brokers.connect_timeout.min(call_timeout),
             ..self.brokers.clone()
-        }
+        })
     }
 
     /// Runs a command that needs an `Admin`.
     pub fn administer(&self, command: impl AsyncFnOnce(&Admin, &mut Output) -> Result<()>) -> Result<()> {
-        run(async |output| command(&Admin::connect(&self.config()).await.map_err(explain)?, output).await)
+        run(async |output| command(&Admin::connect(&self.config()?).await.map_err(explain)?, output).await)
     }
 }
 
@@ -42,6 +47,7 @@ impl Brokers {
 pub fn explain(error: Error) -> anyhow::Error {
     match error {
         Error::Connection(_) => anyhow!("{error}. Start one with `millrace serve`, or name one with -b HOST:PORT"),
+        Error::Tls(_) => anyhow!("{error}. Check --tls-ca, and --tls-cert if the broker asks for one"),
         error => error.into(),
     }
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use millrace_client::{BrokerId, Owner};
 use millrace_loadgen::cluster::{Cluster, Spec};
 use millrace_loadgen::{Interrupt, units};
+use millrace_wire::sasl::SecurityProtocol;
 
 use super::client::{self, Brokers, Format};
 use super::settings::{self, Edits};
@@ -37,6 +38,10 @@ pub struct Args {
     /// A setting for every broker
     #[arg(short = 'X', value_name = "KEY=VALUE")]
     settings: Vec<String>,
+
+    /// SSL, SASL_PLAINTEXT or SASL_SSL. Certificates and the user admin are made, and clients take DIR/client.properties
+    #[arg(long, default_value_t, value_name = "PROTOCOL")]
+    security: SecurityProtocol,
 }
 
 /// Each has its own `-b`, because `--brokers` without one of them is a number.
@@ -92,7 +97,7 @@ impl Action {
     fn run(self) -> Result<()> {
         match self {
             Self::Health { wait, report: Report { format, brokers } } => {
-                client::run(async |output| health::run(&brokers.config(), wait, format, output).await)
+                client::run(async |output| health::run(&brokers.config()?, wait, format, output).await)
             }
             Self::Info(Report { format, brokers }) => {
                 brokers.administer(async |admin, output| info::run(admin, format, output).await)
@@ -114,13 +119,13 @@ impl Action {
     }
 }
 
-pub fn run(Args { action, count: brokers, dir, port, settings }: Args) -> Result<()> {
+pub fn run(Args { action, count: brokers, dir, port, settings, security }: Args) -> Result<()> {
     if let Some(action) = action {
         return action.run();
     }
     let binary = std::env::current_exe().context("cannot find this program's own file")?;
     let settings = [environment::for_local_brokers()?, settings].concat();
-    let spec = Spec { port: Some(port), settings, ..Spec::new(binary, dir, brokers) };
+    let spec = Spec { port: Some(port), settings, security, ..Spec::new(binary, dir, brokers) };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut interrupt = Interrupt::catch()?;
         let mut cluster = Cluster::prepare(&spec)?;
@@ -143,6 +148,7 @@ async fn supervise(cluster: &mut Cluster, spec: &Spec) -> Result<()> {
         "broker 0 serves http://{}/metrics, and the others the next ports",
         cluster.metrics_endpoint(BrokerId(0))
     );
+    cluster.client_file().inspect(|file| tracing::info!("give commands --command-config {}", file.display()));
     loop {
         tokio::time::sleep(Duration::from_millis(100)).await;
         for (id, broker) in cluster.brokers().iter_mut().enumerate() {

@@ -77,7 +77,7 @@ pub fn run(args: Args) -> Result<()> {
         args.format == Format::Text || (args.key_separator.is_none() && args.null_marker.is_none()),
         "JSON has its own keys and nulls: leave out --key-separator and --null-marker"
     );
-    let client = args.brokers.config();
+    let client = args.brokers.config()?;
     let config = ProducerConfig {
         acks: args.acks,
         compression: args.compression,

@@ -33,6 +33,8 @@ pub struct Described {
     pub layers: Vec<Layer>,
     /// Whether a change needs a restart.
     pub read_only: bool,
+    /// Its layers have no values, even where it was given one.
+    pub is_secret: bool,
 }
 
 impl Config {
@@ -42,6 +44,7 @@ impl Config {
             name: row.name,
             layers: self.layers(row, replicas),
             read_only: row.reach() == Reach::Restart,
+            is_secret: row.is_secret(),
         };
         table::rows().filter(|row| row.reach() != Reach::Topic).map(describe).collect()
     }
@@ -68,13 +71,14 @@ impl Config {
                 return None;
             }
             let layers = own.into_iter().chain(self.layers(row, replicas)).collect();
-            Some(Described { name, layers, read_only: false })
+            Some(Described { name, layers, read_only: false, is_secret: false })
         };
         table::rows().filter_map(describe).collect()
     }
 
     fn layers(&self, row: &Row, replicas: usize) -> Vec<Layer> {
-        let layer = |value, source| Layer { name: row.name, value, source };
+        let layer =
+            |value: Option<_>, source| Layer { name: row.name, value: value.filter(|_| !row.is_secret()), source };
         let given = |(source, texts): &(Source, super::Texts)| Some(layer(Some(texts.get(row.name)?.clone()), *source));
         let mut layers: Vec<_> = self.given.iter().filter_map(given).collect();
         match row.default {

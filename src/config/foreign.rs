@@ -52,15 +52,37 @@ pub(super) const FAMILIES: &[Family] = &[
     refused("add voters with the command millrace quorum", &["false"], "controller.quorum.auto.join.enable"),
     refused("give each broker its own broker.id", &["false"], "broker.id.generation.enable"),
     refused(
-        "there is no TLS or authentication, so remove it, and guard the ports with a private network or a proxy",
+        "put certificates and unencrypted keys in PEM files, and name those in ssl.keystore.location and \
+         ssl.truststore.location",
         &[],
-        "ssl.* sasl.* listener.name.* delegation.token.* password.encoder.* principal.builder.class security.providers
-         connections.max.reauth.ms connection.failed.authentication.delay.ms",
+        "ssl.key.password ssl.keystore.password ssl.truststore.password ssl.keystore.key
+         ssl.keystore.certificate.chain ssl.truststore.certificates",
     ),
     refused(
-        "brokers talk in plain text, so give PLAINTEXT, and keep their ports on a private network",
+        "a certificate's user is always its whole subject, so write that in ACLs",
+        &["DEFAULT"],
+        "ssl.principal.mapping.rules principal.builder.class",
+    ),
+    refused(
+        "TLS uses only modern cipher suites, which are not adjustable, so remove it",
+        &[],
+        "ssl.cipher.suites ssl.engine.factory.class ssl.provider security.providers",
+    ),
+    refused(
+        "users come from the command millrace user, and a listener can have only the ssl. and sasl. settings of its own",
+        &[],
+        "sasl.jaas.config sasl.kerberos.* sasl.oauthbearer.* sasl.login.* sasl.client.* sasl.server.callback.*
+         listener.name.* delegation.token.* password.encoder.*",
+    ),
+    refused(
+        "secure the brokers' own connections with cluster.secret.file and peer.security.protocol",
         &["PLAINTEXT"],
-        "security.inter.broker.protocol",
+        "security.inter.broker.protocol sasl.mechanism.inter.broker.protocol sasl.mechanism.controller.protocol",
+    ),
+    ignored(
+        "this concerns Java's TLS",
+        "ssl.protocol ssl.keymanager.algorithm ssl.trustmanager.algorithm ssl.secure.random.implementation
+         ssl.endpoint.identification.algorithm ssl.allow.*",
     ),
     refused(
         "no Java class can be run, so remove it, and limit who may create and alter with ACLs",

@@ -1,7 +1,9 @@
 //! Named listeners: where clients are accepted, and which address each of them is told.
 
 use millrace_wire::Endpoint;
+use millrace_wire::sasl::SecurityProtocol;
 
+use super::security::{self, Sasl, Tls};
 use super::value::{Parsed, endpoint, list};
 use super::values::Values;
 use super::{ConfigError, host_name, is_wildcard, reachable, table};
@@ -15,6 +17,10 @@ pub struct Listener {
     /// An empty host is every interface.
     pub address: Endpoint,
     pub advertised: Endpoint,
+    pub protocol: SecurityProtocol,
+    /// These two are for clients, as far as the protocol has them.
+    pub tls: Option<Tls>,
+    pub sasl: Option<Sasl>,
 }
 
 /// The clients' listeners, and the one that `controller.listener.names` gives to peers.
@@ -25,14 +31,23 @@ pub(super) fn resolve(values: &Values) -> Result<(Vec<Listener>, Option<Listener
 
     let (mut listeners, mut peers) = (Vec::new(), None);
     for (name, address) in values.get(&table::LISTENERS)? {
-        let protocol = protocols.iter().find(|(mapped, _)| *mapped == name).map(|(_, protocol)| protocol.as_str());
-        check_protocol(&name, protocol, for_peers.contains(&name)).map_err(ConfigError)?;
+        let mapped = protocols.iter().find(|(mapped, _)| *mapped == name).map(|&(_, protocol)| protocol);
+        let protocol = protocol(&name, mapped, for_peers.contains(&name)).map_err(ConfigError)?;
         let given = advertised.extract_if(.., |(known, _)| *known == name).next().map(|(_, address)| address);
         let advertised = given.unwrap_or_else(|| address.clone());
         if for_peers.contains(&name) {
-            peers.get_or_insert(Listener { name, address, advertised });
+            peers.get_or_insert(Listener { name, address, advertised, protocol, tls: None, sasl: None });
         } else {
-            listeners.push(Listener { name, address, advertised: reachable(&advertised, host_name) });
+            let tls = protocol.tls.then(|| security::tls(values, &name, protocol)).transpose()?;
+            let sasl = protocol.sasl.then(|| security::sasl(values, &name, protocol)).transpose()?;
+            listeners.push(Listener {
+                name,
+                address,
+                advertised: reachable(&advertised, host_name),
+                protocol,
+                tls,
+                sasl,
+            });
         }
     }
     advertised.retain(|(name, _)| !for_peers.contains(name));
@@ -45,16 +60,17 @@ pub(super) fn resolve(values: &Values) -> Result<(Vec<Listener>, Option<Listener
 }
 
 /// A name is never taken for plain text unless the user said so.
-fn check_protocol(name: &str, mapped: Option<&str>, for_peers: bool) -> Result<(), String> {
-    match mapped.unwrap_or(name) {
-        PLAINTEXT => Ok(()),
-        protocol if mapped.is_some() || matches!(name, "SSL" | "SASL_SSL" | "SASL_PLAINTEXT") => Err(format!(
-            "the listener {name} would use {protocol}, which is not supported: give PLAINTEXT://HOST:PORT in listeners"
+fn protocol(name: &str, mapped: Option<SecurityProtocol>, for_peers: bool) -> Result<SecurityProtocol, String> {
+    match mapped.or(name.parse().ok()) {
+        Some(protocol) if for_peers && protocol.sasl => Err(format!(
+            "the listener {name} is for other brokers, which do not use SASL: make it SSL or PLAINTEXT, and set \
+             cluster.secret.file"
         )),
-        _ if for_peers => Ok(()),
-        _ => Err(format!(
-            "the listener {name} has no protocol: add {name}:PLAINTEXT to listener.security.protocol.map, or name it \
-             in controller.listener.names if it is for other brokers"
+        Some(protocol) => Ok(protocol),
+        None if for_peers => Ok(SecurityProtocol::PLAINTEXT),
+        None => Err(format!(
+            "the listener {name} has no protocol: add {name}:PLAINTEXT, or SSL, SASL_PLAINTEXT or SASL_SSL, to \
+             listener.security.protocol.map, or name it in controller.listener.names if it is for other brokers"
         )),
     }
 }
@@ -100,8 +116,10 @@ pub(super) fn names(text: &str) -> Parsed<Vec<String>> {
     Ok(list(text).into_iter().map(str::to_ascii_uppercase).collect())
 }
 
-pub(super) fn protocols(text: &str) -> Parsed<Vec<(String, String)>> {
-    let pair =
-        |item: &String| item.split_once(':').map(|(name, protocol)| (name.trim().into(), protocol.trim().into()));
-    names(text)?.iter().map(pair).collect::<Option<_>>().ok_or_else(|| "give NAME:PLAINTEXT,...".to_owned())
+pub(super) fn protocols(text: &str) -> Parsed<Vec<(String, SecurityProtocol)>> {
+    let pair = |item: &String| {
+        let (name, protocol) = item.split_once(':').ok_or("give NAME:PROTOCOL,...")?;
+        Ok((name.trim().into(), protocol.trim().parse::<SecurityProtocol>()?))
+    };
+    names(text)?.iter().map(pair).collect()
 }

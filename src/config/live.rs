@@ -23,9 +23,13 @@ impl Config {
         if let Some(warning) = values.warnings().first() {
             return Err(ConfigError(warning.clone()));
         }
+        let restart = "while the broker runs: change it in server.properties, and restart";
+        if let Some((_, name)) = values.of_listeners().next() {
+            return Err(ConfigError(format!("{:?} cannot be changed {restart}", shorten(name))));
+        }
         for row in values.rows() {
             let fix = match row.reach() {
-                Reach::Restart => "while the broker runs: change it in server.properties, and restart",
+                Reach::Restart => restart,
                 Reach::Cluster if source == Source::Broker => "for one broker: set it for the whole cluster",
                 _ => continue,
             };

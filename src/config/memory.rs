@@ -4,7 +4,7 @@
 //! a fixed number.
 
 use super::values::Values;
-use super::{Config, ConfigError, table};
+use super::{Config, ConfigError, Listener, table};
 
 const MIB: usize = 1 << 20;
 /// The program, its stacks and the control thread.
@@ -13,6 +13,8 @@ const MIN_UNIT_BYTES: usize = MIB;
 const DEFAULT_UNIT_BYTES: usize = 32 * MIB;
 /// A connection with its smallest buffer and one small request.
 const CONNECTION_BYTES: usize = 12 << 10;
+/// What TLS adds to one, which is most during its handshake.
+const TLS_BYTES: usize = 84 << 10;
 /// The least fits what clients send by default, and the most is Kafka's default.
 const REQUEST_BYTES: [usize; 2] = [6 * MIB, 100 * MIB];
 
@@ -109,7 +111,11 @@ impl Config {
         }
 
         let mut memory = Memory { total_bytes, unit_bytes: (total_bytes - fixed) / units, ..self.memory };
-        memory.connections = memory.bytes(Share::CONNECTIONS) * shards / CONNECTION_BYTES;
+        let secured = self.listeners.iter().map(|Listener { tls, sasl, .. }| {
+            tls.as_ref().map_or(0, |_| TLS_BYTES) + sasl.as_ref().map_or(0, |sasl| 2 * sasl.max_bytes)
+        });
+        memory.connections =
+            memory.bytes(Share::CONNECTIONS) * shards / (CONNECTION_BYTES + secured.max().unwrap_or(0));
         let request = memory.bytes(Share::LARGE_FRAMES).clamp(REQUEST_BYTES[0], REQUEST_BYTES[1]);
         self.request_max_bytes = given.request.unwrap_or(request);
         self.cache_bytes = given.cache.unwrap_or(memory.bytes(Share::CACHE));

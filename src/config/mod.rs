@@ -10,6 +10,7 @@ mod live;
 mod memory;
 mod peers;
 mod properties;
+mod security;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,8 @@ pub use listeners::Listener;
 pub use live::{Alteration, Operation, alter};
 pub use memory::{Memory, Share};
 use peers::Peers;
+pub use properties::read_file;
+pub use security::{Sasl, Security, Tls, TlsVersion};
 pub use topic::{Cleanup, Durability, TopicSettings};
 use values::{Scope, Values};
 
@@ -56,6 +59,7 @@ pub struct Config {
     pub peer_listener: Endpoint,
     /// Where they dial it, if `advertised.listeners` says.
     pub peer_alias: Option<Endpoint>,
+    pub security: Security,
     /// Sorted by id. Empty if the broker joins through `bootstrap_servers`.
     pub voters: Vec<(BrokerId, Endpoint)>,
     /// Peer addresses through which a running cluster is joined. The broker's own is left out.
@@ -164,6 +168,7 @@ impl Config {
     fn resolve(values: &Values) -> Result<Self, ConfigError> {
         let broker_id = values.get(&table::BROKER_ID)?;
         let (listeners, for_peers) = listeners::resolve(values)?;
+        let security = Security::resolve(values, &listeners, for_peers.as_ref())?;
         let Peers { listener: peer_listener, alias: peer_alias, voters, bootstrap_servers, replicas } =
             Peers::resolve(values, broker_id, for_peers, &listeners[0].advertised)?;
         if listeners.iter().any(|listener| listeners::share_a_port(&listener.address, &peer_listener)) {
@@ -179,6 +184,7 @@ impl Config {
             listeners,
             peer_listener,
             peer_alias,
+            security,
             rack: values.given(&table::RACK)?,
             metadata_log_dir: values.given(&table::METADATA_LOG_DIR)?.unwrap_or_else(|| log_dir.clone()),
             log_dir,

@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use millrace_wire::sasl::{Mechanism, SecurityProtocol};
+use millrace_wire::secret::Secret;
 use millrace_wire::{BrokerId, Endpoint};
 
+use super::security::{self, ClientAuth, TlsVersion};
 use super::value::{self, Parsed, hours, limit, milliseconds, minutes, number, seconds};
 use super::{Cleanup, Cpus, Durability, access, listeners};
 
@@ -22,6 +25,7 @@ pub(super) struct Row {
     /// None if it follows from other settings, as its description says.
     pub default: Option<&'static str>,
     reach: Option<Reach>,
+    secret: Option<bool>,
     /// Parses a value and drops it.
     pub check: fn(&str) -> Parsed<()>,
     #[cfg_attr(not(test), expect(dead_code, reason = "only the manual is made from it"))]
@@ -45,6 +49,11 @@ impl Row {
     /// Whether items can be added to it one at a time.
     pub fn is_list(&self) -> bool {
         self.name == CLEANUP.row.name || self.name.ends_with(".replicas") && self.reach() == Reach::Topic
+    }
+
+    /// Whether its value must never be shown.
+    pub fn is_secret(&self) -> bool {
+        self.secret == Some(true)
     }
 
     pub fn reach(&self) -> Reach {
@@ -72,7 +81,8 @@ macro_rules! table {
     };
 }
 
-const BLANK: Row = Row { name: "", alias: None, topic: None, default: None, reach: None, check: |_| Ok(()), about: "" };
+const BLANK: Row =
+    Row { name: "", alias: None, topic: None, default: None, reach: None, secret: None, check: |_| Ok(()), about: "" };
 
 table! {
     /// Unique in the cluster, and fixed for the life of the data directory.
@@ -82,8 +92,9 @@ table! {
     /// The address that each listener's clients are told. By default its own, with the machine's name in place of a
     /// wildcard. A client is told only of the brokers that have a listener named like the one that it came in on.
     ADVERTISED: Vec<(String, Endpoint)> = "advertised.listeners" => listeners::advertised;
-    /// `NAME:PLAINTEXT,...`, for each listener that is not named `PLAINTEXT`. There is no other protocol.
-    PROTOCOL_MAP: Vec<(String, String)> = "listener.security.protocol.map" => listeners::protocols;
+    /// `NAME:PROTOCOL,...`, for each listener that is not named for its protocol: `PLAINTEXT`, `SSL`, `SASL_PLAINTEXT` or
+    /// `SASL_SSL`.
+    PROTOCOL_MAP: Vec<(String, SecurityProtocol)> = "listener.security.protocol.map" => listeners::protocols;
     /// The entry of `listeners` that is not for clients, and stands for `peer.listener`.
     CONTROLLER_LISTENERS: Vec<String> = "controller.listener.names" => listeners::names;
     /// The quorum's 1, 3 or 5 voters, as `ID@HOST:PORT,...`, the same on every broker. By default this broker alone.
@@ -185,7 +196,54 @@ table! {
     /// A [user to create](security.md#the-first-user) at start-up. That happens once for each name.
     INITIAL_USER: String = "initial.user" => access::user;
     /// The file whose first line is its password.
-    INITIAL_PASSWORD_FILE: PathBuf = "initial.user.password.file" => |text| Ok(PathBuf::from(text));
+    INITIAL_PASSWORD_FILE: PathBuf = "initial.user.password.file" => value::file;
+
+    /// A PEM file with the certificate for TLS listeners, then the rest of its chain. [Security](security.md) says more.
+    /// One listener can have its own value of any `ssl.` or `sasl.` setting, after `listener.name.NAME.`.
+    KEYSTORE: PathBuf = "ssl.keystore.location" => value::file;
+    /// A PEM file with that certificate's unencrypted key. By default the same file.
+    KEY: PathBuf = "ssl.key.location" => value::file;
+    /// A PEM file with the authorities that sign clients' certificates.
+    TRUSTSTORE: PathBuf = "ssl.truststore.location" => value::file;
+    /// Only `PEM`.
+    KEYSTORE_TYPE: () = "ssl.keystore.type", default "PEM" => |text| value::only(text, "PEM", "and convert the file");
+    /// Likewise.
+    TRUSTSTORE_TYPE: () = "ssl.truststore.type", default "PEM" => |text| value::only(text, "PEM", "and convert the file");
+    /// Whether clients' certificates are `required`, `requested`, or `none` is asked for. It holds for a `SASL_SSL`
+    /// listener only if it is given for that listener by name.
+    CLIENT_AUTH: ClientAuth = "ssl.client.auth", default "none" => security::client_auth;
+    /// The versions of TLS that clients may use.
+    TLS_VERSIONS: Vec<TlsVersion> = "ssl.enabled.protocols", default "TLSv1.2,TLSv1.3" => security::versions;
+    /// How clients may log in. `PLAIN` is offered only over TLS.
+    MECHANISMS: Vec<Mechanism> = "sasl.enabled.mechanisms", default "SCRAM-SHA-256,SCRAM-SHA-512,PLAIN"
+        => security::mechanisms;
+    /// The largest frame that a client may send before it has logged in.
+    LOGIN_MAX_BYTES: usize = "sasl.server.max.receive.size", default "16384" => |text| number(text, 1024..=MIB);
+    /// How long a SASL login lasts before its connection must make another. 0 is for ever. A listener can have its own.
+    MAX_REAUTH: Duration = "connections.max.reauth.ms", default "0" => |text| milliseconds(text, 0..=LONG_MAX);
+    /// How long a new connection has for its TLS handshake and its login together.
+    LOGIN_TIMEOUT: Duration = "connection.authentication.timeout.ms", default "10000"
+        => |text| milliseconds(text, 100..=HOUR_MS);
+    /// How long a wrong password waits for its answer.
+    FAILURE_DELAY: Duration = "connection.failed.authentication.delay.ms", default "100"
+        => |text| milliseconds(text, 0..=HOUR_MS);
+    /// A file with the secret by which brokers know each other, of 16 characters or more. Further lines are secrets that
+    /// are accepted too.
+    SECRET_FILE: PathBuf = "cluster.secret.file" => value::file;
+    /// The secret itself, in place of that file.
+    SECRET: Secret = "cluster.secret", secret true => security::secret;
+    /// `SSL` for mutual TLS between brokers. By default the protocol of the listener in `controller.listener.names`, or
+    /// `PLAINTEXT`.
+    PEER_PROTOCOL: bool = "peer.security.protocol" => security::peers_use_tls;
+    /// The certificate that other brokers are shown. By default `ssl.keystore.location`.
+    PEER_KEYSTORE: PathBuf = "peer.ssl.keystore.location" => value::file;
+    /// Its key. By default the same file.
+    PEER_KEY: PathBuf = "peer.ssl.key.location" => value::file;
+    /// The authorities that sign brokers' certificates. Without a cluster secret they must sign no others. With one, the
+    /// default is `ssl.truststore.location`.
+    PEER_TRUSTSTORE: PathBuf = "peer.ssl.truststore.location" => value::file;
+    /// Lets the peer port listen beyond loopback with neither a secret nor TLS. Whoever reaches it controls the cluster.
+    PEER_UNAUTHENTICATED: bool = "peer.allow.unauthenticated", default "false" => value::boolean;
 
     /// Partitions of `__consumer_offsets`, which are fixed once it exists.
     OFFSETS_PARTITIONS: i32 = "offsets.topic.num.partitions", default "50" => |text| number(text, 1..=INT_MAX);

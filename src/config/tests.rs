@@ -62,7 +62,7 @@ fn each_named_listener_has_its_own_advertised_address_and_one_may_be_for_peers()
         "controller.listener.names=CONTROLLER",
     ])
     .unwrap();
-    let show = |Listener { name, address, advertised }: &Listener| format!("{name} {address} {advertised}");
+    let show = |Listener { name, address, advertised, .. }: &Listener| format!("{name} {address} {advertised}");
     assert_eq!(config.listeners.iter().map(show).collect::<Vec<_>>(), ["INSIDE a:1 a:1", "OUTSIDE :2 nat:20"]);
     assert_eq!(config.peer_listener.to_string(), "a:3");
 }
@@ -103,10 +103,10 @@ fn a_bad_setting_is_named_with_its_fix() {
         (&["controller.quorum.voter=0@a:1"], "did you mean controller.quorum.voters?"),
         (&["zookeeper.connect=z:2181"], "list them in controller.quorum.voters"),
         (&["controller.quorum.fetch.timeout.ms=9"], "use broker.session.timeout.ms"),
-        (&["security.inter.broker.protocol=SSL"], "give PLAINTEXT"),
         (&["authorizer.class.name=a.B"], "give standard"),
         (&["super.users=User:a,User:b"], "with ; between users"),
         (&["initial.user=admin"], "give both"),
+        (&["security.inter.broker.protocol=SSL"], "peer.security.protocol"),
         (&["node.id=1", "broker.id=2"], "broker.id and node.id are one setting"),
         (&["log.retention.hours=0"], "or -1 for no limit"),
         (&["log.cleaner.min.cleanable.ratio=NaN"], "from 0 to 1"),
@@ -124,9 +124,8 @@ fn a_bad_setting_is_named_with_its_fix() {
         (&["log.dirs=/a,/b"], "RAID 0"),
         (&["log.dirs=\"/a\""], "quotes"),
         (&["log.dirs=~/a"], "write the path out"),
-        (&["listeners=SSL://a:1"], "PLAINTEXT://HOST:PORT"),
         (&["listeners=PLAINTEXT://:9092,OUTSIDE://:9093"], "add OUTSIDE:PLAINTEXT"),
-        (&["listeners=A://:1", "listener.security.protocol.map=A:SSL"], "would use SSL"),
+        (&["listeners=A://:1", "listener.security.protocol.map=A:TLS"], "give PLAINTEXT, SSL,"),
         (&["listeners=a:1,b:2"], "a name of its own"),
         (&["listeners="], "none for clients"),
         (&["advertised.listeners=OUTSIDE://a:1"], "use the same names"),

@@ -123,13 +123,19 @@ pub(super) fn list(text: &str) -> Vec<&str> {
     text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
 }
 
-/// Refuses what a shell would have read differently, rather than make a directory with a surprising name.
+/// Refuses what a shell would have read differently, rather than use a path with a surprising name.
+pub(super) fn file(path: &str) -> Parsed<PathBuf> {
+    match path {
+        _ if path.starts_with(['"', '\'', '“', '‘']) => Err("leave out the quotes".to_owned()),
+        _ if path.starts_with(['~', '$']) => Err("write the path out, since nothing in it is expanded".to_owned()),
+        _ if path.contains(" # ") => Err("put the comment on a line of its own".to_owned()),
+        _ => Ok(path.into()),
+    }
+}
+
 pub(super) fn directory(text: &str) -> Parsed<PathBuf> {
     match list(text)[..] {
-        [path] if path.starts_with(['"', '\'', '“', '‘']) => Err("leave out the quotes".to_owned()),
-        [path] if path.starts_with(['~', '$']) => Err("write the path out, since nothing in it is expanded".to_owned()),
-        [path] if path.contains(" # ") => Err("put the comment on a line of its own".to_owned()),
-        [path] => Ok(path.into()),
+        [path] => file(path),
         _ => Err("give one directory; to use several disks, join them with RAID 0".to_owned()),
     }
 }

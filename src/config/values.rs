@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_wire::Setting;
+use millrace_wire::secret::HIDDEN;
 
 use super::ConfigError;
 use super::environment::variable_of;
 use super::foreign::{self, Family};
+use super::security;
 use super::table::{self, Key, Reach, Row};
 use super::value::Parsed;
 
@@ -25,7 +27,6 @@ pub(super) enum Origin {
 }
 
 /// One `name=value`, as it was written.
-#[derive(Debug)]
 pub(super) struct Entry {
     pub name: String,
     pub value: String,
@@ -53,7 +54,8 @@ impl Entry {
             } else {
                 ""
             };
-            ConfigError(self.complain(format!("{} cannot be {:?}: {fix}{hint}", self.name, shorten(value))))
+            let shown = if row.is_secret() { HIDDEN.to_owned() } else { format!("{:?}", shorten(value)) };
+            ConfigError(self.complain(format!("{} cannot be {shown}: {fix}{hint}", self.name)))
         })
     }
 
@@ -122,6 +124,8 @@ pub(super) fn shorten(text: &str) -> String {
 pub(super) struct Values {
     /// The last for each row, by the row's name.
     entries: BTreeMap<&'static str, Entry>,
+    /// The same for single listeners, by their names too.
+    of_listeners: BTreeMap<(String, &'static str), Entry>,
     warnings: Vec<String>,
 }
 
@@ -129,6 +133,7 @@ impl Values {
     /// Reports the faults together, since a file written for Kafka may have many.
     pub fn new(scope: Scope, given: Vec<Entry>) -> Result<Self, ConfigError> {
         let (mut entries, mut foreign, mut faults) = (BTreeMap::<_, Entry>::new(), Vec::new(), Vec::new());
+        let mut of_listeners = BTreeMap::new();
         for entry in given {
             if faults.len() >= SHOWN_ERRORS {
                 break;
@@ -136,6 +141,10 @@ impl Values {
             if let Some(row) = table::rows().find(|row| scope.names(row).any(|name| name == entry.name)) {
                 faults.extend(entries.get(row.name).and_then(|earlier| entry.contradicts(earlier)));
                 entries.insert(row.name, entry);
+            } else if let Some((listener, row)) = security::of_listener(&entry.name).filter(|_| scope == Scope::Broker)
+            {
+                faults.extend(entry.parse(row, row.check).err().map(|fault| fault.0));
+                of_listeners.insert((listener, row.name), entry);
             } else if let Some(family) = Family::of(&entry.name).filter(|_| scope == Scope::Broker) {
                 foreign.push((entry, family));
             } else {
@@ -154,7 +163,7 @@ impl Values {
                 false => warnings.push(say("has no effect here")),
             }
         }
-        let values = Self { entries, warnings };
+        let values = Self { entries, of_listeners, warnings };
         faults.extend(values.rows().filter_map(|row| Some(values.entries[row.name].parse(row, row.check).err()?.0)));
         faults.truncate(SHOWN_ERRORS);
         if faults.is_empty() { Ok(values) } else { Err(ConfigError(faults.join("\n"))) }
@@ -169,7 +178,7 @@ impl Values {
     pub fn texts(&self) -> BTreeMap<&'static str, String> {
         let texts = self.rows().map(|row| (row, self.entries[row.name].value.trim()));
         let set = texts.filter(|(row, text)| !text.is_empty() || row.default.is_some());
-        set.map(|(row, text)| (row.name, text.to_owned())).collect()
+        set.map(|(row, text)| (row.name, if row.is_secret() { HIDDEN } else { text }.to_owned())).collect()
     }
 
     pub fn rows(&self) -> impl Iterator<Item = &'static Row> {
@@ -178,6 +187,17 @@ impl Values {
 
     pub fn given<T>(&self, key: &Key<T>) -> Result<Option<T>, ConfigError> {
         self.entries.get(key.row.name).map_or(Ok(None), |entry| entry.parse(&key.row, key.parse))
+    }
+
+    /// Only what was given for this listener by name.
+    pub fn given_for<T>(&self, listener: &str, key: &Key<T>) -> Result<Option<T>, ConfigError> {
+        let entry = self.of_listeners.get(&(listener.to_owned(), key.row.name));
+        entry.map_or(Ok(None), |entry| entry.parse(&key.row, key.parse))
+    }
+
+    /// Each such setting's listener, and its name as it was written.
+    pub fn of_listeners(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.of_listeners.iter().map(|((listener, _), entry)| (listener.as_str(), entry.name.as_str()))
     }
 
     /// Leaves `field` as it is if no value was given.

@@ -20,7 +20,7 @@ pub enum Chunk {
     Memory(Bytes),
     /// Read from disk into memory.
     Copied(Bytes),
-    /// Spliced, without passing through user memory.
+    /// Spliced, without passing through user memory. TLS copies it instead, a part at a time.
     File(FileRange),
 }
 

@@ -42,7 +42,8 @@ where
     let thread = thread::Builder::new().name(name.to_owned()).spawn(move || match Local::new(cpu) {
         Ok(executor) => {
             started.send(Ok(())).ok()?;
-            Some(executor.run(async move { main().await }))
+            // Boxed, since an unoptimized build copies it into each of a dozen frames.
+            Some(executor.run(Box::pin(async move { main().await })))
         }
         Err(error) => started.send(Err(error)).ok().and(None),
     })?;

@@ -16,8 +16,10 @@ mod ring;
 mod splice;
 pub mod survey;
 mod time;
+mod tls;
 pub mod usage;
 mod wake;
+mod workers;
 
 pub use budget::{Budget, Permit};
 pub use chunk::{Chunk, FileRange};
@@ -26,5 +28,6 @@ pub use histogram::Histogram;
 pub use notify::Notify;
 pub use reactor::yield_if_needed;
 pub use time::{Elapsed, sleep, sleep_until, timeout, timeout_at};
+pub use workers::Workers;
 
 pub mod disk;

@@ -13,6 +13,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, Sock
 
 use super::process::retry_while_held;
 use super::reactor::Reactor;
+use super::tls::Session;
 use super::{sleep, unblock, yield_if_needed};
 
 const BACKLOG: i32 = 4096;
@@ -160,7 +161,7 @@ fn look_up(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
     if addresses.is_empty() { Err(io::Error::other("the host name has no address")) } else { Ok(addresses) }
 }
 
-/// An unbuffered connection. Clones share the socket, so that one task can read while another writes.
+/// A connection, unbuffered unless it has TLS. Clones share the socket, so that one task can read while another writes.
 #[derive(Clone, Debug)]
 pub struct Stream(Arc<Shared>);
 
@@ -171,6 +172,7 @@ struct Shared {
     received: AtomicU64,
     sent: AtomicU64,
     counted: OnceLock<Arc<()>>,
+    tls: OnceLock<Box<Session>>,
 }
 
 /// While this lives, the socket is readable only once it holds so many bytes, and the kernel makes room for them.
@@ -196,12 +198,21 @@ impl Stream {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&socket, true)?;
-        Ok(Self(Arc::new(Shared { socket, peer, received: 0.into(), sent: 0.into(), counted: OnceLock::new() })))
+        let (received, sent, counted, tls) = Default::default();
+        Ok(Self(Arc::new(Shared { socket, peer, received, sent, counted, tls })))
     }
 
     /// The socket holds one reference to `count` for as long as it is open.
     pub fn count_in(&self, count: &Arc<()>) {
         self.0.counted.get_or_init(|| count.clone());
+    }
+
+    pub(super) fn tls(&self) -> Option<&Session> {
+        self.0.tls.get().map(Box::as_ref)
+    }
+
+    pub(super) fn set_tls(&self, session: Session) {
+        assert!(self.0.tls.set(Box::new(session)).is_ok(), "a stream has one handshake");
     }
 
     pub fn peer_addr(&self) -> SocketAddr {
@@ -218,6 +229,12 @@ impl Stream {
 
     /// Waits until `bytes` can be read without waiting. That may be never, if they are many. Cancel-safe.
     pub async fn until_holding(&self, bytes: usize) -> io::Result<()> {
+        match self.tls() {
+            Some(session) if session.opened_bytes() >= bytes => return Ok(()),
+            // The length of what is still encrypted promises nothing.
+            Some(_) => std::future::pending().await,
+            None => {}
+        }
         let holds = || rustix::io::ioctl_fionread(self).map(|held| held >= bytes as u64);
         if holds()? {
             return Ok(());
@@ -283,36 +300,50 @@ impl Stream {
     }
 
     pub(super) async fn readable(&self) -> io::Result<()> {
-        readable(&self.0.socket).await
+        if self.tls().is_some_and(Session::is_readable) { Ok(()) } else { readable(&self.0.socket).await }
     }
 
     /// Appends up to `most` bytes, for which `buffer` must have room. Gives 0 at the end of the stream. Cancel-safe.
-    #[expect(unsafe_code)]
     pub(super) async fn receive(&self, buffer: &mut Vec<u8>, most: usize) -> io::Result<usize> {
         yield_if_needed().await;
         loop {
-            match rustix::net::recv(self, &mut buffer.spare_capacity_mut()[..most], RecvFlags::empty()) {
-                Ok(((filled, _), _)) => {
-                    let received = filled.len();
-                    // SAFETY: `recv` has initialised that many bytes at the start of the spare capacity.
-                    unsafe { buffer.set_len(buffer.len() + received) };
-                    self.0.received.fetch_add(received as u64, Ordering::Relaxed);
-                    return Ok(received);
-                }
-                Err(Errno::AGAIN) => self.readable().await?,
-                Err(error) => return Err(error.into()),
+            let received = match self.tls() {
+                None => self.try_receive(buffer, most),
+                Some(session) => session.try_receive(self, buffer, most),
+            };
+            match received {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable().await?,
+                received => return received,
             }
         }
     }
 
-    /// Sends some of `slices`. Cancel-safe.
+    /// From the socket itself, beneath any TLS.
+    #[expect(unsafe_code)]
+    pub(super) fn try_receive(&self, buffer: &mut Vec<u8>, most: usize) -> io::Result<usize> {
+        let ((filled, _), _) = rustix::net::recv(self, &mut buffer.spare_capacity_mut()[..most], RecvFlags::empty())?;
+        let received = filled.len();
+        // SAFETY: `recv` has initialised that many bytes at the start of the spare capacity.
+        unsafe { buffer.set_len(buffer.len() + received) };
+        self.0.received.fetch_add(received as u64, Ordering::Relaxed);
+        Ok(received)
+    }
+
+    /// Sends some of `slices`. If this is cancelled, the connection must be dropped.
     pub(super) async fn send(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let flags = SendFlags::NOSIGNAL;
-        self.write_with(|socket| rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags)).await
+        match self.tls() {
+            None => self.write_with(|socket| socket.try_send(slices)).await,
+            Some(session) => session.send(self, slices).await,
+        }
+    }
+
+    /// To the socket itself, for `write_with`.
+    pub(super) fn try_send(&self, slices: &[IoSlice<'_>]) -> Result<usize, Errno> {
+        rustix::net::sendmsg(self, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)
     }
 
     /// Calls `write` until the socket has room.
-    pub(super) async fn write_with(&self, write: impl Fn(&Self) -> Result<usize, Errno>) -> io::Result<usize> {
+    pub(super) async fn write_with(&self, mut write: impl FnMut(&Self) -> Result<usize, Errno>) -> io::Result<usize> {
         yield_if_needed().await;
         loop {
             match write(self) {

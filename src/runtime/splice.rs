@@ -29,8 +29,7 @@ pub(super) async fn send(range: &FileRange, stream: &Stream) -> io::Result<()> {
         let mut filled;
         (filled, pipe) = operations::splice(&range.fd, position, wanted, pipe).await?;
         if filled == 0 {
-            let message = format!("a log file ends at byte {position}, inside the range being sent");
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message));
+            return Err(cut_short(position));
         }
         sent += filled;
         while filled > 0 {
@@ -45,6 +44,13 @@ pub(super) async fn send(range: &FileRange, stream: &Stream) -> io::Result<()> {
         }
     });
     Ok(())
+}
+
+pub(super) fn cut_short(position: u64) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::UnexpectedEof,
+        format!("a log file ends at byte {position}, inside the range being sent"),
+    )
 }
 
 struct Pipe {

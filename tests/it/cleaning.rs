@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use millrace::log::{now_ms, offline};
-use millrace_client::{ClientConfig, Consumer, ConsumerConfig, Error, Position};
+use millrace_client::{Consumer, ConsumerConfig, Error, Position};
 use millrace_wire::batch::{self, BatchBuilder, Compression, Origin, Record, Records};
 use millrace_wire::client::Acks;
 use millrace_wire::{BrokerId, ErrorCode, Offset};
@@ -115,7 +115,7 @@ impl Table {
 
 /// What the native consumer hands out first.
 fn consume(cluster: &Cluster, topic: &str, from: i64, count: usize) -> Result<Vec<Entry>, Error> {
-    let config = ClientConfig { brokers: cluster.endpoints.clone(), connect_timeout: PATIENCE, call_timeout: PATIENCE };
+    let config = cluster.client_config();
     let read = async {
         let (mut consumer, mut found) = (Consumer::connect(&config, ConsumerConfig::default()).await?, Vec::new());
         consumer.assign(topic, 0, Position::Offset(Offset(from))).await?;

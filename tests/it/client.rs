@@ -20,7 +20,7 @@ fn run(test: impl Future<Output = ()>) {
 }
 
 fn brokers(cluster: &Cluster) -> ClientConfig {
-    ClientConfig { brokers: cluster.endpoints.clone(), connect_timeout: PATIENCE, call_timeout: PATIENCE }
+    cluster.client_config()
 }
 
 async fn new_producer(cluster: &Cluster, config: ProducerConfig) -> Producer {

@@ -21,6 +21,7 @@ mod monitoring;
 mod operations;
 mod protocol;
 mod replication;
+mod security;
 mod sim;
 mod start_up;
 mod storage;

@@ -6,6 +6,7 @@ use crate::access::{DescribeAccessRequest, DescribeAccessResponse, IdentifyReque
 use crate::admin::{AdminRequest, AdminResponse};
 use crate::generated::client_generated as fb;
 use crate::group::*;
+use crate::login::{AuthenticateRequest, AuthenticateResponse};
 use crate::settings::{DescribeSettingsRequest, DescribeSettingsResponse};
 use crate::txn::*;
 use crate::{
@@ -350,6 +351,7 @@ tables! {
 
 messages! {
     pub enum Request: ClientKind {
+        Authenticate(AuthenticateRequest),
         Metadata(MetadataRequest),
         Produce(ProduceRequest),
         Fetch(FetchRequest),
@@ -393,6 +395,7 @@ messages! {
 messages! {
     pub enum Response: ClientKind {
         Error(ErrorResponse),
+        Authenticate(AuthenticateResponse),
         Metadata(MetadataResponse),
         Produce(ProduceResponse),
         Fetch(FetchResponse),

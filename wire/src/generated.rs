@@ -7,6 +7,7 @@ pub(crate) mod client_generated;
 pub(crate) mod common_generated;
 pub(crate) mod controller_generated;
 pub(crate) mod group_generated;
+pub(crate) mod login_generated;
 pub(crate) mod peer_generated;
 pub(crate) mod quorum_generated;
 pub(crate) mod settings_generated;

@@ -22,12 +22,18 @@ pub mod kafka;
 
 // After `kafka`, whose macro it uses.
 pub mod consumer_protocol;
+pub mod login;
 pub mod peer;
+pub mod pem;
+pub mod properties;
 pub mod quorum;
+pub mod sasl;
 pub mod scram;
+pub mod secret;
 pub mod settings;
 pub mod size;
 pub mod txn;
+pub mod x509;
 
 pub use codec::{DecodeError, Message};
 pub use common::{Endpoint, NewTopic, PartitionId, PartitionState, Placement, Setting, TopicState};

@@ -1,11 +1,25 @@
 //! The messages of `schemas/peer.fbs`, which documents their fields.
 
+use bytes::Bytes;
+
 use crate::generated::peer_generated as fb;
 use crate::{
     BrokerEpoch, BrokerId, ClusterId, Endpoint, Incarnation, LeaderEpoch, Offset, PartitionEpoch, PartitionId,
 };
 
 tables! {
+    pub struct PeerChallenge: PeerChallengeArgs {
+        broker: BrokerId,
+        wanted: BrokerId,
+        nonce: Bytes,
+        uses_tls: bool,
+        uses_secret: bool,
+    }
+
+    pub struct PeerProof: PeerProofArgs {
+        mac: Bytes,
+    }
+
     pub struct PeerHello: PeerHelloArgs {
         cluster_id: ClusterId,
         broker: BrokerId,
@@ -94,7 +108,9 @@ tables! {
 
 messages! {
     pub enum Handshake: PeerKind {
+        Challenge(PeerChallenge),
         Hello(PeerHello),
+        Proof(PeerProof),
     }
 }
 

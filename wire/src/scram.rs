@@ -12,6 +12,8 @@ use base64::prelude::BASE64_STANDARD;
 use ring::rand::SystemRandom;
 use ring::{digest, hmac, pbkdf2};
 
+use crate::secret::same_secret;
+
 /// Kafka's bounds.
 pub const ITERATIONS: RangeInclusive<u32> = 4096..=16384;
 pub const DEFAULT_ITERATIONS: u32 = 4096;
@@ -107,6 +109,19 @@ impl Credential {
         let stored_key = mechanism.hash(&mechanism.client_key(salted_password));
         Self { mechanism, iterations, salt, stored_key, server_key: mechanism.hmac(salted_password, b"Server Key") }
     }
+
+    /// Stands in for a user who does not exist. It matches no password, and its salt follows from `key` and the name.
+    pub fn decoy(mechanism: Mechanism, key: &[u8], user: &str, iterations: u32) -> Self {
+        let salt = base_36(*mechanism.hmac(key, user.as_bytes()).first_chunk().expect("a hash has 32 bytes or more"));
+        let zeros = vec![0; mechanism.key_bytes()];
+        Self { mechanism, iterations, salt, stored_key: zeros.clone(), server_key: zeros }
+    }
+
+    /// As slow as `salt_password`.
+    pub fn accepts(&self, password: &str) -> bool {
+        let salted_password = self.mechanism.salt_password(password, &self.salt, self.iterations);
+        same_secret(&self.mechanism.hash(&self.mechanism.client_key(&salted_password)), &self.stored_key)
+    }
 }
 
 impl fmt::Debug for Credential {
@@ -162,7 +177,7 @@ pub fn random_salt() -> Vec<u8> {
 }
 
 /// Kafka's tools make salts of this form. So do ours, and so are decoys, so that a salt's form says nothing of its user.
-pub(crate) fn base_36(mut number: [u8; 17]) -> Vec<u8> {
+fn base_36(mut number: [u8; 17]) -> Vec<u8> {
     // Of 130 bits.
     number[0] &= 3;
     let mut digits = Vec::new();

@@ -73,7 +73,7 @@ impl Cluster {
 
         let mut untried = endpoints.into_iter();
         let mut pings = JoinSet::new();
-        let mut faults = Vec::new();
+        let (mut faults, mut refusal) = (Vec::new(), None);
         loop {
             if let Some(endpoint) = untried.next() {
                 let route = Route { endpoint, shard: None };
@@ -83,7 +83,7 @@ impl Cluster {
             let Ok(joined) = timeout(STAGGER, pings.join_next()).await else { continue };
             let Some(Ok((answer, route, connection))) = joined else {
                 faults.sort();
-                return Err(Error::Connection(faults.join("; ")));
+                return Err(refusal.unwrap_or(Error::Connection(faults.join("; "))));
             };
             match answer.and_then(|response| self.absorb(&response)) {
                 Ok(()) => {
@@ -96,6 +96,8 @@ impl Cluster {
                         self.disconnect(&route);
                     }
                     faults.push(error.to_string());
+                    // A wrong password or certificate, which is final if no other broker takes it.
+                    refusal = refusal.or(Some(error).filter(|error| !error.is_retriable()));
                 }
             }
         }

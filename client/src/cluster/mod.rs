@@ -44,6 +44,7 @@ impl Cluster {
         if config.brokers.is_empty() {
             return Err(Error::Invalid("no broker was given".into()));
         }
+        config.security.check()?;
         let cluster =
             Self::new(ClientConfig { call_timeout: bounded(config.call_timeout), ..config.clone() }, Arc::default());
         match cluster.retry_within(config.connect_timeout, |_| async { Ok(()) }).await {
@@ -92,7 +93,7 @@ impl Cluster {
     pub fn connection(&self, route: &Route) -> Connection {
         let mut connections = lock(&self.connections);
         connections.retain(|_, connection| !connection.is_closed());
-        connections.entry(route.clone()).or_insert_with(|| Connection::open(route.clone())).clone()
+        connections.entry(route.clone()).or_insert_with(|| Connection::open(route.clone(), &self.config)).clone()
     }
 
     /// Makes the next use of this route connect again.

@@ -53,7 +53,7 @@ fn claim(cluster: &Cluster, slot: usize, turn: usize, live_only: bool) -> Option
 
 /// Returns only with an error. The connection is its own, so that no answer queues behind records.
 async fn poll_metadata(cluster: &Cluster, endpoint: &Endpoint, failures: &mut u32) -> Result<(), Error> {
-    let connection = Connection::open(Route { endpoint: endpoint.clone(), shard: None });
+    let connection = Connection::open(Route { endpoint: endpoint.clone(), shard: None }, &cluster.config);
     let mut followed = cluster.followed.subscribe();
     let mut known_revision = Revision(0);
     loop {

@@ -5,6 +5,7 @@ mod child;
 mod ports;
 mod properties;
 mod proxy;
+mod security;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -12,8 +13,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use millrace_client::{Admin, ClientConfig};
+use millrace_client::{Admin, ClientConfig, Security};
 use millrace_wire::client::{MetadataRequest, MetadataResponse};
+use millrace_wire::sasl::SecurityProtocol;
 use millrace_wire::{BrokerId, Endpoint};
 
 pub use broker::Broker;
@@ -22,6 +24,7 @@ pub use properties::is_per_broker;
 use properties::{Cores, Plan};
 pub use proxy::Proxy;
 use proxy::Route;
+use security::{Keys, write_private};
 
 /// Long enough to recover large logs on a busy machine.
 const READY_LIMIT: Duration = Duration::from_secs(120);
@@ -45,6 +48,8 @@ pub struct Spec {
     pub faulty_disks: bool,
     /// Each broker's transaction coordinators obey its `transaction_fault_file`.
     pub faulty_coordinators: bool,
+    /// Of the clients' listener. The brokers are secured to match.
+    pub security: SecurityProtocol,
 }
 
 impl Spec {
@@ -59,6 +64,7 @@ impl Spec {
             proxied: false,
             faulty_disks: false,
             faulty_coordinators: false,
+            security: SecurityProtocol::PLAINTEXT,
         }
     }
 }
@@ -69,6 +75,8 @@ pub struct Cluster {
     brokers: Vec<Broker>,
     proxy: Option<Proxy>,
     ports: Ports,
+    security: Security,
+    client_file: Option<PathBuf>,
     _lock: File,
 }
 
@@ -89,7 +97,8 @@ impl Cluster {
         let home = |id| dir.join(format!("broker-{id}"));
         let brokers: Vec<_> = (0..spec.brokers).map(|id| Broker::new(&spec.binary, &home(id))).collect();
         let voters = voters_among(spec.brokers);
-        let plan = Plan { spec, voters, ports: &ports, cores: Cores::detect() };
+        let keys = Keys { protocol: spec.security, dir: dir.clone() };
+        let plan = Plan { spec, voters, ports: &ports, keys: &keys, cores: Cores::detect() };
         let files = brokers.iter().enumerate().map(|(id, broker)| plan.properties(id, broker));
         let files = files.collect::<Result<Vec<_>>>()?;
 
@@ -101,14 +110,12 @@ impl Cluster {
         (0..spec.brokers)
             .flat_map(|id| [ports.client(id), ports.peer(id), ports.metrics(id)])
             .try_for_each(wait_until_free)?;
-        for (id, (broker, text)) in brokers.iter().zip(files).enumerate() {
-            let written = fs::create_dir_all(home(id)).and_then(|()| fs::write(broker.config_file(), text));
-            written.with_context(|| format!("cannot write {}", broker.config_file().display()))?;
-        }
+        brokers.iter().zip(files).try_for_each(|(broker, text)| write_private(&broker.config_file(), &text))?;
+        let (security, client_file) = (keys.prepare()?, keys.client_file());
         let route = |id| Route { broker: BrokerId(id as i32), dialled: ports.peer(id), bound: ports.behind_proxy(id) };
         let proxy = spec.proxied.then(|| Proxy::start((0..spec.brokers).map(route)));
         let proxy = proxy.transpose().context("cannot start the proxy between the brokers")?;
-        Ok(Self { brokers, proxy, ports, _lock: lock })
+        Ok(Self { brokers, proxy, ports, security, client_file, _lock: lock })
     }
 
     /// Fails unless the cluster is `proxied`.
@@ -136,6 +143,16 @@ impl Cluster {
         Endpoint { host: "127.0.0.1".into(), port: self.ports.metrics(id.0 as usize) }
     }
 
+    /// If the cluster is secured, it is that of the user `admin`.
+    pub fn client_config(&self) -> ClientConfig {
+        ClientConfig { security: self.security.clone(), ..ClientConfig::new(self.endpoints()) }
+    }
+
+    /// The same for a command's `--command-config`, if the cluster is secured.
+    pub fn client_file(&self) -> Option<&Path> {
+        self.client_file.as_deref()
+    }
+
     /// The value for a command's `-b`.
     pub fn bootstrap(&self) -> String {
         self.endpoints().iter().map(Endpoint::to_string).collect::<Vec<_>>().join(",")
@@ -153,7 +170,8 @@ impl Cluster {
         for &id in &running {
             loop {
                 self.check_running()?;
-                let view = tokio::time::timeout(Duration::from_millis(500), metadata(&endpoints[id])).await;
+                let view =
+                    tokio::time::timeout(Duration::from_millis(500), metadata(&endpoints[id], &self.security)).await;
                 if view.is_ok_and(|view| view.is_ok_and(is_complete)) {
                     break;
                 }
@@ -236,7 +254,8 @@ fn once_released(take: impl Fn() -> io::Result<()>) -> io::Result<()> {
     }
 }
 
-async fn metadata(endpoint: &Endpoint) -> Result<MetadataResponse> {
-    let admin = Admin::connect(&ClientConfig::new(vec![endpoint.clone()])).await?;
+async fn metadata(endpoint: &Endpoint, security: &Security) -> Result<MetadataResponse> {
+    let config = ClientConfig { security: security.clone(), ..ClientConfig::new(vec![endpoint.clone()]) };
+    let admin = Admin::connect(&config).await?;
     Ok(admin.ask_broker(endpoint, MetadataRequest::default()).await?)
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use super::security::Keys;
 use super::{Broker, Ports, Spec};
 
 /// Each broker needs its own value of these.
@@ -27,6 +28,9 @@ pub fn is_per_broker(setting: &str) -> bool {
     crate::split_setting(setting).is_ok_and(|(key, _)| RESERVED.contains(&key) || RESERVED_FOR_PROXY.contains(&key))
 }
 
+/// Names and values.
+pub(super) type Lines<'a> = Vec<(&'a str, String)>;
+
 /// The cores that this process may use.
 pub(super) struct Cores {
     /// The affinity mask.
@@ -48,6 +52,7 @@ pub(super) struct Plan<'a> {
     pub spec: &'a Spec,
     pub voters: usize,
     pub ports: &'a Ports,
+    pub keys: &'a Keys,
     pub cores: Cores,
 }
 
@@ -64,7 +69,7 @@ impl Plan<'_> {
         }
         let value_of = |name| given.iter().rev().find(|(key, _)| *key == name).map(|(_, value)| *value);
         let voters: Vec<_> = (0..self.voters).map(|id| format!("{id}@127.0.0.1:{}", self.ports.peer(id))).collect();
-        let mut listeners = format!("PLAINTEXT://127.0.0.1:{}", self.ports.client(broker));
+        let mut listeners = format!("{}://127.0.0.1:{}", self.keys.protocol, self.ports.client(broker));
         if proxied {
             write!(listeners, ",PEER://127.0.0.1:{}", self.ports.behind_proxy(broker))?;
         }
@@ -77,6 +82,7 @@ impl Plan<'_> {
             ("log.dirs", path_text(&files.data_dir())?),
             ("delete.topic.enable", "true".to_owned()),
         ];
+        lines.extend(self.keys.broker_settings(value_of("authorizer.class.name").is_some())?);
         if faulty_disks {
             lines.push((DISK_FAULT_FILE, path_text(&files.disk_fault_file())?));
         }
@@ -99,13 +105,7 @@ impl Plan<'_> {
             lines.retain(|(earlier, _)| *earlier != key);
             lines.push((key, value.to_owned()));
         }
-
-        let mut text = String::from("# Written again each time the cluster starts.\n");
-        for (key, value) in lines {
-            let value = value.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r");
-            writeln!(text, "{key}={value}")?;
-        }
-        Ok(text)
+        Ok(render(lines))
     }
 
     /// Under a quota the mask is shared with strangers, so pinning would only stop the scheduler from avoiding them.
@@ -118,7 +118,13 @@ impl Plan<'_> {
     }
 }
 
-fn path_text(path: &Path) -> Result<String> {
+pub(super) fn render(lines: Lines<'_>) -> String {
+    let escape = |value: String| value.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r");
+    let lines: String = lines.into_iter().map(|(key, value)| format!("{key}={}\n", escape(value))).collect();
+    format!("# Written again each time the cluster starts.\n{lines}")
+}
+
+pub(super) fn path_text(path: &Path) -> Result<String> {
     path.to_str().map(str::to_owned).with_context(|| format!("{} is not valid UTF-8", path.display()))
 }
 
@@ -134,7 +140,8 @@ mod tests {
     fn file_of(broker: usize, spec: &Spec, cores: &[usize]) -> Result<String> {
         let (ports, cores) = (Ports::starting_at(9000)?, Cores { ids: cores.to_vec(), usable: cores.len() });
         let files = Broker::new(&spec.binary, Path::new("/d\\x"));
-        Plan { spec, voters: 3, ports: &ports, cores }.properties(broker, &files)
+        let keys = Keys { protocol: spec.security, dir: spec.dir.clone() };
+        Plan { spec, voters: 3, ports: &ports, keys: &keys, cores }.properties(broker, &files)
     }
 
     #[test]

@@ -82,8 +82,10 @@ sections! {
         /// Whether the generator started it.
         pub local: bool,
         pub brokers: Vec<BrokerInfo>,
-        /// The `-X` settings of a local cluster.
+        /// The `-X` settings of a local cluster, without their secrets.
         pub settings: Vec<String>,
+        /// `PLAINTEXT`, `SSL`, `SASL_PLAINTEXT` or `SASL_SSL`.
+        pub security: String,
         pub topics: Vec<String>,
     }
 

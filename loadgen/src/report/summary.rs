@@ -81,7 +81,12 @@ impl Report {
         let shards = counted(cluster.brokers.iter().map(|broker| usize::from(broker.shards)).sum(), "shard");
         let settings: String = cluster.settings.iter().map(|setting| format!(", {setting}")).collect();
         let shards = if self.is_native() { format!(", {shards} in all") } else { String::new() };
-        page.fact("Cluster", format!("{brokers}{shards}{settings}"));
+        let security = if matches!(&*cluster.security, "" | "PLAINTEXT") {
+            String::new()
+        } else {
+            format!(", {}", cluster.security)
+        };
+        page.fact("Cluster", format!("{brokers}{shards}{security}{settings}"));
         let disk = host.filesystem.as_ref().map(|disk| format!(", {} on {}", disk.kind, disk.device));
         let (cores, memory) = (counted(host.cores, "core"), show_bytes(host.memory_bytes));
         page.fact(

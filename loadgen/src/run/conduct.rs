@@ -26,6 +26,7 @@ use crate::payload::Payloads;
 use crate::report::{
     BrokerInfo, ClusterInfo, Host, Outcome, Report, SCHEMA_VERSION, TransactionFindings, Transactions,
 };
+use crate::security::shown;
 use crate::workload::Workload;
 
 /// The state of things at one moment.
@@ -134,6 +135,7 @@ fn describe(
 ) -> Result<Report> {
     let brokers = view.brokers.iter();
     let brokers = brokers.map(|it| BrokerInfo { id: it.id.0, address: it.endpoint.to_string(), shards: it.shards });
+    let show = |(name, value)| format!("{name}={}", shown(name, value));
     let mut report = Report {
         schema_version: SCHEMA_VERSION,
         millrace_version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -141,12 +143,14 @@ fn describe(
         cluster: ClusterInfo {
             local: testbed.is_local(),
             brokers: brokers.collect(),
-            settings: plan.options.settings.clone(),
+            settings: plan.options.settings.iter().flat_map(|text| crate::split_setting(text)).map(show).collect(),
+            security: testbed.brokers.security.protocol().to_string(),
             topics: topics.names.clone(),
         },
         host: Host { filesystem: testbed.filesystem()?, ..host::describe() },
         ..Report::default()
     };
+    report.workload.client_settings.iter_mut().for_each(|(name, value)| *value = shown(name, value).to_owned());
     report.audit.meaning = audit::meaning(workload.acks).to_owned();
     Ok(report)
 }

@@ -37,12 +37,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use millrace_client::ClientConfig;
+use millrace_wire::sasl::SecurityProtocol;
 use tokio::task::LocalSet;
 
 use crate::payload::Payloads;
 use crate::report::Report;
 use crate::workload::{Workload, chaos};
-use crate::{Interrupt, host, units};
+use crate::{Interrupt, SecurityFlags, host, units};
 pub(crate) use progress::Progress;
 pub use testbed::HOOK_VARIABLES;
 use testbed::Testbed;
@@ -67,6 +68,13 @@ pub struct Options {
     /// A setting for every local broker. May be repeated
     #[arg(short = 'X', value_name = "KEY=VALUE", conflicts_with = "brokers")]
     settings: Vec<String>,
+
+    /// Secure the local brokers, with certificates and a user made for the run: SSL, SASL_PLAINTEXT or SASL_SSL
+    #[arg(long, value_name = "PROTOCOL", conflicts_with = "brokers")]
+    security: Option<SecurityProtocol>,
+
+    #[command(flatten)]
+    credentials: SecurityFlags,
 
     /// With -b, the shell command that injects each fault. Its environment has MILLRACE_FAULT, MILLRACE_VICTIM_ID,
     /// MILLRACE_VICTIM_HOST, MILLRACE_VICTIM_PORT and MILLRACE_TOPICS

@@ -71,15 +71,19 @@ impl Testbed {
                     proxied,
                     faulty_disks,
                     faulty_coordinators,
+                    security: options.security.unwrap_or_default(),
                     ..Spec::new(binary, &scratch.path, brokers)
                 };
                 let cluster = Cluster::start(&spec).await?;
-                (ClientConfig::new(cluster.endpoints()), Means::Local { cluster: cluster.into(), scratch })
+                (cluster.client_config(), Means::Local { cluster: cluster.into(), scratch })
             }
             (None, brokers) => {
                 let (fault, heal) = (options.fault_cmd.clone(), options.heal_cmd.clone());
                 (
-                    brokers.clone().context("give --local or -b")?,
+                    ClientConfig {
+                        security: options.credentials.resolve()?,
+                        ..brokers.clone().context("give --local or -b")?
+                    },
                     Means::Commands { fault, heal, topics: topics.join(","), pids: options.broker_pids.clone() },
                 )
             }

@@ -89,7 +89,7 @@ fn owner(resource_type: i8, name: &str) -> Result<DescribeSettingsRequest, Refus
     Ok(DescribeSettingsRequest { topic, broker })
 }
 
-pub fn config(Described { name, layers, read_only }: Described, with_synonyms: bool) -> DescribedConfig {
+pub fn config(Described { name, layers, read_only, is_secret }: Described, with_synonyms: bool) -> DescribedConfig {
     let synonym = |Layer { name, value, source }| {
         let source = match source {
             Source::Topic => FROM_TOPIC,
@@ -104,5 +104,15 @@ pub fn config(Described { name, layers, read_only }: Described, with_synonyms: b
     let ConfigSynonym { value, source, .. } = synonyms[0].clone();
     synonyms.retain(|synonym| with_synonyms && synonym.value.is_some());
     let is_default = source == FROM_DEFAULT;
-    DescribedConfig { name: name.to_owned(), value, read_only, is_default, source, synonyms, ..Default::default() }
+    let is_sensitive = is_secret;
+    DescribedConfig {
+        name: name.to_owned(),
+        value,
+        read_only,
+        is_default,
+        is_sensitive,
+        source,
+        synonyms,
+        ..Default::default()
+    }
 }

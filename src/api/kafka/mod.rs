@@ -18,6 +18,7 @@ mod producers;
 mod quorum;
 mod quotas;
 mod replicas;
+mod sasl;
 mod session;
 mod topics;
 mod trim;
@@ -39,7 +40,8 @@ use self::produce::Unnamed;
 use self::session::Sessions;
 use super::FIRST_METADATA_WAIT;
 use super::connection::{self, ALONE, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
-use crate::broker::caller::{ANONYMOUS, Caller};
+use super::login::Login;
+use crate::broker::caller::Caller;
 use crate::broker::metrics::RequestType;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::Source;
@@ -53,15 +55,22 @@ const HEADER_BYTES: usize = 8;
 const MAX_ENTRIES: usize = 200_000;
 
 /// Serves a connection whose first request has the size `first`.
-pub async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: [u8; SIZE_BYTES]) -> io::Result<()> {
+pub async fn serve(
+    shard: Rc<Shard>,
+    stream: Stream,
+    listener: Arc<str>,
+    first: [u8; SIZE_BYTES],
+    mut login: Login,
+) -> io::Result<()> {
     let known = runtime::timeout(FIRST_METADATA_WAIT, shard.metadata_where(|revision| revision > Revision(0))).await;
     known.map_err(|_| io::Error::other("this broker has not yet heard from a controller"))?;
+    let mut prefix = first.into();
+    login.deadline().bound(Box::pin(sasl::log_in(&shard, &stream, &mut login, &mut prefix))).await?;
     let sessions = Sessions::new(shard.budgets.sessions.clone());
-    let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), ANONYMOUS);
+    let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), login.user());
     let client = Rc::new(Client { caller, stream: stream.clone(), sessions });
-    let max_request_bytes = shard.common.config.request_max_bytes;
-    let kafka = |source| Kafka { source, prefix: first.into(), max_request_bytes, client, unnamed: Unnamed::default() };
-    connection::serve(shard, stream, kafka).await;
+    let kafka = |source| Kafka { source, prefix, client, shard: shard.clone(), login, unnamed: Unnamed::default() };
+    connection::serve(shard.clone(), stream, kafka).await;
     Ok(())
 }
 
@@ -76,8 +85,9 @@ struct Kafka {
     source: Source,
     /// The size and header of the request in progress.
     prefix: Vec<u8>,
-    max_request_bytes: usize,
     client: Rc<Client>,
+    shard: Rc<Shard>,
+    login: Login,
     unnamed: Unnamed,
 }
 
@@ -108,7 +118,7 @@ impl Protocol for Kafka {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && self.prefix.is_empty() => return Ok(None),
             result => result?,
         }
-        let (size, limit) = (self.size(), self.max_request_bytes);
+        let (size, limit) = (self.size(), self.shard.common.config.request_max_bytes);
         if !(HEADER_BYTES..=limit).contains(&size) {
             let range = format!("from {HEADER_BYTES} to {limit} (socket.request.max.bytes)");
             return Err(invalid(format!("a Kafka request has the size {size}, which is not {range}")));
@@ -144,6 +154,7 @@ impl Protocol for Kafka {
         let Some(&api) = APIS.iter().find(|api| api.key == key) else {
             return Err(invalid(format!("it asked for Kafka API {key}, which this broker does not serve")));
         };
+        self.login.check(sasl::is_for_login(api))?;
         let (exchange, name) = (Exchange { api, version, correlation_id }, api.name);
         if !api.versions.contains(&version) {
             if api == ApiVersionsRequest::API {
@@ -166,6 +177,13 @@ impl Protocol for Kafka {
             Request::Produce(request) => {
                 produce::start(&self.client, &mut self.unnamed, exchange, request, memory).await?
             }
+            Request::SaslHandshake(request) => {
+                ready(respond(exchange, &sasl::handshake(&self.shard, &mut self.login, &request))).boxed_local()
+            }
+            Request::SaslAuthenticate(request) => {
+                let response = Box::pin(sasl::authenticate(&self.shard, &mut self.login, request)).await;
+                ready(respond(exchange, &response)).boxed_local()
+            }
             request => answer(self.client.clone(), exchange, client_id, request).boxed_local(),
         })
     }
@@ -174,7 +192,9 @@ impl Protocol for Kafka {
 async fn answer(client: Rc<Client>, exchange: Exchange, client_id: String, request: Request) -> Reply {
     let (caller, version) = (&client.caller, exchange.version);
     match request {
-        Request::Produce(_) => unreachable!("`start` takes these"),
+        Request::Produce(_) | Request::SaslHandshake(_) | Request::SaslAuthenticate(_) => {
+            unreachable!("`start` takes these")
+        }
         Request::Fetch(request) => fetch::fetch(&client, exchange, request).await,
         Request::ListOffsets(request) => respond(exchange, &offsets::list(caller, version, request).await),
         Request::DeleteRecords(request) => respond(exchange, &trim::delete_records(caller, request).await),

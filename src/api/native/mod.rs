@@ -2,19 +2,23 @@
 
 mod groups;
 mod requests;
+mod sasl;
 
+use std::future::ready;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::future::BoxedLocal;
+use futures_lite::future::{BoxedLocal, FutureExt};
 use millrace_wire::frame::{GREETING_BYTES, Greeting, Limits, Port};
+use millrace_wire::login::REQUEST_KIND;
 
 use self::requests::Client;
 use super::FIRST_METADATA_WAIT;
 use super::connection::{self, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
-use crate::broker::caller::{ANONYMOUS, Caller};
+use super::login::Login;
+use crate::broker::caller::Caller;
 use crate::broker::metrics::RequestType;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::{Frame, FrameReader, Source};
@@ -23,9 +27,16 @@ use crate::runtime::{self, Budget, Permit};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Answers the greeting that began with `first`, and moves the connection to the shard that it asks for.
-pub async fn greet(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: [u8; 4]) -> io::Result<()> {
-    let rest = runtime::timeout(GREETING_TIMEOUT, stream.read_array::<{ GREETING_BYTES - 4 }>()).await;
+/// Answers the greeting that began with `first`, takes the login, and moves the connection to the shard that it asks for.
+pub async fn greet(
+    shard: Rc<Shard>,
+    stream: Stream,
+    listener: Arc<str>,
+    first: [u8; 4],
+    mut login: Login,
+) -> io::Result<()> {
+    let rest = login.deadline().bound(stream.read_array::<{ GREETING_BYTES - 4 }>());
+    let rest = runtime::timeout(GREETING_TIMEOUT, rest).await;
     let bytes = [&first[..], &rest.map_err(|_| io::ErrorKind::TimedOut)??].concat();
     let greeting = Greeting::decode(Port::Client, bytes.first_chunk().expect("both parts were read"));
     // A client with stale metadata may name a shard that is gone. Any other serves it too.
@@ -34,21 +45,25 @@ pub async fn greet(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, first: 
     // Even a refused client gets our greeting, from which it can tell its user what is wrong.
     let answered = stream.write_all(&Greeting::encode(Port::Client, Some(home))).await;
     greeting.map_err(invalid).and(answered)?;
-    shard.common.router.send(home, |shard| runtime::spawn(serve(shard.clone(), stream, listener))).await;
+    login.deadline().bound(sasl::log_in(&shard, &stream, &mut login)).await?;
+    shard.common.router.send(home, |shard| runtime::spawn(serve(shard.clone(), stream, listener, login))).await;
     Ok(())
 }
 
-async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>) {
+async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, login: Login) {
     let limits = Limits { body_bytes: MAX_BODY_BYTES, payload_bytes: shard.common.config.request_max_bytes };
     let unsent = Budget::new(2 * shard.max_fetch_bytes());
-    let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), ANONYMOUS);
+    let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), login.user());
     let client = Rc::new(Client { caller, stream: stream.clone(), unsent });
-    connection::serve(shard, stream, |source| Native { reader: FrameReader::over(source, limits), client }).await;
+    let native = |source| Native { reader: FrameReader::over(source, limits), client, shard: shard.clone(), login };
+    connection::serve(shard.clone(), stream, native).await;
 }
 
 struct Native {
     reader: FrameReader,
     client: Rc<Client>,
+    shard: Rc<Shard>,
+    login: Login,
 }
 
 impl Protocol for Native {
@@ -80,6 +95,12 @@ impl Protocol for Native {
     }
 
     async fn start(&mut self, frame: Frame, memory: Option<Permit>) -> io::Result<BoxedLocal<Reply>> {
+        let for_login = frame.header.kind == REQUEST_KIND;
+        self.login.check(for_login)?;
+        if for_login {
+            let response = Box::pin(sasl::authenticate(&self.shard, &mut self.login, frame)).await?;
+            return Ok(ready(Reply::plain(response)).boxed_local());
+        }
         Ok(requests::start(&self.client, frame, memory).await)
     }
 }

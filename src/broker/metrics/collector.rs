@@ -138,15 +138,18 @@ impl Shard {
 mod tests {
     use super::*;
     use crate::broker::control::driver::ControlHandle;
+    use crate::broker::peers::Local;
+    use crate::broker::security::Doors;
     use crate::broker::shard::Router;
     use crate::config::Config;
 
     #[test]
     fn threads_that_never_answer_are_shown_as_such_and_no_jobs_pile_up_for_them() {
         let config = Config::default();
-        let ((control, _inbox), (router, jobs)) = (ControlHandle::new(&config), Router::new(2));
+        let (local, doors) = (Local::new(&config, Default::default()), Doors::open(&config, 2).unwrap());
+        let ((control, _inbox), (router, jobs)) = (ControlHandle::new(local), Router::new(2));
         let (clients, throttle, meters, volume) = Default::default();
-        let common = Arc::new(Common { config, router, clients, control, throttle, meters, volume });
+        let common = Arc::new(Common { config, router, clients, control, doors, throttle, meters, volume });
         let test = async {
             let collector = Collector::new(Watched::default());
             assert_eq!(collector.unready().await, Some("it is recovering its logs"));

@@ -106,7 +106,7 @@ impl Shard {
         own: &Budget,
     ) -> Result<(Vec<Fetched>, Unsent), Refusal> {
         let (fetched, mut permit) = self.gather(&request, own).await?;
-        let (fetched, room) = match self.charge(fetched) {
+        let (fetched, room) = match self.charge(fetched, client) {
             Ok(charged) => charged,
             Err(weight) => {
                 // A connection has one place in the queue.
@@ -135,7 +135,7 @@ impl Shard {
             Ok::<_, Refusal>((fetched, request))
         };
         let (fetched, request) = self.submit(sole.unwrap_or(self.index), gather).await.result().await?;
-        let (fetched, room) = match self.charge(fetched) {
+        let (fetched, room) = match self.charge(fetched, client) {
             Ok(charged) => charged,
             Err(weight) => Box::pin(self.read_in_turn(&request, client, weight)).await,
         };
@@ -144,8 +144,8 @@ impl Shard {
 
     /// Memory is asked for after the read, because a fetch seldom gets what it allows. If there is none, the results
     /// are dropped, and the error is their weight.
-    fn charge(&self, fetched: Vec<Fetched>) -> Result<(Vec<Fetched>, Permit), usize> {
-        let (unsent, weight) = (&self.budgets.unsent, self.weigh(&fetched));
+    fn charge(&self, fetched: Vec<Fetched>, client: &Stream) -> Result<(Vec<Fetched>, Permit), usize> {
+        let (unsent, weight) = (&self.budgets.unsent, self.weigh(&fetched, client));
         let room = if weight <= FREE_BYTES { Some(unsent.take(weight)) } else { unsent.try_acquire(weight) };
         Ok((fetched, room.ok_or(weight)?))
     }
@@ -157,24 +157,28 @@ impl Shard {
         let _turn = self.budgets.unsent.acquire(reserved).await;
         let max_bytes = reserved.min(SHORT_FETCH_BYTES).min(request.max_bytes as usize);
         let fetched = self.read_everywhere(&request.partitions, max_bytes).await;
-        let room = self.budgets.unsent.take(self.weigh(&fetched));
+        let room = self.budgets.unsent.take(self.weigh(&fetched, client));
         (fetched, room)
     }
 
     /// The memory that the results keep alive, even once the cache has let go of them.
-    fn weigh(&self, fetched: &[Fetched]) -> usize {
-        let mut needs_pipe = false;
+    fn weigh(&self, fetched: &[Fetched], client: &Stream) -> usize {
+        let mut in_files = 0;
         let weigh = |chunk: &Chunk| match chunk {
             Chunk::Memory(bytes) => CHUNK_BYTES + bytes.len(),
             Chunk::Copied(bytes) => CHUNK_BYTES + ALIGNMENT_BYTES + bytes.len(),
-            Chunk::File(_) => {
-                needs_pipe = true;
+            Chunk::File(range) => {
+                in_files += range.length;
                 CHUNK_BYTES
             }
         };
         let bytes: usize = fetched.iter().flat_map(|part| &part.chunks).map(weigh).sum();
         let aborted: usize = fetched.iter().map(|part| part.result.aborted.len()).sum();
-        bytes + aborted * size_of::<AbortedTransaction>() + if needs_pipe { self.budgets.pipe_bytes() } else { 0 }
+        let bytes = bytes + aborted * size_of::<AbortedTransaction>();
+        match client.is_encrypted() {
+            true => bytes + Stream::tls_bytes(bytes, in_files),
+            false => bytes + if in_files > 0 { self.budgets.pipe_bytes() } else { 0 },
+        }
     }
 
     /// Reads until there is enough, or the time is up.

@@ -32,7 +32,7 @@ impl Shard {
     }
 
     pub fn settings_in_force(&self, request: &DescribeSettingsRequest) -> Result<DescribeSettingsResponse, Refusal> {
-        let in_force = |Described { name, mut layers, read_only }| {
+        let in_force = |Described { name, mut layers, read_only, .. }| {
             let Layer { value, source, .. } = layers.swap_remove(0);
             let source = match source {
                 Source::Topic => "topic",

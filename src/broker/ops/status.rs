@@ -63,6 +63,7 @@ impl Shard {
             ("compaction_removed_bytes", sum(|it| it.cleaning.reclaimed_bytes)),
             ("scrubbed_bytes", sum(|it| it.scrubbed_bytes)),
             ("damaged_replicas", sum(|it| it.damaged_replicas)),
+            ("failed_logins", sum(|it| it.counters.failed_logins)),
             ("acl_denials", sum(|it| it.counters.denials)),
             ("throttled_ms", sum(|it| it.counters.throttled_us) / 1000),
             ("disk_full", self.common.volume.is_full().into()),

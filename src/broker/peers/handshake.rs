@@ -1,15 +1,15 @@
-//! Each side sends a greeting and a `PeerHello`. The side that accepts answers even a broker that it then turns away,
+//! Each side sends a greeting and a `PeerHello`, with the proofs that `trust` asks for. The side that accepts answers even a broker that it then turns away,
 //! so that both can say why.
 
 use std::io::{self, ErrorKind};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use bytes::Bytes;
-use millrace_wire::frame::{FrameError, Greeting, Limits, Port};
-use millrace_wire::peer::{Handshake, PeerHello};
-use millrace_wire::{BrokerId, ClusterId, DecodeError, Endpoint, Incarnation, Message};
+use millrace_wire::frame::{FrameError, Greeting, Port};
+use millrace_wire::peer::PeerHello;
+use millrace_wire::{BrokerId, ClusterId, DecodeError, Endpoint, Incarnation};
 
+use super::trust::{Demands, Exchange, LIMITS, Side, Trust};
 use crate::config::Config;
 use crate::runtime::framed::{self, FrameReader, FrameWriter};
 use crate::runtime::net::{self, Stream};
@@ -17,7 +17,6 @@ use crate::runtime::process::random_seed;
 use crate::runtime::timeout;
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(2);
-const LIMITS: Limits = Limits { body_bytes: 4096, payload_bytes: 0 };
 
 /// This broker, as it introduces itself. Shared by the control executor and the shards.
 #[derive(Debug)]
@@ -28,13 +27,19 @@ pub struct Local {
     pub endpoint: Endpoint,
     /// Set by the control driver as soon as it is known.
     pub cluster_id: OnceLock<ClusterId>,
+    pub trust: Trust,
 }
 
 impl Local {
     /// With a new incarnation.
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, trust: Trust) -> Self {
         let (broker, endpoint) = (config.broker_id, config.peer_advertised());
-        Self { broker, incarnation: Incarnation(random_seed()), endpoint, cluster_id: OnceLock::new() }
+        Self { broker, incarnation: Incarnation(random_seed()), endpoint, cluster_id: OnceLock::new(), trust }
+    }
+
+    pub(super) fn hello(&self) -> PeerHello {
+        let cluster_id = self.cluster_id.get().copied().unwrap_or(ClusterId::NONE);
+        PeerHello { cluster_id, broker: self.broker, incarnation: self.incarnation, endpoint: self.endpoint.clone() }
     }
 }
 
@@ -55,12 +60,20 @@ pub enum HandshakeError {
     TimedOut,
     #[error(transparent)]
     Greeting(#[from] FrameError),
-    #[error("its first frame is not a handshake: {0}")]
+    #[error("it sent a frame that is no part of a handshake: {0}")]
     Hello(#[from] DecodeError),
     #[error("it belongs to cluster {theirs}, and this broker to {ours}: check controller.quorum.voters and log.dirs")]
     OtherCluster { theirs: ClusterId, ours: ClusterId },
     #[error("it has broker.id={0}: check broker.id and controller.quorum.voters on both")]
     WrongBroker(BrokerId),
+    #[error("it uses {theirs}, and this broker {ours}: check cluster.secret.file and peer.security.protocol on both")]
+    OtherDemands { theirs: Demands, ours: Demands },
+    #[error("it has another cluster secret: check cluster.secret.file on both")]
+    WrongSecret,
+    #[error("its handshake is out of order")]
+    OutOfTurn,
+    #[error("it only asked who is here, or wanted another broker")]
+    NotWanted,
 }
 
 impl HandshakeError {
@@ -69,13 +82,17 @@ impl HandshakeError {
         match self {
             Self::Io(error) => error.kind() == ErrorKind::ConnectionRefused,
             Self::OtherCluster { .. } | Self::WrongBroker(_) => true,
-            Self::TimedOut | Self::Greeting(_) | Self::Hello(_) => false,
+            _ => false,
         }
     }
 
     /// Whether someone has to correct a setting, as opposed to a broker being down.
     pub fn is_mistake(&self) -> bool {
-        !matches!(self, Self::Io(_) | Self::TimedOut)
+        match self {
+            Self::Io(error) => error.kind() == ErrorKind::InvalidData,
+            Self::TimedOut | Self::NotWanted => false,
+            _ => true,
+        }
     }
 }
 
@@ -86,24 +103,26 @@ pub async fn dial(
     endpoint: &Endpoint,
     shard: Option<u16>,
 ) -> Result<Connection, HandshakeError> {
-    let connection = dial_anyone(local, endpoint, shard).await?;
+    let connection = dial_anyone(local, broker, endpoint, shard).await?;
     match connection.hello.broker {
         other if other != broker => Err(HandshakeError::WrongBroker(other)),
         _ => Ok(connection),
     }
 }
 
+/// Takes whichever broker answers. One that authenticates, and is not the one `wanted`, hangs up afterwards.
 pub(super) async fn dial_anyone(
     local: &Local,
+    wanted: BrokerId,
     endpoint: &Endpoint,
     shard: Option<u16>,
 ) -> Result<Connection, HandshakeError> {
     within_deadline(async {
         let stream = net::connect(endpoint).await?;
-        let (reader, mut writer) = framed::split(stream, LIMITS);
-        introduce(local, shard, &mut writer).await?;
-        let greeting = Greeting::decode(Port::Peer, &reader.stream().read_array().await?)?;
-        finish(local, greeting, reader, writer).await
+        let mut exchange = Exchange::new(local, Side::Dialler { host: &endpoint.host, wanted }, &stream);
+        exchange.begin(Greeting::encode(Port::Peer, shard)).await?;
+        let greeting = Greeting::decode(Port::Peer, &exchange.read_greeting().await?)?;
+        finish(local, greeting, exchange, stream).await
     })
     .await
 }
@@ -111,11 +130,11 @@ pub(super) async fn dial_anyone(
 /// A shard that this broker does not have wraps around, and the answer names the one chosen.
 pub(super) async fn accept(local: &Local, stream: Stream, shards: u16) -> Result<Connection, HandshakeError> {
     let connection = within_deadline(async {
-        let greeting = Greeting::decode(Port::Peer, &stream.read_array().await?);
+        let mut exchange = Exchange::new(local, Side::Acceptor, &stream);
+        let greeting = Greeting::decode(Port::Peer, &exchange.read_greeting().await?);
         let shard = greeting.as_ref().ok().and_then(|greeting| greeting.shard?.checked_rem(shards));
-        let (reader, mut writer) = framed::split(stream, LIMITS);
-        introduce(local, shard, &mut writer).await?;
-        finish(local, Greeting { shard, ..greeting? }, reader, writer).await
+        exchange.begin(Greeting::encode(Port::Peer, shard)).await?;
+        finish(local, Greeting { shard, ..greeting? }, exchange, stream).await
     })
     .await?;
     match connection.hello.broker {
@@ -131,26 +150,13 @@ async fn within_deadline(
     timeout(DEADLINE, handshake).await.map_err(|_| HandshakeError::TimedOut)?
 }
 
-async fn introduce(local: &Local, shard: Option<u16>, writer: &mut FrameWriter) -> io::Result<()> {
-    let hello = PeerHello {
-        cluster_id: local.cluster_id.get().copied().unwrap_or(ClusterId::NONE),
-        broker: local.broker,
-        incarnation: local.incarnation,
-        endpoint: local.endpoint.clone(),
-    };
-    writer.queue_head(Bytes::copy_from_slice(&Greeting::encode(Port::Peer, shard)));
-    writer.queue(0, &Handshake::Hello(hello), Vec::new());
-    writer.flush().await.map(drop)
-}
-
 async fn finish(
     local: &Local,
     greeting: Greeting,
-    mut reader: FrameReader,
-    writer: FrameWriter,
+    exchange: Exchange<'_>,
+    stream: Stream,
 ) -> Result<Connection, HandshakeError> {
-    let frame = reader.frame().await?.ok_or(io::Error::from(ErrorKind::UnexpectedEof))?;
-    let Handshake::Hello(hello) = Handshake::decode(frame.header.kind, &frame.body)?;
+    let (hello, (reader, writer)) = (exchange.finish().await?, framed::split(stream, LIMITS));
     match (hello.cluster_id, local.cluster_id.get()) {
         (theirs, Some(&ours)) if theirs != ours && theirs != ClusterId::NONE => {
             Err(HandshakeError::OtherCluster { theirs, ours })

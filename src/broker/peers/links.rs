@@ -127,7 +127,10 @@ impl<M: Message + 'static> Links<M> {
         }
         let shared = self.shared.clone();
         spawn(async move {
-            match handshake::dial_anyone(&shared.local, &endpoint, None).await.map(|connection| connection.hello) {
+            match handshake::dial_anyone(&shared.local, BrokerId::NONE, &endpoint, None)
+                .await
+                .map(|connection| connection.hello)
+            {
                 Ok(hello) if hello.broker != shared.local.broker => shared.report(hello.broker, up(&hello)).await,
                 Ok(hello) if hello.incarnation == shared.local.incarnation => {}
                 Ok(hello) => shared

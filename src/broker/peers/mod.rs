@@ -4,6 +4,8 @@ mod handshake;
 mod links;
 #[cfg(test)]
 mod tests;
+mod trust;
 
 pub use handshake::{Connection, HandshakeError, Local, dial};
 pub use links::{Links, PeerEvent};
+pub use trust::Trust;

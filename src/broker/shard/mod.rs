@@ -30,6 +30,7 @@ use super::link::{FromShard, ToShards};
 use super::metadata::Metadata;
 use super::metrics::Requests;
 use super::peers::Connection;
+use super::security::Doors;
 use crate::config::Config;
 use crate::log::{Log, LogEvent, Store};
 use crate::replication::{self, Output, Replicas, StreamId, Throttle};
@@ -45,6 +46,7 @@ pub struct Common {
     /// Each client connection holds a reference.
     pub clients: Arc<()>,
     pub control: ControlHandle,
+    pub doors: Doors,
     pub throttle: Throttle,
     pub meters: Meters,
     pub volume: Arc<Volume>,
@@ -86,6 +88,8 @@ pub struct Counters {
     pub denials: u64,
     /// How long requests have been held for their quotas.
     pub throttled_us: u64,
+    /// By SASL.
+    pub failed_logins: u64,
 }
 
 impl Shard {

@@ -70,7 +70,7 @@ pub async fn consume(
     let group = Some(GroupConfig { offset_reset, ..group });
     let config = ConsumerConfig { group, isolation: args.isolation, ..Default::default() };
     let mut interrupt = Interrupt::catch()?;
-    let mut consumer = Consumer::connect(&args.brokers.config(), config).await.map_err(explain)?;
+    let mut consumer = Consumer::connect(&args.brokers.config()?, config).await.map_err(explain)?;
     consumer.subscribe([&args.topic])?;
 
     let mut member = Member { args, starts, ends, consumer, output, unfinished: None, has_ended: false };

@@ -67,7 +67,7 @@ type Places = BTreeMap<i32, Offset>;
 
 pub fn run(args: Args) -> Result<()> {
     client::run(async |output| {
-        let admin = Admin::connect(&args.brokers.config()).await.map_err(explain)?.with_isolation(args.isolation);
+        let admin = Admin::connect(&args.brokers.config()?).await.map_err(explain)?.with_isolation(args.isolation);
         let (starts, ends) = span(&admin, &args).await?;
         drop(admin);
         match args.member.config() {
@@ -101,7 +101,7 @@ async fn span(admin: &Admin, args: &Args) -> Result<(Places, Places)> {
 async fn consume(args: &Args, starts: &Places, ends: &Places, output: &mut Output) -> Result<()> {
     let topic = &args.topic;
     let config = ConsumerConfig { isolation: args.isolation, ..Default::default() };
-    let mut consumer = Consumer::connect(&args.brokers.config(), config).await.map_err(explain)?;
+    let mut consumer = Consumer::connect(&args.brokers.config()?, config).await.map_err(explain)?;
     let anywhere = Position::Offset(Offset(0));
     match args.partition {
         Some(partition) => _ = consumer.assign(topic, partition, anywhere).await?,

@@ -11,6 +11,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
 use io_uring::{opcode, squeue, types};
 
 use super::buffer::{Aligned, Buffer};
@@ -33,6 +34,12 @@ pub(super) async fn read(
     // SAFETY: the kernel has filled `count` bytes of the spare capacity.
     unsafe { into.memory.set_len(into.memory.len() + count) };
     Ok((count, into))
+}
+
+/// Up to `length` bytes through the page cache, and none only at the end of the file.
+pub async fn read_cached(fd: &Arc<File>, position: u64, length: usize) -> io::Result<Bytes> {
+    let (_, read) = read(fd, position, length, Aligned { memory: Vec::with_capacity(length), start: 0 }).await?;
+    Ok(read.memory.into())
 }
 
 pub async fn write(fd: &Arc<File>, position: u64, mut buffer: Buffer, sync: bool) -> io::Result<()> {

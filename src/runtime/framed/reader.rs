@@ -34,6 +34,11 @@ impl FrameReader {
         Self::over(Source::new(stream, Source::STAGING_BYTES), limits)
     }
 
+    /// Takes nothing from the stream beyond its frames, so another reader can follow it.
+    pub fn exact(stream: Stream, limits: Limits) -> Self {
+        Self::over(Source::new(stream, 0), limits)
+    }
+
     pub fn over(source: Source, limits: Limits) -> Self {
         Self { source, limits, raw_header: Vec::new(), body: Vec::new(), payload: Vec::new() }
     }

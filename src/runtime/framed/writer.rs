@@ -7,7 +7,9 @@ use std::mem;
 use bytes::{Buf, Bytes};
 use millrace_wire::{Message, frame};
 
+use crate::runtime::disk::operations;
 use crate::runtime::net::Stream;
+use crate::runtime::tls::COPIED_BYTES;
 use crate::runtime::{Chunk, FileRange, splice};
 
 /// The kernel's limit for one vectored write.
@@ -65,6 +67,7 @@ impl FrameWriter {
         let (count, piece) = match chunk {
             Chunk::Memory(bytes) => (&mut self.unreported.cache, Piece::Memory(bytes)),
             Chunk::Copied(bytes) => (&mut self.unreported.copy, Piece::Memory(bytes)),
+            Chunk::File(range) if self.stream.is_encrypted() => (&mut self.unreported.copy, Piece::File(range)),
             Chunk::File(range) => (&mut self.unreported.splice, Piece::File(range)),
         };
         *count += length as u64;
@@ -79,11 +82,15 @@ impl FrameWriter {
     /// Sends everything queued. If this fails or is cancelled, a frame may be cut short: drop the connection.
     pub async fn flush(&mut self) -> io::Result<SentBytes> {
         while let Some(first) = self.pieces.front() {
-            if let Piece::File(range) = first {
-                splice::send(range, &self.stream).await?;
-                self.pieces.pop_front();
-            } else {
-                self.send_from_memory().await?;
+            match first {
+                Piece::Memory(_) => self.send_from_memory().await?,
+                Piece::File(range) => {
+                    match self.stream.is_encrypted() {
+                        true => Box::pin(copy(range, &self.stream)).await?,
+                        false => splice::send(range, &self.stream).await?,
+                    }
+                    self.pieces.pop_front();
+                }
             }
         }
         self.queued_bytes = 0;
@@ -118,4 +125,18 @@ impl FrameWriter {
         }
         Ok(())
     }
+}
+
+async fn copy(range: &FileRange, stream: &Stream) -> io::Result<()> {
+    let mut sent = 0;
+    while sent < range.length {
+        let position = range.position + sent as u64;
+        let part = operations::read_cached(&range.fd, position, COPIED_BYTES.min(range.length - sent)).await?;
+        if part.is_empty() {
+            return Err(splice::cut_short(position));
+        }
+        stream.write_all(&part).await?;
+        sent += part.len();
+    }
+    Ok(())
 }

@@ -1,14 +1,17 @@
 //! A cluster that lives as long as its test.
 
 use std::fs;
+use std::path::PathBuf;
 use std::sync::{Condvar, Mutex};
 
 use anyhow::{Context, Result};
+use millrace_client::{ClientConfig, Login, Security};
 use millrace_loadgen::cluster::{self as local, Broker, Spec};
 use millrace_wire::client::*;
+use millrace_wire::sasl::SecurityProtocol;
 use millrace_wire::{BrokerId, Endpoint, TopicState};
 
-use super::{BINARY, Connection, eventually, scratch_dir, wait_for};
+use super::{BINARY, Connection, PATIENCE, eventually, scratch_dir, wait_for};
 
 /// Executors lock memory, of which a user has little, so a machine with many cores must not run every test at once.
 const MOST_CLUSTERS: usize = 4;
@@ -34,28 +37,63 @@ impl Drop for Turn {
 pub struct Cluster {
     /// By broker id.
     pub endpoints: Vec<Endpoint>,
+    /// What its own methods connect with. If it is secured, that is the user `admin`.
+    pub security: Security,
     local: local::Cluster,
     /// The brokers that should answer: started, and not since stopped or frozen.
     awake: Vec<BrokerId>,
-    _dir: tempfile::TempDir,
+    dir: tempfile::TempDir,
     _turn: Turn,
 }
 
 impl Cluster {
     /// Each broker has two shards unless `settings` say otherwise. A fourth broker does not vote, and five all do.
     pub fn start(brokers: usize, settings: &[&str]) -> Self {
-        let mut cluster = Self::prepare(brokers, settings);
+        Self::secured(SecurityProtocol::PLAINTEXT, brokers, settings)
+    }
+
+    /// As `millrace cluster --security` makes it.
+    pub fn secured(protocol: SecurityProtocol, brokers: usize, settings: &[&str]) -> Self {
+        let mut cluster = Self::prepare_secured(protocol, brokers, settings);
         cluster.start_all();
         cluster
     }
 
     /// Writes the brokers' files, and starts none.
     pub fn prepare(brokers: usize, settings: &[&str]) -> Self {
+        Self::prepare_secured(SecurityProtocol::PLAINTEXT, brokers, settings)
+    }
+
+    pub fn prepare_secured(security: SecurityProtocol, brokers: usize, settings: &[&str]) -> Self {
         let (turn, dir) = (Turn::wait(), scratch_dir());
         let defaults = ["shards=2", "cpus=none", "broker.session.timeout.ms=120000"];
         let settings = defaults.iter().chain(settings).map(|text| text.to_string()).collect();
-        let local = local::Cluster::prepare(&Spec { settings, ..Spec::new(BINARY, dir.path(), brokers) }).unwrap();
-        Self { endpoints: local.endpoints(), local, awake: Vec::new(), _dir: dir, _turn: turn }
+        let local =
+            local::Cluster::prepare(&Spec { settings, security, ..Spec::new(BINARY, dir.path(), brokers) }).unwrap();
+        Self {
+            endpoints: local.endpoints(),
+            security: local.client_config().security,
+            local,
+            awake: Vec::new(),
+            dir,
+            _turn: turn,
+        }
+    }
+
+    /// Of a file in its directory, such as `client.properties` or `security/ca.pem`.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// The cluster's own TLS, with another login or none.
+    pub fn security_of(&self, login: Option<Login>) -> Security {
+        Security { login, ..self.security.clone() }
+    }
+
+    /// With `security`, and all the patience of a test.
+    pub fn client_config(&self) -> ClientConfig {
+        let security = self.security.clone();
+        ClientConfig { security, connect_timeout: PATIENCE, call_timeout: PATIENCE, ..self.local.client_config() }
     }
 
     pub fn ids(&self) -> Vec<BrokerId> {
@@ -164,7 +202,7 @@ impl Cluster {
 
     pub fn try_connect(&self, id: BrokerId) -> Result<Connection> {
         anyhow::ensure!(self.awake.contains(&id), "broker {id} is not awake");
-        Connection::open(&self.endpoints[id.0 as usize], None)
+        Connection::open_as(&self.endpoints[id.0 as usize], None, &self.security)
     }
 
     #[track_caller]

@@ -1,37 +1,46 @@
 //! The native protocol with no retries or routing, so that a test decides what each broker is sent.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
 
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
+use millrace_client::{Login, Security};
 use millrace_wire::batch::{self, BatchBuilder, Compression, Origin, Records};
 use millrace_wire::client::*;
 use millrace_wire::frame::{self, Greeting, Header, Limits, Port};
+use millrace_wire::login::{AuthenticateRequest, AuthenticateResponse};
 use millrace_wire::{Endpoint, LeaderEpoch, Message, Offset, PartitionId, Refusal};
 
-use super::PATIENCE;
+use super::{Socket, log_in};
 
 pub struct Connection {
-    socket: TcpStream,
+    socket: Socket,
     last_id: u64,
 }
 
 impl Connection {
     /// Sends no greeting.
     pub fn dial(endpoint: &Endpoint) -> Result<Self> {
-        let socket = TcpStream::connect(endpoint.to_string())?;
-        socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
-        Ok(Self { socket, last_id: 0 })
+        Ok(Self { socket: Socket::dial(endpoint, None)?, last_id: 0 })
     }
 
     pub fn open(endpoint: &Endpoint, shard: Option<u16>) -> Result<Self> {
-        let mut connection = Self::dial(endpoint)?;
+        Self::open_as(endpoint, shard, &Security::default())
+    }
+
+    pub fn open_as(endpoint: &Endpoint, shard: Option<u16>, security: &Security) -> Result<Self> {
+        let mut connection = Self { socket: Socket::dial(endpoint, security.tls.as_ref())?, last_id: 0 };
         connection.send_bytes(&Greeting::encode(Port::Client, shard))?;
         Greeting::decode(Port::Client, &connection.read_array()?)?;
+        security.login.iter().try_for_each(|login| connection.log_in(login))?;
         Ok(connection)
+    }
+
+    pub fn log_in(&mut self, login: &Login) -> Result<()> {
+        let mut mechanism = Some(login.mechanism.to_string());
+        log_in(login, |token| {
+            Ok(self.call::<AuthenticateResponse>(AuthenticateRequest { mechanism: mechanism.take(), token })?.token)
+        })
     }
 
     pub fn send_bytes(&mut self, bytes: &[u8]) -> Result<()> {

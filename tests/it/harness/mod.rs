@@ -3,6 +3,7 @@
 mod cluster;
 mod connection;
 mod shell;
+mod socket;
 mod topic;
 mod traffic;
 
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use cluster::{Cluster, Turn};
 pub use connection::{Connection, batch, fetch_request, produce_request, values};
 pub use shell::{Running, Shell};
+pub use socket::{Socket, log_in};
 pub use topic::Topic;
 pub use traffic::Traffic;
 

@@ -30,7 +30,8 @@ struct Rounds {
 impl Traffic {
     pub fn start(cluster: &Cluster, topic: &Topic) -> Self {
         let rounds = Arc::<Rounds>::default();
-        let client = ClientConfig::new(cluster.endpoints.clone());
+        let client =
+            ClientConfig { security: cluster.security.clone(), ..ClientConfig::new(cluster.endpoints.clone()) };
         let work = write(client, topic.name.clone(), topic.acknowledged.clone(), rounds.clone());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         Self { rounds, thread: thread::spawn(move || runtime.block_on(work)) }

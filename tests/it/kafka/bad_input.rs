@@ -71,6 +71,8 @@ fn damaged_and_truncated_requests_get_an_answer_or_a_closed_connection() {
         frames(DescribeGroupsRequest { groups: vec!["group".into()], include_authorized_operations: true }),
         frames(ListGroupsRequest { states: vec!["Empty".into()], types: vec!["classic".into()] }),
         frames(DeleteGroupsRequest { groups: vec!["group".into()] }),
+        frames(SaslHandshakeRequest { mechanism: "PLAIN".into() }),
+        frames(SaslAuthenticateRequest { token: millrace_wire::secret::Secret("n,,n=a,r=b".into()) }),
         frames(quorum::describe()),
         frames(quorum::add(7)),
         frames(quorum::remove(7)),

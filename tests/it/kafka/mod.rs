@@ -7,17 +7,17 @@ mod groups;
 mod operations;
 mod produce;
 mod quorum;
+mod sasl;
 mod trim;
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
 
 use bytes::{Buf, Bytes, BytesMut};
 use millrace_wire::batch::Origin;
 use millrace_wire::kafka::*;
 use millrace_wire::{BrokerId, Endpoint, Offset};
 
-use crate::harness::{Cluster, PATIENCE, Topic, batch, values};
+use crate::harness::{Cluster, Socket, Topic, batch, values};
 
 pub use trim::fetch_once;
 
@@ -25,20 +25,19 @@ const BROKER: BrokerId = BrokerId(0);
 
 /// No retries or routing, so that a test decides what each broker is sent.
 struct Kafka {
-    socket: TcpStream,
+    socket: Socket,
     last_id: i32,
 }
 
 impl Kafka {
     fn dial(endpoint: &Endpoint) -> Self {
-        let socket = TcpStream::connect(endpoint.to_string()).unwrap();
-        socket.set_nodelay(true).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        Self { socket, last_id: 0 }
+        Self { socket: Socket::dial(endpoint, None).unwrap(), last_id: 0 }
     }
 
+    /// With the cluster's TLS, and no login.
     fn to(cluster: &Cluster, broker: BrokerId) -> Self {
-        Self::dial(&cluster.endpoints[broker.0 as usize])
+        let socket = Socket::dial(&cluster.endpoints[broker.0 as usize], cluster.security.tls.as_ref());
+        Self { socket: socket.unwrap(), last_id: 0 }
     }
 
     fn send_bytes(&mut self, bytes: &[u8]) {

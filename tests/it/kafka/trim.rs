@@ -1,4 +1,4 @@
-use millrace_client::{Admin, ClientConfig, Position};
+use millrace_client::{Admin, Position};
 use millrace_wire::ErrorCode;
 use millrace_wire::client::EARLIEST;
 
@@ -54,7 +54,7 @@ fn deleted_records_stay_deleted_on_every_replica_after_a_kill() {
     assert_eq!(read(&kafka.fetch(17, &fetch(&topic, &[(0, 55)]))[0])[5], values[55]);
     assert_eq!(kafka.produce(11, "events", 0, &one("x")).log_start_offset, Offset(55));
 
-    let config = ClientConfig { brokers: cluster.endpoints.clone(), connect_timeout: PATIENCE, call_timeout: PATIENCE };
+    let config = cluster.client_config();
     let natively = async { Admin::connect(&config).await?.delete_records("events", 0, Position::End).await };
     assert_eq!(tokio::runtime::Runtime::new().unwrap().block_on(natively).unwrap(), Offset(101));
     for broker in cluster.ids() {

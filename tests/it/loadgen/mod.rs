@@ -8,6 +8,7 @@ mod groups;
 mod kafka_driver;
 mod remote;
 mod reports;
+mod security;
 mod transactions;
 mod workloads;
 

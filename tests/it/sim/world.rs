@@ -71,9 +71,9 @@ impl World {
         let config = |broker| Config {
             broker_id: BrokerId(broker as i32),
             listeners: vec![Listener {
-                name: "PLAINTEXT".into(),
                 address: endpoint(broker, 9092),
                 advertised: endpoint(broker, 9092),
+                ..defaults.listeners[0].clone()
             }],
             peer_listener: endpoint(broker, 9093),
             voters: (0..voters).map(|voter| (BrokerId(voter as i32), endpoint(voter, 9093))).collect(),

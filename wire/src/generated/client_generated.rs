@@ -10,7 +10,7 @@ pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 pub const ENUM_MAX_CLIENT_KIND: u16 = 161;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 74] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 76] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -67,6 +67,8 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 74] = [
   ClientKind::QuorumExportResponse,
   ClientKind::DescribeSettingsRequest,
   ClientKind::DescribeSettingsResponse,
+  ClientKind::AuthenticateRequest,
+  ClientKind::AuthenticateResponse,
   ClientKind::IdentifyRequest,
   ClientKind::IdentifyResponse,
   ClientKind::DescribeAccessRequest,
@@ -149,6 +151,8 @@ impl ClientKind {
   pub const QuorumExportResponse: Self = Self(83);
   pub const DescribeSettingsRequest: Self = Self(90);
   pub const DescribeSettingsResponse: Self = Self(91);
+  pub const AuthenticateRequest: Self = Self(100);
+  pub const AuthenticateResponse: Self = Self(101);
   pub const IdentifyRequest: Self = Self(110);
   pub const IdentifyResponse: Self = Self(111);
   pub const DescribeAccessRequest: Self = Self(112);
@@ -227,6 +231,8 @@ impl ClientKind {
     Self::QuorumExportResponse,
     Self::DescribeSettingsRequest,
     Self::DescribeSettingsResponse,
+    Self::AuthenticateRequest,
+    Self::AuthenticateResponse,
     Self::IdentifyRequest,
     Self::IdentifyResponse,
     Self::DescribeAccessRequest,
@@ -305,6 +311,8 @@ impl ClientKind {
       Self::QuorumExportResponse => Some("QuorumExportResponse"),
       Self::DescribeSettingsRequest => Some("DescribeSettingsRequest"),
       Self::DescribeSettingsResponse => Some("DescribeSettingsResponse"),
+      Self::AuthenticateRequest => Some("AuthenticateRequest"),
+      Self::AuthenticateResponse => Some("AuthenticateResponse"),
       Self::IdentifyRequest => Some("IdentifyRequest"),
       Self::IdentifyResponse => Some("IdentifyResponse"),
       Self::DescribeAccessRequest => Some("DescribeAccessRequest"),

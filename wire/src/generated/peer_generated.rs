@@ -10,9 +10,11 @@ pub const ENUM_MIN_PEER_KIND: u16 = 0;
 pub const ENUM_MAX_PEER_KIND: u16 = 1103;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_PEER_KIND: [PeerKind; 6] = [
+pub const ENUM_VALUES_PEER_KIND: [PeerKind; 8] = [
   PeerKind::None,
   PeerKind::PeerHello,
+  PeerKind::PeerChallenge,
+  PeerKind::PeerProof,
   PeerKind::Follow,
   PeerKind::Progress,
   PeerKind::Replicate,
@@ -26,6 +28,8 @@ pub struct PeerKind(pub u16);
 impl PeerKind {
   pub const None: Self = Self(0);
   pub const PeerHello: Self = Self(1000);
+  pub const PeerChallenge: Self = Self(1001);
+  pub const PeerProof: Self = Self(1002);
   pub const Follow: Self = Self(1100);
   pub const Progress: Self = Self(1101);
   pub const Replicate: Self = Self(1102);
@@ -36,6 +40,8 @@ impl PeerKind {
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::None,
     Self::PeerHello,
+    Self::PeerChallenge,
+    Self::PeerProof,
     Self::Follow,
     Self::Progress,
     Self::Replicate,
@@ -46,6 +52,8 @@ impl PeerKind {
     match self {
       Self::None => Some("None"),
       Self::PeerHello => Some("PeerHello"),
+      Self::PeerChallenge => Some("PeerChallenge"),
+      Self::PeerProof => Some("PeerProof"),
       Self::Follow => Some("Follow"),
       Self::Progress => Some("Progress"),
       Self::Replicate => Some("Replicate"),
@@ -104,10 +112,276 @@ impl<'a> ::flatbuffers::Verifiable for PeerKind {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for PeerKind {}
+pub enum PeerChallengeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The first frame in each direction between brokers that authenticate each other.
+pub struct PeerChallenge<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PeerChallenge<'a> {
+  type Inner = PeerChallenge<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PeerChallenge<'a> {
+  pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WANTED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NONCE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_USES_TLS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_USES_SECRET: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PeerChallenge { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PeerChallengeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PeerChallenge<'bldr>> {
+    let mut builder = PeerChallengeBuilder::new(_fbb);
+    if let Some(x) = args.nonce { builder.add_nonce(x); }
+    builder.add_wanted(args.wanted);
+    builder.add_broker(args.broker);
+    builder.add_uses_secret(args.uses_secret);
+    builder.add_uses_tls(args.uses_tls);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn broker(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(PeerChallenge::VT_BROKER, Some(0)).unwrap()}
+  }
+  /// The broker that the dialler wants, or -1 if it only asks who is there.
+  #[inline]
+  pub fn wanted(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(PeerChallenge::VT_WANTED, Some(0)).unwrap()}
+  }
+  /// 32 random bytes.
+  #[inline]
+  pub fn nonce(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(PeerChallenge::VT_NONCE, None)}
+  }
+  /// What the sender demands, which must be the same at both ends.
+  #[inline]
+  pub fn uses_tls(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(PeerChallenge::VT_USES_TLS, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn uses_secret(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(PeerChallenge::VT_USES_SECRET, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PeerChallenge<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("broker", Self::VT_BROKER, false)?
+     .visit_field::<i32>("wanted", Self::VT_WANTED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("nonce", Self::VT_NONCE, false)?
+     .visit_field::<bool>("uses_tls", Self::VT_USES_TLS, false)?
+     .visit_field::<bool>("uses_secret", Self::VT_USES_SECRET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PeerChallengeArgs<'a> {
+    pub broker: i32,
+    pub wanted: i32,
+    pub nonce: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub uses_tls: bool,
+    pub uses_secret: bool,
+}
+impl<'a> Default for PeerChallengeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PeerChallengeArgs {
+      broker: 0,
+      wanted: 0,
+      nonce: None,
+      uses_tls: false,
+      uses_secret: false,
+    }
+  }
+}
+
+pub struct PeerChallengeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PeerChallengeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_broker(&mut self, broker: i32) {
+    self.fbb_.push_slot::<i32>(PeerChallenge::VT_BROKER, broker, 0);
+  }
+  #[inline]
+  pub fn add_wanted(&mut self, wanted: i32) {
+    self.fbb_.push_slot::<i32>(PeerChallenge::VT_WANTED, wanted, 0);
+  }
+  #[inline]
+  pub fn add_nonce(&mut self, nonce: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PeerChallenge::VT_NONCE, nonce);
+  }
+  #[inline]
+  pub fn add_uses_tls(&mut self, uses_tls: bool) {
+    self.fbb_.push_slot::<bool>(PeerChallenge::VT_USES_TLS, uses_tls, false);
+  }
+  #[inline]
+  pub fn add_uses_secret(&mut self, uses_secret: bool) {
+    self.fbb_.push_slot::<bool>(PeerChallenge::VT_USES_SECRET, uses_secret, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PeerChallengeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PeerChallengeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PeerChallenge<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PeerChallenge<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PeerChallenge");
+      ds.field("broker", &self.broker());
+      ds.field("wanted", &self.wanted());
+      ds.field("nonce", &self.nonce());
+      ds.field("uses_tls", &self.uses_tls());
+      ds.field("uses_secret", &self.uses_secret());
+      ds.finish()
+  }
+}
+pub enum PeerProofOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Follows `PeerHello` if there is a cluster secret. In its place, it says that the other side's proof was wrong.
+pub struct PeerProof<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PeerProof<'a> {
+  type Inner = PeerProof<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PeerProof<'a> {
+  pub const VT_MAC: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PeerProof { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PeerProofArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PeerProof<'bldr>> {
+    let mut builder = PeerProofBuilder::new(_fbb);
+    if let Some(x) = args.mac { builder.add_mac(x); }
+    builder.finish()
+  }
+
+
+  /// Of the handshake so far, under the secret.
+  #[inline]
+  pub fn mac(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(PeerProof::VT_MAC, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PeerProof<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("mac", Self::VT_MAC, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PeerProofArgs<'a> {
+    pub mac: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for PeerProofArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PeerProofArgs {
+      mac: None,
+    }
+  }
+}
+
+pub struct PeerProofBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PeerProofBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_mac(&mut self, mac: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PeerProof::VT_MAC, mac);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PeerProofBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PeerProofBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PeerProof<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PeerProof<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PeerProof");
+      ds.field("mac", &self.mac());
+      ds.finish()
+  }
+}
 pub enum PeerHelloOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// The first frame in each direction.
+/// The first frame in each direction, unless brokers authenticate each other.
 pub struct PeerHello<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }

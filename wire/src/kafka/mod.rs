@@ -16,6 +16,7 @@ mod group_offsets;
 mod group_records;
 mod operations;
 mod quorum;
+mod sasl;
 #[cfg(test)]
 mod tests;
 
@@ -35,6 +36,7 @@ pub use self::group_offsets::*;
 pub use self::group_records::*;
 pub use self::operations::*;
 pub use self::quorum::*;
+pub use self::sasl::*;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Api {
@@ -102,6 +104,7 @@ apis! {
     14 SyncGroup(SyncGroupRequest) -> SyncGroupResponse, 0..=5, flexible from 4;
     15 DescribeGroups(DescribeGroupsRequest) -> DescribeGroupsResponse, 0..=5, flexible from 5;
     16 ListGroups(ListGroupsRequest) -> ListGroupsResponse, 0..=5, flexible from 3;
+    17 SaslHandshake(SaslHandshakeRequest) -> SaslHandshakeResponse, 0..=1, flexible from 2;
     18 ApiVersions(ApiVersionsRequest) -> ApiVersionsResponse, 0..=4, flexible from 3;
     19 CreateTopics(CreateTopicsRequest) -> CreateTopicsResponse, 0..=7, flexible from 5;
     20 DeleteTopics(DeleteTopicsRequest) -> DeleteTopicsResponse, 0..=6, flexible from 4;
@@ -114,6 +117,7 @@ apis! {
     32 DescribeConfigs(DescribeConfigsRequest) -> DescribeConfigsResponse, 0..=4, flexible from 4;
     33 AlterConfigs(AlterConfigsRequest) -> AlterConfigsResponse, 0..=2, flexible from 2;
     35 DescribeLogDirs(DescribeLogDirsRequest) -> DescribeLogDirsResponse, 0..=4, flexible from 2;
+    36 SaslAuthenticate(SaslAuthenticateRequest) -> SaslAuthenticateResponse, 0..=2, flexible from 2;
     37 CreatePartitions(CreatePartitionsRequest) -> CreatePartitionsResponse, 0..=3, flexible from 2;
     42 DeleteGroups(DeleteGroupsRequest) -> DeleteGroupsResponse, 0..=2, flexible from 2;
     43 ElectLeaders(ElectLeadersRequest) -> ElectLeadersResponse, 0..=2, flexible from 2;

@@ -58,7 +58,7 @@ pub(super) async fn relay(mut dialler: TcpStream, route: Route, cuts: watch::Rec
     or(link.pump(from_dialler, to_acceptor), link.pump(from_acceptor, to_dialler)).await
 }
 
-/// The greeting and the hello, which a dialler sends unasked, and the broker that they name.
+/// The greeting and the first frame, which a dialler sends unasked, and the broker that they name.
 async fn read_opening(dialler: &mut TcpStream) -> io::Result<(BrokerId, Vec<u8>)> {
     let (mut greeting, mut head) = ([0; GREETING_BYTES], [0; HEADER_BYTES]);
     dialler.read_exact(&mut greeting).await?;
@@ -66,8 +66,12 @@ async fn read_opening(dialler: &mut TcpStream) -> io::Result<(BrokerId, Vec<u8>)
     let header = Header::decode(&head, HELLO).map_err(io::Error::other)?;
     let mut body = vec![0; header.body_bytes];
     dialler.read_exact(&mut body).await?;
-    let Handshake::Hello(hello) = Handshake::decode(header.kind, &body).map_err(io::Error::other)?;
-    Ok((hello.broker, [&greeting[..], &head[..], &body[..]].concat()))
+    let broker = match Handshake::decode(header.kind, &body).map_err(io::Error::other)? {
+        Handshake::Challenge(challenge) => challenge.broker,
+        Handshake::Hello(hello) => hello.broker,
+        Handshake::Proof(_) => return Err(io::ErrorKind::InvalidData.into()),
+    };
+    Ok((broker, [&greeting[..], &head[..], &body[..]].concat()))
 }
 
 struct Link {

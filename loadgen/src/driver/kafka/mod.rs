@@ -9,7 +9,12 @@ mod transactor;
 use std::collections::BTreeMap;
 
 use millrace_client::{ClientConfig, Error, Isolation};
+use millrace_wire::sasl::SecurityProtocol;
+use millrace_wire::secret::HIDDEN;
 use rdkafka::config::FromClientConfig;
+use rdkafka::error::KafkaError;
+
+use crate::security::shown;
 
 pub(crate) use admin::{Admin, greet};
 pub(crate) use consumer::{Consumer, News};
@@ -32,13 +37,23 @@ const PROMPT: [(&str, &str); 7] = [
 
 /// A client with the common settings, under its `own`, under the `user`'s.
 fn create<T: FromClientConfig>(brokers: &ClientConfig, own: &[(&str, String)], user: &Settings) -> Result<T, Error> {
+    if brokers.security.protocol() != SecurityProtocol::PLAINTEXT {
+        return Err(Error::Invalid("librdkafka is built here without TLS and SCRAM: use --driver native".into()));
+    }
     let mut config = rdkafka::ClientConfig::new();
     config.set("bootstrap.servers", brokers.brokers.iter().map(ToString::to_string).collect::<Vec<_>>().join(","));
     let own = own.iter().map(|(key, value)| (*key, value.as_str()));
     for (key, value) in PROMPT.into_iter().chain(own).chain(user.iter().map(|(key, value)| (&**key, &**value))) {
         config.set(key, value);
     }
-    config.create().map_err(|error| Error::Invalid(format!("cannot start librdkafka: {error}")))
+    let explain = |error| match error {
+        // Its own text repeats the value, which may be a password.
+        KafkaError::ClientConfig(_, cause, name, value) if shown(&name, &value) != value => {
+            format!("{name}: {}", cause.replace(&value, HIDDEN))
+        }
+        error => error.to_string(),
+    };
+    config.create().map_err(|error| Error::Invalid(format!("cannot start librdkafka: {}", explain(error))))
 }
 
 fn level(isolation: Isolation) -> (&'static str, String) {

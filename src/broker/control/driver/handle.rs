@@ -10,7 +10,6 @@ use millrace_wire::ErrorCode;
 use crate::broker::control::Report;
 use crate::broker::link::{ControlRequest, ControlResult, FromShard};
 use crate::broker::peers::Local;
-use crate::config::Config;
 use crate::runtime::timeout_at;
 use crate::runtime::usage::ExecutorUsage;
 
@@ -46,8 +45,8 @@ pub struct ControlInbox {
 }
 
 impl ControlHandle {
-    pub fn new(config: &Config) -> (Self, ControlInbox) {
-        let local = Arc::new(Local::new(config));
+    pub fn new(local: Local) -> (Self, ControlInbox) {
+        let local = Arc::new(local);
         let (from_shards, calls, stop) = (bounded(MAX_QUEUED), bounded(MAX_QUEUED), bounded(1));
         let (enquiries, sessions_expired) = (bounded(1), Arc::<AtomicU64>::default());
         let inbox = ControlInbox {

@@ -1,3 +1,5 @@
+mod trust;
+
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -28,9 +30,14 @@ fn listen() -> (Listener, Endpoint) {
 
 impl Peer {
     fn start(id: i32, cluster: Option<u128>) -> Self {
+        Self::trusting(Trust::default(), id, cluster)
+    }
+
+    fn trusting(trust: Trust, id: i32, cluster: Option<u128>) -> Self {
         let (listener, endpoint) = listen();
         let cluster_id = cluster.map_or_else(OnceLock::new, |cluster| ClusterId(cluster).into());
-        let local = Arc::new(Local { broker: BrokerId(id), incarnation: Incarnation(id as u64), endpoint, cluster_id });
+        let local =
+            Arc::new(Local { broker: BrokerId(id), incarnation: Incarnation(id as u64), endpoint, cluster_id, trust });
         let (to_shard, shard) = async_channel::bounded(1);
         let (links, events) = Links::start(local.clone(), listener, vec![to_shard]);
         Self { local, links, events, shard }
