@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use millrace_wire::batch::{Marker, Record};
+use millrace_wire::batch::{Marker, Record, Visibility};
 use serde_json::json;
 
 use super::client::{self, Format, Output, write_json};
@@ -21,9 +21,13 @@ pub struct Args {
 enum Action {
     /// Print a line for each sound batch, and report the others
     Dump {
-        /// Print a line for each record instead, aborted ones too. `produce --format json` reads their JSON
+        /// Print a line for each record instead. `produce --format json` reads their JSON
         #[arg(long)]
         records: bool,
+
+        /// Leave out the records of transactions that are aborted, or that do not end in these files
+        #[arg(long, requires = "records")]
+        committed: bool,
 
         #[command(flatten)]
         input: Input,
@@ -53,10 +57,14 @@ pub fn run(Args { action }: Args) -> Result<()> {
     let (mut checked, mut damaged, total) = (0, 0, runs.iter().map(|run| run.files.len()).sum::<usize>());
     client::run(async |output| {
         for mut run in runs {
+            let mut visibility = match action {
+                Action::Dump { committed: true, .. } => run.clone().only_committed()?,
+                _ => Visibility::default(),
+            };
             for file in std::mem::take(&mut run.files) {
                 let report = run.check(&file, |batch| match action {
                     Action::Dump { records: false, .. } => write_batch(output, &file, &batch, input.format),
-                    Action::Dump { .. } if batch.header.is_control() => Ok(()),
+                    Action::Dump { .. } if !visibility.shows(&batch.header, &batch.bytes) => Ok(()),
                     Action::Dump { .. } => batch.records().try_for_each(|it| write_record(output, &it, input.format)),
                     Action::Verify(_) => Ok(()),
                 })?;

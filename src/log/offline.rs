@@ -6,9 +6,11 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use millrace_wire::batch::{self, BatchError, BatchHeader, HEADER_BYTES, Record, Records};
+use millrace_wire::batch::{self, BatchError, BatchHeader, HEADER_BYTES, Record, Records, Visibility};
+use millrace_wire::client::AbortedTransaction;
 use millrace_wire::{LeaderEpoch, Offset};
 
+use super::Producers;
 use super::bounds::{self, Bounds};
 use super::layout::*;
 use super::segment::{Digest, SUMMARY_FILE, Summary};
@@ -46,6 +48,7 @@ pub struct Report {
 }
 
 /// Segments that follow one another, and what is known of them so far.
+#[derive(Clone)]
 pub struct Run {
     pub files: Vec<PathBuf>,
     /// Below this, compaction may have left gaps.
@@ -97,6 +100,20 @@ impl Run {
             _ => Offset(i64::MAX),
         };
         Self { files, gaps_to, next, epoch: LeaderEpoch::NONE }
+    }
+
+    /// Reads all its files, to hide from a second reading the transactions that they do not show to be committed.
+    pub fn only_committed(mut self) -> io::Result<Visibility> {
+        let (mut producers, mut hidden) = (Producers::default(), Vec::new());
+        for file in std::mem::take(&mut self.files) {
+            self.check(&file, |Found { header, bytes, .. }| {
+                hidden.extend(producers.record(&header, &bytes, 0).map(|abort| (abort.producer, abort.first)));
+                Ok(())
+            })?;
+        }
+        hidden.extend(producers.iter().filter_map(|(producer, entry)| Some((producer, entry.open?))));
+        let listed = |(producer_id, first_offset)| AbortedTransaction { producer_id, first_offset };
+        Ok(Visibility::new(hidden.into_iter().map(listed).collect()))
     }
 
     /// Checks the next of its files, and shows `visit` each sound batch. The only errors are `visit`'s own.

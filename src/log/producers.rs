@@ -228,11 +228,11 @@ impl Producers {
     }
 
     fn forget_oldest_tenth(&mut self) {
-        let last = |entry: &ProducerEntry| entry.offsets().max();
-        let mut lasts: Vec<_> = self.entries.values().filter(|entry| entry.open.is_none()).map(last).collect();
-        if lasts.len() > MAX_PRODUCERS / 10 {
-            let oldest_kept = *lasts.select_nth_unstable(MAX_PRODUCERS / 10).1;
-            self.entries.retain(|_, entry| last(entry) >= oldest_kept || entry.open.is_some());
+        let closed = self.iter().filter(|(_, entry)| entry.open.is_none());
+        let mut by_age: Vec<_> = closed.map(|(producer, entry)| (entry.offsets().max(), producer)).collect();
+        if by_age.len() > MAX_PRODUCERS / 10 {
+            let (oldest, ..) = by_age.select_nth_unstable(MAX_PRODUCERS / 10);
+            oldest.iter().for_each(|(_, producer)| _ = self.entries.remove(producer));
         }
     }
 }
