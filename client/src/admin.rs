@@ -1,5 +1,6 @@
 //! Topics, metadata, offsets and the quorum.
 
+mod access;
 mod changes;
 mod inspect;
 pub mod plan;

@@ -17,6 +17,8 @@ pub struct ClientConfig {
     /// How long an admin call, an assignment or the look-up of a topic may take, retries included.
     pub call_timeout: Duration,
     pub security: Security,
+    /// The application's name, by which a quota can tell it from others. Empty by default.
+    pub client_id: String,
 }
 
 impl ClientConfig {
@@ -26,6 +28,7 @@ impl ClientConfig {
             connect_timeout: Duration::from_secs(3),
             call_timeout: Duration::from_secs(15),
             security: Security::default(),
+            client_id: String::new(),
         }
     }
 }

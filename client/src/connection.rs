@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
+use millrace_wire::access::IdentifyRequest;
 use millrace_wire::client::{Request, Response};
 use millrace_wire::frame::{self, GREETING_BYTES, Greeting, HEADER_BYTES, Header, Limits, Port};
 use millrace_wire::{Endpoint, Message};
@@ -74,7 +75,12 @@ impl Connection {
         let traffic =
             Traffic { queue, outgoing: outgoing.clone(), awaited: Awaited::default(), greeted: greeted.clone() };
         tokio::spawn(run(route, config.security.clone(), traffic, stopped));
-        Self(Arc::new(Handle { endpoint, outgoing, greeted, _stop_on_drop }))
+        let connection = Self(Arc::new(Handle { endpoint, outgoing, greeted, _stop_on_drop }));
+        if !config.client_id.is_empty() {
+            // It is first in the queue, so nothing need wait for its answer. A call that is dropped would be withdrawn.
+            tokio::spawn(connection.send(IdentifyRequest { client_id: config.client_id.clone() }, Vec::new()));
+        }
+        connection
     }
 
     pub fn endpoint(&self) -> &Endpoint {

@@ -22,6 +22,10 @@ pub struct Brokers {
     #[arg(value_parser = clap::value_parser!(u64).range(1..))]
     timeout_ms: u64,
 
+    /// The name by which a quota can tell this application from others
+    #[arg(long, global = true, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub client_id: Option<String>,
+
     #[command(flatten)]
     security: SecurityFlags,
 }
@@ -31,6 +35,7 @@ impl Brokers {
         let call_timeout = Duration::from_millis(self.timeout_ms);
         Ok(ClientConfig {
             security: self.security.resolve()?,
+            client_id: self.client_id.clone().unwrap_or_default(),
             call_timeout,
             connect_timeout: self.brokers.connect_timeout.min(call_timeout),
             ..self.brokers.clone()

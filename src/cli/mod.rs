@@ -1,5 +1,6 @@
 //! The command line, one file per command. Data goes to standard output, and everything else to standard error.
 
+mod acl;
 mod broker;
 mod client;
 mod cluster;
@@ -15,6 +16,7 @@ mod partition;
 mod position;
 mod produce;
 mod quorum;
+mod quota;
 mod rebalance;
 mod record;
 mod serve;
@@ -22,6 +24,7 @@ mod settings;
 mod table;
 mod topic;
 mod txn;
+mod user;
 
 use std::process::ExitCode;
 
@@ -67,6 +70,12 @@ enum Command {
     Group(group::Args),
     /// List, describe and abort transactions
     Txn(txn::Args),
+    /// Create, list and delete the users who log in with SASL
+    User(user::Args),
+    /// Add, list and remove the ACLs that say who may do what
+    Acl(acl::Args),
+    /// Limit how fast users and applications produce and fetch
+    Quota(quota::Args),
     /// Show the cluster's replicated state
     Quorum(quorum::Args),
     /// Print or check segment files, without a broker
@@ -91,6 +100,9 @@ impl Command {
             Self::Consume(args) => consume::run(args),
             Self::Group(args) => group::run(args),
             Self::Txn(args) => txn::run(args),
+            Self::User(args) => user::run(args),
+            Self::Acl(args) => acl::run(args),
+            Self::Quota(args) => quota::run(args),
             Self::Quorum(args) => quorum::run(args),
             Self::Log(args) => log::run(args),
             Self::Doctor(args) => doctor::run(args),

@@ -69,9 +69,9 @@ pub(super) fn user(text: &str) -> Parsed<String> {
 
 /// The first line, as an editor saves it or a pipe brings it.
 pub fn read_password(source: impl Read) -> io::Result<String> {
-    let mut line = String::new();
-    BufReader::new(source.take(2 * MAX_PASSWORD_BYTES as u64)).read_line(&mut line)?;
-    match line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
+    let mut line = Vec::new();
+    BufReader::new(source.take(2 * MAX_PASSWORD_BYTES as u64)).read_until(b'\n', &mut line)?;
+    match millrace_wire::properties::decode(&line).lines().next().unwrap_or_default() {
         password if (1..=MAX_PASSWORD_BYTES).contains(&password.len()) => Ok(password.to_owned()),
         _ => Err(io::Error::other(format!("its first line must be a password of 1 to {MAX_PASSWORD_BYTES} bytes"))),
     }

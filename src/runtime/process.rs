@@ -23,6 +23,23 @@ pub fn prepare() {
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
+/// Hides what is typed on standard input, a terminal, for as long as `read` runs.
+#[expect(unsafe_code)]
+pub fn without_echo<T>(read: impl FnOnce() -> T) -> io::Result<T> {
+    let check = |status| if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
+    // SAFETY: zeroes are a valid `termios`.
+    let mut before: libc::termios = unsafe { std::mem::zeroed() };
+    // SAFETY: the pointer is to that live value.
+    check(unsafe { libc::tcgetattr(libc::STDIN_FILENO, &mut before) })?;
+    // SAFETY: likewise.
+    let set = |modes: &libc::termios| check(unsafe { libc::tcsetattr(libc::STDIN_FILENO, libc::TCSANOW, modes) });
+    let mut hidden = before;
+    hidden.c_lflag = hidden.c_lflag & !libc::ECHO | libc::ECHONL;
+    set(&hidden)?;
+    let result = read();
+    set(&before).map(|()| result)
+}
+
 /// Lowers the priority of this thread alone, and unpins it.
 pub(super) fn make_thread_gentle() {
     // A busy core still leaves it a tenth. If this fails, it only competes harder.

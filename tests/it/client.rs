@@ -14,7 +14,7 @@ use millrace_wire::batch::BatchHeader;
 use crate::harness::{Cluster, PATIENCE, SHORT_SESSIONS, Topic, eventually};
 
 /// The client's tasks run on another thread, so that they go on while the test blocks in the harness.
-fn run(test: impl Future<Output = ()>) {
+pub fn run(test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     runtime.block_on(async { tokio::time::timeout(2 * PATIENCE, test).await }).expect("the test hangs");
 }

@@ -1,5 +1,6 @@
 //! Tests of whole brokers and clusters, in one binary because linking is slow.
 
+mod access;
 mod bad_input;
 mod cleaning;
 mod client;

@@ -12,7 +12,7 @@ use crate::{DecodeError, codec, kafka};
 pub const HIDDEN: &str = "[hidden]";
 
 /// Has no `Display`, and `Debug` leaves it out.
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Secret<T = String>(pub T);
 
 impl<T> fmt::Debug for Secret<T> {
@@ -21,22 +21,22 @@ impl<T> fmt::Debug for Secret<T> {
     }
 }
 
-impl Sample for Secret<Bytes> {
+impl<T: Sample> Sample for Secret<T> {
     fn sample(count: &mut u8) -> Self {
         Self(Sample::sample(count))
     }
 }
 
-impl codec::Field for Secret<Bytes> {
-    type Arg<'a> = <Bytes as codec::Field>::Arg<'a>;
-    type Read<'a> = <Bytes as codec::Field>::Read<'a>;
+impl<T: codec::Field> codec::Field for Secret<T> {
+    type Arg<'a> = T::Arg<'a>;
+    type Read<'a> = T::Read<'a>;
 
     fn pack<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Arg<'a> {
         self.0.pack(builder)
     }
 
     fn unpack(read: Self::Read<'_>) -> Result<Self, DecodeError> {
-        Bytes::unpack(read).map(Self)
+        T::unpack(read).map(Self)
     }
 }
 

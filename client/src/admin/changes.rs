@@ -89,7 +89,11 @@ impl Admin {
     }
 
     /// An item of a repeated request that is refused with `done_already` has succeeded.
-    async fn administer(&self, request: AdminRequest, done_already: ErrorCode) -> Result<AdminResponse, Error> {
+    pub(super) async fn administer(
+        &self,
+        request: AdminRequest,
+        done_already: ErrorCode,
+    ) -> Result<AdminResponse, Error> {
         let (request, repeated) = (&AdminRequest { timeout_ms: BROKER_TIMEOUT_MS, ..request }, &AtomicBool::new(false));
         let attempt = |connection| async move {
             let repeated = repeated.swap(true, Ordering::Relaxed);

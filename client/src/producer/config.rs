@@ -23,6 +23,7 @@ pub struct ProducerConfig {
     /// The most bytes of unacknowledged records. Beyond it, `send` waits.
     pub memory_bytes: usize,
     /// How long a batch may take, from its first record to its acknowledgement, and how long `send` waits for memory.
+    /// It begins again whenever a broker says that a quota holds the batch back.
     pub delivery_timeout: Duration,
     /// How long a broker may work on one request before it is tried again.
     pub request_timeout: Duration,

@@ -102,6 +102,11 @@ impl Driver {
             let has_work = |id: &PartitionId| queues.peek(*id).is_some() || !self.lanes[id].is_idle();
             let wanted = link.members.iter().any(has_work);
             deadlines.extend(link.poll(context, &shared.cluster, wanted, now, &mut self.answers));
+            if let Some(until) = link.throttled_until.filter(|&until| until > now) {
+                link.members
+                    .iter()
+                    .for_each(|&id| _ = self.lanes.entry(id).and_modify(|lane| lane.handle_throttle(until)));
+            }
         }
         for (partition, attempt, answer) in self.answers.drain(..) {
             self.next_expiry.take_if(|_| matches!(answer, Answer::Failed { .. }));
@@ -178,8 +183,8 @@ impl Driver {
                 Error::TimedOut(format!("{topic}-{} took no batch in {timeout:?}: {obstacle}", partition.index))
             };
             let deadline = lane.handle_tick(now, cause, outcomes);
-            queues.fail_unsent(partition, |ticket| (ticket.began + timeout <= now).then(|| cause(lane)));
-            deadline.into_iter().chain(queues.peek(partition).map(|(ticket, _)| ticket.began + timeout))
+            queues.fail_unsent(partition, |ticket| (lane.expiry(ticket) <= now).then(|| cause(lane)));
+            deadline.into_iter().chain(queues.peek(partition).map(|(ticket, _)| lane.expiry(ticket)))
         });
         deadlines.min()
     }

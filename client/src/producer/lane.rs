@@ -74,6 +74,7 @@ pub(super) struct Lane {
     transactional: bool,
     compression: Compression,
     delivery_timeout: Duration,
+    throttled_until: Option<Instant>,
     leader: (LeaderEpoch, BrokerId),
     batches: VecDeque<Batch>,
     next_place: u64,
@@ -99,6 +100,7 @@ impl Lane {
             transactional: config.transactional_id.is_some(),
             compression: config.compression,
             delivery_timeout: config.delivery_timeout,
+            throttled_until: None,
             leader: (LeaderEpoch::NONE, BrokerId::NONE),
             batches: VecDeque::new(),
             next_place: 0,
@@ -110,6 +112,17 @@ impl Lane {
             failures: 0,
             retry_at: None,
             obstacle: None,
+        }
+    }
+
+    pub fn expiry(&self, ticket: Ticket) -> Instant {
+        self.throttled_until.map_or(ticket.began, |until| until.max(ticket.began)) + self.delivery_timeout
+    }
+
+    /// A quota is to slow a producer and not to fail it, so the timeout begins again unless something else is wrong.
+    pub fn handle_throttle(&mut self, until: Instant) {
+        if self.obstacle().is_none() {
+            self.throttled_until = Some(until);
         }
     }
 
@@ -170,12 +183,12 @@ impl Lane {
         cause: impl Fn(&Self) -> Error,
         outcomes: &mut Vec<Outcome>,
     ) -> Option<Instant> {
-        while self.batches.front().is_some_and(|batch| batch.ticket.began + self.delivery_timeout <= now) {
+        while self.batches.front().is_some_and(|batch| self.expiry(batch.ticket) <= now) {
             self.fail(0, cause(self), outcomes);
         }
         self.close_gap(outcomes);
         self.retry_at.take_if(|at| *at <= now);
-        let expiry = self.batches.front().map(|batch| batch.ticket.began + self.delivery_timeout);
+        let expiry = self.batches.front().map(|batch| self.expiry(batch.ticket));
         expiry.into_iter().chain(self.retry_at).min()
     }
 

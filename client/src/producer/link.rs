@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use millrace_wire::client::{ProducePartition, ProduceRequest, ProduceResponse};
+use millrace_wire::client::{ProducePartition, ProduceRequest, ProduceResponse, Response};
 use millrace_wire::{ErrorCode, Offset, PartitionId};
 use rustc_hash::FxHashMap;
 
@@ -32,7 +32,8 @@ enum State {
 struct InFlight {
     call: Call,
     attempts: Vec<(PartitionId, Attempt)>,
-    deadline: Instant,
+    sent_at: Instant,
+    patience: Duration,
 }
 
 pub(super) struct Link {
@@ -43,12 +44,22 @@ pub(super) struct Link {
     requests: Vec<InFlight>,
     failures: u32,
     fault: Option<Error>,
+    /// How long the broker has said that it will hold the next requests for the quota.
+    pub throttled_until: Option<Instant>,
 }
 
 impl Link {
     pub fn new(route: Route) -> Self {
         let state = State::Down { retry_at: None };
-        Self { route, members: Vec::new(), state, requests: Vec::new(), failures: 0, fault: None }
+        Self {
+            route,
+            members: Vec::new(),
+            state,
+            requests: Vec::new(),
+            failures: 0,
+            fault: None,
+            throttled_until: None,
+        }
     }
 
     /// The number of requests in flight, if more can be sent.
@@ -69,8 +80,8 @@ impl Link {
         let transactional_id = config.transactional_id.clone();
         let request = ProduceRequest { acks, timeout_ms, partitions: lengths.collect(), transactional_id };
         let (attempts, payload) = batches.into_iter().map(|(id, attempt, bytes)| ((id, attempt), bytes)).unzip();
-        let deadline = now + config.request_timeout + GRACE;
-        self.requests.push(InFlight { call: connection.send(request, payload), attempts, deadline });
+        let patience = config.request_timeout + GRACE;
+        self.requests.push(InFlight { call: connection.send(request, payload), attempts, sent_at: now, patience });
     }
 
     /// Collects answers, connects if the link is `wanted`, and tells when to look again.
@@ -84,12 +95,15 @@ impl Link {
     ) -> Option<Instant> {
         self.requests.retain_mut(|request| match Pin::new(&mut request.call).poll(context) {
             Poll::Ready(reply) => {
+                if let Ok(Some((Response::Produce(ProduceResponse { throttle_ms: pause @ 1.., .. }), _))) = reply {
+                    self.throttled_until = Some(now + Duration::from_millis(pause.into()));
+                }
                 interpret(&request.attempts, reply, answers);
                 false
             }
             Poll::Pending => true,
         });
-        if self.requests.first().is_some_and(|oldest| oldest.deadline <= now) {
+        if self.deadline().is_some_and(|deadline| deadline <= now) {
             self.hang_up(cluster, answers);
         }
         loop {
@@ -110,9 +124,15 @@ impl Link {
                     }
                     Poll::Pending => return None,
                 },
-                State::Up(_) => return self.requests.first().map(|oldest| oldest.deadline),
+                State::Up(_) => return self.deadline(),
             }
         }
+    }
+
+    /// When the oldest request is given up. One that waits for the quota is not late.
+    fn deadline(&self) -> Option<Instant> {
+        let oldest = self.requests.first()?;
+        Some(self.throttled_until.map_or(oldest.sent_at, |until| until.max(oldest.sent_at)) + oldest.patience)
     }
 
     /// Closes the connection, which frees the batches queued on it, and gives up on its requests.

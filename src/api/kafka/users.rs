@@ -6,6 +6,7 @@ use std::rc::Rc;
 use millrace_wire::access::{AccessChange, AccessEntry, DescribeAccessRequest, UserCredential, UserInfo};
 use millrace_wire::kafka::*;
 use millrace_wire::scram::{Credential, ITERATIONS};
+use millrace_wire::secret::Secret;
 use millrace_wire::{ErrorCode, Refusal};
 
 use super::changes::{self, code_and_message, distinct};
@@ -77,7 +78,7 @@ fn add(
     if change.entries().any(|entry| matches!(entry, AccessEntry::Credential(it) if it.mechanism == named.mechanism)) {
         return Err(ErrorCode::DUPLICATE_RESOURCE.because(format!("the request changes the user's {mechanism} twice")));
     }
-    let Some(CredentialUpsertion { iterations, salt, salted_password, .. }) = upsertion else {
+    let Some(CredentialUpsertion { iterations, salt, salted_password: Secret(salted_password), .. }) = upsertion else {
         change.remove.push(AccessEntry::Credential(named));
         return Ok(());
     };

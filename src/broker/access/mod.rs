@@ -8,8 +8,9 @@ mod quotas;
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_wire::Revision;
-use millrace_wire::access::{AccessChange, AccessEntry, Secret, UserCredential};
+use millrace_wire::access::{AccessChange, AccessEntry, UserCredential};
 use millrace_wire::scram::{self, Credential, Mechanism};
+use millrace_wire::secret::Secret;
 
 pub use self::acls::{Acls, Identity, Resource};
 pub use self::initial::InitialUser;

@@ -38,8 +38,14 @@ pub struct Args {
 
 pub fn run(Args { survivor, lost, from, without_metadata, dry_run }: Args, format: Format) -> Result<()> {
     let config = survivor.config()?;
+    let export = from.as_ref().map(|path| path.display().to_string());
     let report =
         recovery::run(&config, &Request { from, without_metadata, lost: lost.into_iter().collect(), dry_run })?;
+    if (report.source.is_none() || report.source == export) && config.access.enforces_acls {
+        tracing::warn!(
+            "no user's credentials are left, and the ACLs may be out of date: set initial.user to a new name"
+        );
+    }
     if !dry_run {
         tracing::info!("broker {} is now the only voter: start it, then the others, and add voters", report.broker);
     }

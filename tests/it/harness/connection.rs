@@ -29,7 +29,11 @@ impl Connection {
     }
 
     pub fn open_as(endpoint: &Endpoint, shard: Option<u16>, security: &Security) -> Result<Self> {
-        let mut connection = Self { socket: Socket::dial(endpoint, security.tls.as_ref())?, last_id: 0 };
+        Self::over(Socket::dial(endpoint, security.tls.as_ref())?, shard, security)
+    }
+
+    pub fn over(socket: Socket, shard: Option<u16>, security: &Security) -> Result<Self> {
+        let mut connection = Self { socket, last_id: 0 };
         connection.send_bytes(&Greeting::encode(Port::Client, shard))?;
         Greeting::decode(Port::Client, &connection.read_array()?)?;
         security.login.iter().try_for_each(|login| connection.log_in(login))?;
@@ -56,17 +60,22 @@ impl Connection {
 
     /// The next response, with its request's id and its payload. An `ErrorResponse` becomes a `Refusal`.
     pub fn receive<T: TryFrom<Response, Error = Response>>(&mut self) -> Result<(u64, T, Bytes)> {
+        let (id, response, payload) = self.receive_any()?;
+        match response.try_into() {
+            Ok(response) => Ok((id, response, payload)),
+            Err(Response::Error(ErrorResponse { code, message })) => Err(Refusal { code, message }.into()),
+            Err(other) => Err(anyhow!("unexpected response {other:?}")),
+        }
+    }
+
+    pub fn receive_any(&mut self) -> Result<(u64, Response, Bytes)> {
         let header = Header::decode(&self.read_array()?, Limits { body_bytes: 64 << 20, payload_bytes: 64 << 20 })?;
         let mut rest = vec![0; header.body_bytes + header.payload_bytes];
         self.socket.read_exact(&mut rest)?;
         let mut payload = Bytes::from(rest);
         let body = payload.split_to(header.body_bytes);
         header.verify(&body)?;
-        match Response::decode(header.kind, &body)?.try_into() {
-            Ok(response) => Ok((header.request_id, response, payload)),
-            Err(Response::Error(ErrorResponse { code, message })) => Err(Refusal { code, message }.into()),
-            Err(other) => Err(anyhow!("unexpected response {other:?}")),
-        }
+        Ok((header.request_id, Response::decode(header.kind, &body)?, payload))
     }
 
     pub fn call<T: TryFrom<Response, Error = Response>>(&mut self, request: impl Into<Request>) -> Result<T> {

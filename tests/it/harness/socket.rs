@@ -19,12 +19,16 @@ pub struct Socket {
 impl Socket {
     /// The handshake is made by the first read or write.
     pub fn dial(endpoint: &Endpoint, tls: Option<&Tls>) -> Result<Self> {
-        let tcp = TcpStream::connect(endpoint.to_string())?;
+        let socket = Self::plain(TcpStream::connect(endpoint.to_string())?)?;
+        let name = endpoint.host.clone().try_into()?;
+        Ok(Self { tls: tls.map(|tls| ClientConnection::new(tls.0.clone(), name)).transpose()?, ..socket })
+    }
+
+    pub fn plain(tcp: TcpStream) -> Result<Self> {
         tcp.set_nodelay(true)?;
         tcp.set_read_timeout(Some(PATIENCE))?;
         tcp.set_write_timeout(Some(PATIENCE))?;
-        let name = endpoint.host.clone().try_into()?;
-        Ok(Self { tcp, tls: tls.map(|tls| ClientConnection::new(tls.0.clone(), name)).transpose()? })
+        Ok(Self { tcp, tls: None })
     }
 }
 

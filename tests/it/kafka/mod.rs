@@ -24,18 +24,22 @@ pub use trim::fetch_once;
 const BROKER: BrokerId = BrokerId(0);
 
 /// No retries or routing, so that a test decides what each broker is sent.
-struct Kafka {
+pub struct Kafka {
     socket: Socket,
     last_id: i32,
 }
 
 impl Kafka {
-    fn dial(endpoint: &Endpoint) -> Self {
-        Self { socket: Socket::dial(endpoint, None).unwrap(), last_id: 0 }
+    pub fn dial(endpoint: &Endpoint) -> Self {
+        Self::over(Socket::dial(endpoint, None).unwrap())
+    }
+
+    pub fn over(socket: Socket) -> Self {
+        Self { socket, last_id: 0 }
     }
 
     /// With the cluster's TLS, and no login.
-    fn to(cluster: &Cluster, broker: BrokerId) -> Self {
+    pub fn to(cluster: &Cluster, broker: BrokerId) -> Self {
         let socket = Socket::dial(&cluster.endpoints[broker.0 as usize], cluster.security.tls.as_ref());
         Self { socket: socket.unwrap(), last_id: 0 }
     }
@@ -67,13 +71,13 @@ impl Kafka {
     }
 
     #[track_caller]
-    fn call<C: Call>(&mut self, version: i16, request: &C) -> C::Response {
+    pub fn call<C: Call>(&mut self, version: i16, request: &C) -> C::Response {
         let exchange = self.send(version, request);
         self.receive(exchange)
     }
 
     #[track_caller]
-    fn produce(&mut self, version: i16, topic: &str, index: i32, batch: &[u8]) -> ProducedPartition {
+    pub fn produce(&mut self, version: i16, topic: &str, index: i32, batch: &[u8]) -> ProducedPartition {
         self.call(version, &produce(topic, index, batch)).topics.remove(0).partitions.remove(0)
     }
 
@@ -103,18 +107,18 @@ pub fn divergence(cluster: &Cluster, topic: &Topic, epoch: millrace_wire::Leader
     cut
 }
 
-fn one(value: &str) -> Vec<u8> {
+pub fn one(value: &str) -> Vec<u8> {
     batch(&[value], Origin::NONE)
 }
 
-fn produce(topic: &str, index: i32, batch: &[u8]) -> ProduceRequest {
+pub fn produce(topic: &str, index: i32, batch: &[u8]) -> ProduceRequest {
     let partitions = vec![ProducePartition { index, records: Records::Here(batch.into()) }];
     let topics = vec![ProduceTopic { name: topic.to_owned(), partitions }];
     ProduceRequest { transactional_id: None, acks: -1, timeout_ms: 20_000, topics }
 }
 
 /// From each of `positions`, as (partition, offset), without waiting.
-fn fetch(topic: &Topic, positions: &[(i32, i64)]) -> FetchRequest {
+pub fn fetch(topic: &Topic, positions: &[(i32, i64)]) -> FetchRequest {
     let wanted =
         |&(index, from)| FetchPartition { index, offset: Offset(from), max_bytes: 4 << 20, ..Default::default() };
     let topics =
@@ -122,12 +126,12 @@ fn fetch(topic: &Topic, positions: &[(i32, i64)]) -> FetchRequest {
     FetchRequest { min_bytes: 1, topics, ..Default::default() }
 }
 
-fn list_offsets(topic: &str, index: i32, timestamp: i64) -> ListOffsetsRequest {
+pub fn list_offsets(topic: &str, index: i32, timestamp: i64) -> ListOffsetsRequest {
     let partitions = vec![ListOffsetsPartition { index, timestamp, ..Default::default() }];
     ListOffsetsRequest { topics: vec![ListOffsetsTopic { name: topic.to_owned(), partitions }], ..Default::default() }
 }
 
-fn epoch_end(topic: &str, epoch: i32) -> OffsetForLeaderEpochRequest {
+pub fn epoch_end(topic: &str, epoch: i32) -> OffsetForLeaderEpochRequest {
     let partitions = vec![EpochPartition { leader_epoch: millrace_wire::LeaderEpoch(epoch), ..Default::default() }];
     OffsetForLeaderEpochRequest {
         topics: vec![EpochTopic { name: topic.to_owned(), partitions }],
@@ -135,16 +139,16 @@ fn epoch_end(topic: &str, epoch: i32) -> OffsetForLeaderEpochRequest {
     }
 }
 
-fn metadata(topic: &str, allow_auto_topic_creation: bool) -> MetadataRequest {
+pub fn metadata(topic: &str, allow_auto_topic_creation: bool) -> MetadataRequest {
     let topics = Some(vec![MetadataTopic { name: Some(topic.to_owned()), ..Default::default() }]);
     MetadataRequest { topics, allow_auto_topic_creation, ..Default::default() }
 }
 
-fn create(topic: CreatableTopic) -> CreateTopicsRequest {
+pub fn create(topic: CreatableTopic) -> CreateTopicsRequest {
     CreateTopicsRequest { topics: vec![topic], timeout_ms: 20_000, validate_only: false }
 }
 
-fn describe_configs(resource_type: i8, name: &str) -> DescribeConfigsRequest {
+pub fn describe_configs(resource_type: i8, name: &str) -> DescribeConfigsRequest {
     let resources = vec![ConfigResource { resource_type, name: name.to_owned(), keys: None }];
     DescribeConfigsRequest { resources, include_synonyms: true, include_documentation: false }
 }

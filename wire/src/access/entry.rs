@@ -9,32 +9,8 @@ use super::{Acl, MAX_NAME_BYTES, Quota, QuotaEntity, UserCredential, check_name}
 use crate::codec::{Field, Table};
 use crate::generated::access_generated as fb;
 use crate::sample::Sample;
+use crate::secret::Secret;
 use crate::{DecodeError, ErrorCode, Refusal};
-
-/// Text that `Debug` does not show.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Secret(pub String);
-
-newtype_sample!(Secret);
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("(hidden)")
-    }
-}
-
-impl Field for Secret {
-    type Arg<'a> = <String as Field>::Arg<'a>;
-    type Read<'a> = <String as Field>::Read<'a>;
-
-    fn pack<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Arg<'a> {
-        self.0.pack(builder)
-    }
-
-    fn unpack(read: Self::Read<'_>) -> Result<Self, DecodeError> {
-        String::unpack(read).map(Self)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -11,9 +11,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::acl::*;
-pub use self::entry::{AccessEntry, Secret};
+pub use self::entry::AccessEntry;
 use crate::generated::access_generated as fb;
 use crate::scram::{Credential, Mechanism};
+use crate::secret::Secret;
 use crate::{ErrorCode, Refusal};
 
 /// Of a user, a client id, a principal or the resource of an ACL.

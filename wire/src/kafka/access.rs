@@ -5,6 +5,7 @@ use bytes::Bytes;
 use super::{Field, Malformed, Reader, Writer};
 use crate::ErrorCode;
 use crate::access::{Operation, Pattern, Permission, ResourceType};
+use crate::secret::Secret;
 
 /// Values of `entity_type`.
 pub const USER_ENTITY: &str = "user";
@@ -236,7 +237,7 @@ structs! {
         mechanism: i8,
         iterations: i32,
         salt: Bytes,
-        salted_password: Bytes,
+        salted_password: Secret<Bytes>,
     }
 
     pub struct AlterUserScramCredentialsResponse {
