@@ -42,8 +42,7 @@ where
     let thread = thread::Builder::new().name(name.to_owned()).spawn(move || match Local::new(cpu) {
         Ok(executor) => {
             started.send(Ok(())).ok()?;
-            // Boxed, since an unoptimized build copies it into each of a dozen frames.
-            Some(executor.run(Box::pin(async move { main().await })))
+            Some(executor.run(async move { main().await }))
         }
         Err(error) => started.send(Err(error)).ok().and(None),
     })?;
@@ -74,6 +73,8 @@ impl Local {
     }
 
     fn run<T>(self, future: impl Future<Output = T>) -> T {
+        // An unoptimized build would copy it into each of a dozen stack frames.
+        let future = Box::pin(future);
         self.executor.run(self.reactor.inbox.relay_for(async {
             drop(enqueue(self.reactor.clone().run()).detach());
             let output = future.await;

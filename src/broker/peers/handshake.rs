@@ -156,7 +156,7 @@ async fn finish(
     exchange: Exchange<'_>,
     stream: Stream,
 ) -> Result<Connection, HandshakeError> {
-    let (hello, (reader, writer)) = (exchange.finish().await?, framed::split(stream, LIMITS));
+    let (hello, (reader, writer)) = (Box::pin(exchange.finish()).await?, framed::split(stream, LIMITS));
     match (hello.cluster_id, local.cluster_id.get()) {
         (theirs, Some(&ours)) if theirs != ours && theirs != ClusterId::NONE => {
             Err(HandshakeError::OtherCluster { theirs, ours })

@@ -38,7 +38,8 @@ impl Doors {
     /// Makes the TLS handshake, if the listener has TLS.
     pub async fn secure(&self, listener: &str, stream: &Stream) -> io::Result<()> {
         match self.certificates.get(listener) {
-            Some(certificates) => certificates.accept(stream, &self.handshakes).await,
+            // Boxed, or every connection would have room for it.
+            Some(certificates) => Box::pin(certificates.accept(stream, &self.handshakes)).await,
             None => Ok(()),
         }
     }
