@@ -3,9 +3,10 @@
 pub mod access;
 pub mod apply;
 pub mod caller;
+mod calls;
 pub mod control;
+pub mod coordinators;
 pub mod data_dir;
-pub mod groups;
 pub mod link;
 pub mod metadata;
 pub mod metrics;

@@ -70,6 +70,7 @@ pub fn run(config: &Config, request: &Request) -> Result<Report> {
         lost: request.lost.clone(),
         first_producer_id: beyond(producer_ids, 1_000_000),
         offsets_partitions: config.groups.offsets_partitions,
+        transaction_partitions: config.transactions.partitions,
     };
     let (ops, outlook) = disaster.recover(tree)?;
     let report = Report { broker, source, revision: tree.revision(), outlook };

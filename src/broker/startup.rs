@@ -46,7 +46,12 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let (logs, lossy) = recover(&config, &mut data_dir, caching, shards)?;
     let data_dir = Arc::new(Mutex::new(data_dir));
 
-    let volume = Volume::watch(config.log_dir.clone(), config.min_free_bytes, config.disk_fault_file.clone())?;
+    let volume = Volume::watch(
+        config.log_dir.clone(),
+        config.min_free_bytes,
+        config.disk_fault_file.clone(),
+        config.transaction_fault_file.clone(),
+    )?;
     let (control, inbox) = ControlHandle::new(Local::new(&config, trust));
     let (router, jobs) = Router::new(shards);
     let common = Arc::new(Common {

@@ -147,7 +147,11 @@ pub(super) const FAMILIES: &[Family] = &[
          fetch.purgatory.* producer.purgatory.* delete.records.purgatory.* metadata.log.max.* metadata.log.segment.*
          metadata.max.* internal.metadata.* unstable.*",
     ),
-    ignored("there are no transactions", "transaction.* transactional.id.expiration.ms add.partitions.to.txn.*"),
+    ignored(
+        "transactions time out without a scan, wait without a back-off, are always verified, and have one phase",
+        "transaction.abort.timed.out.transaction.cleanup.interval.ms transaction.state.log.load.buffer.size
+         transaction.partition.verification.enable transaction.two.phase.commit.enable add.partitions.to.txn.*",
+    ),
     ignored(
         "only the classic group protocol is served",
         "group.consumer.* group.share.* group.streams.* share.* errors.deadletterqueue.*",

@@ -15,6 +15,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod topic;
+mod transactions;
 mod value;
 mod values;
 
@@ -36,6 +37,7 @@ use peers::Peers;
 pub use properties::read_file;
 pub use security::{Sasl, Security, Tls, TlsVersion};
 pub use topic::{Cleanup, Durability, TopicSettings};
+pub use transactions::TransactionSettings;
 use values::{Scope, Values};
 
 /// Names the setting, where it was given, and what to do about it.
@@ -108,6 +110,8 @@ pub struct Config {
     pub disk_fault_file: Option<PathBuf>,
     pub access: AccessSettings,
     pub groups: GroupSettings,
+    pub transactions: TransactionSettings,
+    pub transaction_fault_file: Option<PathBuf>,
     pub topic_defaults: TopicSettings,
     /// The settings that were given in each place, as they were written. The first place wins.
     pub given: Vec<(Source, Texts)>,
@@ -221,6 +225,8 @@ impl Config {
             disk_fault_file: values.given(&table::DISK_FAULT_FILE)?,
             access: AccessSettings::resolve(values)?,
             groups: GroupSettings::resolve(values, replicas)?,
+            transactions: TransactionSettings::resolve(values, replicas)?,
+            transaction_fault_file: values.given(&table::TRANSACTION_FAULT_FILE)?,
             topic_defaults: TopicSettings::resolve(values, None)?,
             given: vec![(Source::File, values.texts())],
             warnings: values.warnings().to_vec(),

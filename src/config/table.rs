@@ -256,7 +256,7 @@ table! {
     /// How often that is checked.
     OFFSETS_RETENTION_CHECK: Duration = "offsets.retention.check.interval.ms", default "600000"
         => |text| milliseconds(text, 1..=LONG_MAX);
-    /// How long a commit may wait for its replicas.
+    /// How long a write of a group's or a transaction's coordinator may wait for its replicas.
     OFFSETS_COMMIT_TIMEOUT: Duration = "offsets.commit.timeout.ms", default "5000"
         => |text| milliseconds(text, 1..=INT_MAX);
     /// The longest text that may be committed with an offset.
@@ -272,6 +272,28 @@ table! {
         => |text| milliseconds(text, 0..=INT_MAX);
     /// The most members in a group.
     GROUP_MAX_SIZE: usize = "group.max.size", default "2147483647" => |text| number(text, 1..=INT_MAX);
+
+    /// Partitions of `__transaction_state`, which are fixed once it exists.
+    TRANSACTION_PARTITIONS: i32 = "transaction.state.log.num.partitions", default "50" => |text| number(text, 1..=INT_MAX);
+    /// Its replicas. It is not created with fewer. By default the number of voters, up to 3.
+    TRANSACTION_REPLICATION_FACTOR: i16 = "transaction.state.log.replication.factor"
+        => |text| number(text, 1..=i16::MAX as u64);
+    /// Its `min.insync.replicas`. By default that of other topics.
+    TRANSACTION_MIN_ISR: usize = "transaction.state.log.min.isr" => |text| number(text, 1..=INT_MAX);
+    /// Its `segment.bytes`.
+    TRANSACTION_SEGMENT_BYTES: u64 = "transaction.state.log.segment.bytes", default "8388608"
+        => |text| number(text, 1024..=INT_MAX);
+    /// The longest timeout that a producer may ask for its transactions.
+    TRANSACTION_MAX_TIMEOUT: Duration = "transaction.max.timeout.ms", default "900000"
+        => |text| milliseconds(text, 1..=INT_MAX);
+    /// How long a transactional id is kept after its last transaction.
+    TRANSACTIONAL_ID_EXPIRATION: Duration = "transactional.id.expiration.ms", default "604800000"
+        => |text| milliseconds(text, 1..=INT_MAX);
+    /// How often that is checked.
+    TRANSACTIONAL_ID_CHECK: Duration = "transaction.remove.expired.transaction.cleanup.interval.ms", default "3600000"
+        => |text| milliseconds(text, 1..=INT_MAX);
+    /// For drills. While this file holds `hold`, the broker's coordinators decide transactions and send no markers.
+    TRANSACTION_FAULT_FILE: PathBuf = "transaction.fault.file" => |text| Ok(PathBuf::from(text));
 
     /// When a replica counts a record as stored. `fsync`: once it is synced, which survives power loss. `written`: once
     /// its write has completed, which survives a killed process.

@@ -167,7 +167,7 @@ fn min_isr_follows_the_replica_count() {
 fn each_setting_that_means_nothing_here_gets_one_warning() {
     let config = load(&[
         "num.io.threads=8",
-        "transaction.state.log.min.isr=1",
+        "transaction.state.log.load.buffer.size=1",
         "num.io.threads=9",
         "security.inter.broker.protocol=SSL",
         "security.inter.broker.protocol=plaintext",
@@ -177,7 +177,12 @@ fn each_setting_that_means_nothing_here_gets_one_warning() {
     let names: Vec<_> = warnings.iter().map(|warning| warning.split('"').nth(1).unwrap()).collect();
     assert_eq!(
         names,
-        ["transaction.state.log.min.isr", "num.io.threads", "security.inter.broker.protocol", "config.providers"]
+        [
+            "transaction.state.log.load.buffer.size",
+            "num.io.threads",
+            "security.inter.broker.protocol",
+            "config.providers"
+        ]
     );
 }
 

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use millrace_wire::txn::TRANSACTIONS_TOPIC;
 use millrace_wire::{
     BrokerId, ControllerEpoch, DirectoryId, LeaderEpoch, PartitionEpoch, PartitionId, Placement, TopicId,
 };
@@ -38,6 +39,8 @@ pub struct Disaster {
     pub first_producer_id: u64,
     /// For `__consumer_offsets`, if the tree does not know it.
     pub offsets_partitions: i32,
+    /// Likewise for `__transaction_state`.
+    pub transaction_partitions: i32,
 }
 
 /// What the operator must know. Partitions are named `topic-index`.
@@ -164,7 +167,8 @@ impl Disaster {
         if last.index >= MAX_TOPIC_PARTITIONS {
             return Err(Unrecoverable::BadIndex(format!("{name}-{}", last.index)));
         }
-        let least = if is_internal(name) && topic.partitions.is_empty() { self.offsets_partitions } else { 0 };
+        let configured = if name == TRANSACTIONS_TOPIC { self.transaction_partitions } else { self.offsets_partitions };
+        let least = if is_internal(name) && topic.partitions.is_empty() { configured } else { 0 };
         for index in topic.partitions.len() as i32..least.max(last.index + 1) {
             let count = held.placement.count.saturating_add_signed((index - last.index).into());
             let placement = self.held.get(&id(index)).map_or(Placement { count, ..held.placement }, |it| it.placement);
@@ -216,8 +220,16 @@ mod tests {
         });
         let (survivor, held, lost) = (BrokerId(2), held.collect(), ids(&[0, 1]).into_iter().collect());
         let (directory, lossy) = Default::default();
-        let disaster =
-            Disaster { survivor, held, lost, directory, lossy, first_producer_id: 9000, offsets_partitions: 5 };
+        let disaster = Disaster {
+            survivor,
+            held,
+            lost,
+            directory,
+            lossy,
+            first_producer_id: 9000,
+            offsets_partitions: 5,
+            transaction_partitions: 5,
+        };
         let (ops, outlook) = disaster.recover(salvage.tree()).unwrap();
         (apply(salvage, ops).tree().clone(), outlook)
     }

@@ -5,16 +5,17 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
-use millrace_wire::batch::{self, Records};
+use millrace_wire::batch::{self, Marker, Records};
 use millrace_wire::group::*;
-use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal, TopicId};
+use millrace_wire::txn::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
+use millrace_wire::{ErrorCode, Offset, PartitionId, ProducerId, Refusal, TopicId};
 
 use super::membership::Roster;
 use super::offsets::Offsets;
-use super::outbox::Outbox;
-use super::records::{BadRecord, Record};
+use super::records::Record;
 use super::{Answer, Now, Request, Token, Topics, Turn};
 use crate::config::GroupSettings;
+use crate::coordination::{BadRecord, Outbox, done};
 
 /// The fixed part of a group in memory.
 const GROUP_BYTES: usize = 2048;
@@ -27,6 +28,8 @@ pub struct Coordinator {
     next_expiry: Option<Instant>,
     /// Every topic that may have offsets here.
     topics: BTreeMap<TopicId, String>,
+    /// The groups in which each open transaction may have offsets.
+    staging: BTreeMap<ProducerId, BTreeSet<String>>,
     outbox: Outbox,
     random: fastrand::Rng,
     memory_bytes: usize,
@@ -54,6 +57,13 @@ impl Group {
         self.exists().then_some(()).ok_or_else(|| ErrorCode::GROUP_ID_NOT_FOUND.because("there is no such group"))
     }
 
+    fn check_generation_exists(&self, member: &Membership) -> Result<(), Refusal> {
+        if !self.exists() && member.generation >= 0 {
+            return Err(ErrorCode::ILLEGAL_GENERATION.because("there is no such group"));
+        }
+        Ok(())
+    }
+
     fn change_roster<R>(&mut self, change: impl FnOnce(&mut Roster) -> R) -> R {
         let result = change(&mut self.roster);
         (self.due, self.roster_bytes) = (self.roster.next_deadline(), self.roster.memory_bytes());
@@ -65,7 +75,7 @@ impl Group {
         if !self.roster.members.is_empty() {
             return Err(ErrorCode::NON_EMPTY_GROUP.because("the group has members"));
         }
-        self.offsets.delete_where(turn, |_, _| true);
+        self.offsets.delete_where(turn, |_| true);
         if self.roster.stored.is_some() {
             self.roster.write(None, turn);
         }
@@ -89,18 +99,23 @@ impl Group {
                 turn.outbox.answer(token, LeaveGroupResponse { codes });
             }
             Request::Commit(request) => {
-                if !self.exists() && request.member.generation >= 0 {
-                    return Err(ErrorCode::ILLEGAL_GENERATION.because("there is no such group"));
-                }
+                self.check_generation_exists(&request.member)?;
                 self.roster.check_committer(&request.member, now)?;
-                let topics = self.offsets.commit(&request.topics, topics, turn)?;
+                let topics = self.offsets.commit(&request.topics, None, topics, turn)?;
                 turn.outbox.answer(token, OffsetCommitResponse { topics });
+            }
+            Request::Stage { request: TxnOffsetCommitRequest { producer, member, topics: given }, .. } => {
+                self.check_generation_exists(&member)?;
+                self.roster.check_stager(&member, now)?;
+                let stager = Some((producer.producer_id, producer.producer_epoch));
+                let topics = self.offsets.commit(&given, stager, topics, turn)?;
+                turn.outbox.answer(token, TxnOffsetCommitResponse { topics });
             }
             Request::Fetch(request) => {
                 let topics = self.offsets.fetch(&request);
                 let partitions = topics.iter().flat_map(|topic| &topic.partitions);
                 let bytes = partitions.map(|partition| size_of_val(partition) + partition.metadata.len()).sum();
-                turn.outbox.answer_large(token, OffsetFetchResponse { topics }, bytes);
+                turn.outbox.answer_at(turn.outbox.position(), token, Ok(OffsetFetchResponse { topics }.into()), bytes);
             }
             Request::DeleteOffsets(request) => {
                 self.check_exists()?;
@@ -131,6 +146,7 @@ impl Coordinator {
             timers: BTreeSet::new(),
             next_expiry: None,
             topics: BTreeMap::new(),
+            staging: BTreeMap::new(),
             outbox: Outbox::new(max_batch_bytes),
             random: fastrand::Rng::with_seed(seed),
             memory_bytes: 0,
@@ -143,14 +159,17 @@ impl Coordinator {
         for batch in batch::split(batches) {
             let (header, batch) = batch?;
             if header.is_control() || header.record_count == 0 {
+                Marker::parse(&batch).into_iter().for_each(|marker| self.apply_marker(marker, now));
                 continue;
             }
+            let stager = header.is_transactional().then_some((header.producer_id, header.producer_epoch));
             for record in Records::new(&batch)? {
                 let batch::Record { key, value, .. } = record?;
                 match Record::decode(key.as_deref().unwrap_or_default(), value.as_deref())? {
                     Some(Record::Offset(key, value)) => {
                         value.iter().for_each(|value| self.note_topic(value.topic_id, &key.topic));
-                        self.with_group(&key.group, now, |group, _| group.offsets.apply(&key, value));
+                        self.with_group(&key.group, now, |group, _| group.offsets.apply(&key, value, stager));
+                        stager.into_iter().for_each(|(producer, _)| self.note_staging(producer, &key.group));
                     }
                     Some(Record::Group(key, value)) => {
                         self.with_group(&key.group, now, |group, _| group.roster.stored = value);
@@ -188,7 +207,7 @@ impl Coordinator {
         let gone: BTreeMap<_, _> = self.topics.extract_if(.., is_gone).collect();
         if !gone.is_empty() {
             self.with_each_group(now, |group, turn| {
-                group.offsets.delete_where(turn, |_, value| gone.contains_key(&value.topic_id));
+                group.offsets.delete_where(turn, |value| gone.contains_key(&value.topic_id));
             });
         }
     }
@@ -196,18 +215,43 @@ impl Coordinator {
     /// Exactly one answer follows, unless the coordinator is dropped first.
     pub fn handle_request(&mut self, token: Token, request: Request, topics: Topics, now: Now) {
         let handled = self.admit(&request, topics).and_then(|()| {
-            let id = request.group().to_owned();
-            self.with_group(&id, now, |group, turn| group.handle(token, request, topics, turn))
+            let (id, position) = (request.group().to_owned(), self.outbox.position());
+            let stager =
+                if let Request::Stage { request, .. } = &request { Some(request.producer.producer_id) } else { None };
+            self.with_group(&id, now, |group, turn| group.handle(token, request, topics, turn))?;
+            if let Some(producer) = stager.filter(|_| self.outbox.position() > position) {
+                self.note_staging(producer, &id);
+            }
+            Ok(())
         });
         if let Err(refusal) = handled {
             self.outbox.answer_now(token, Err(refusal));
         }
     }
 
+    /// The log must be known to take it. It is answered as a request is.
+    pub fn handle_marker(&mut self, token: Token, marker: Marker, now: Now) {
+        self.outbox.write_marker(marker, now);
+        self.apply_marker(marker, now);
+        self.outbox.answer(token, done());
+    }
+
+    fn apply_marker(&mut self, Marker { producer_id, committed, .. }: Marker, now: Now) {
+        for id in self.staging.remove(&producer_id).into_iter().flatten() {
+            self.with_group(&id, now, |group, _| group.offsets.apply_marker(&id, producer_id, committed));
+        }
+    }
+
+    fn note_staging(&mut self, producer: ProducerId, group: &str) {
+        self.staging.entry(producer).or_default().insert(group.to_owned());
+    }
+
     fn admit(&mut self, request: &Request, topics: Topics) -> Result<(), Refusal> {
         request.check_group_id()?;
-        if let Request::Commit(commit) = request {
-            for TopicOffsets { topic, .. } in &commit.topics {
+        if let Request::Commit(OffsetCommitRequest { topics: given, .. })
+        | Request::Stage { request: TxnOffsetCommitRequest { topics: given, .. }, .. } = request
+        {
+            for TopicOffsets { topic, .. } in given {
                 topics(topic).into_iter().for_each(|(id, _)| self.note_topic(id, topic));
             }
         }
@@ -263,7 +307,7 @@ impl Coordinator {
         self.outbox.has_batch()
     }
 
-    /// The next batch to append, with all that has gathered since the last. That one must be committed first.
+    /// The next batch to append.
     pub fn poll_batch(&mut self) -> Option<BytesMut> {
         self.outbox.poll_batch()
     }
@@ -272,7 +316,7 @@ impl Coordinator {
         self.outbox.handle_committed();
     }
 
-    /// The batch is not committed yet, and may not be for long. Until it is, whatever would wait for it is refused.
+    /// A batch is not committed yet, and may not be for long. Until it is, whatever would wait for it is refused.
     pub fn handle_stalled(&mut self, cause: &str) {
         self.outbox.handle_stalled(cause);
     }
@@ -297,7 +341,7 @@ impl Coordinator {
         }
         self.memory_bytes -= group.counted_bytes;
         if group.exists() {
-            group.counted_bytes = GROUP_BYTES + id.len() + group.roster_bytes + group.offsets.bytes;
+            group.counted_bytes = GROUP_BYTES + id.len() + group.roster_bytes + group.offsets.bytes();
             self.memory_bytes += group.counted_bytes;
         } else {
             self.groups.remove(&id);

@@ -105,7 +105,7 @@ impl Roster {
         self.invited.insert(member_id.clone(), turn.now.instant + millis(member.session_timeout_ms));
         let response =
             JoinGroupResponse { member_id, member_id_required: true, generation: NO_GENERATION, ..Default::default() };
-        turn.outbox.answer_large(token, response, INVITED_BYTES);
+        turn.outbox.answer_at(turn.outbox.position(), token, Ok(response.into()), INVITED_BYTES);
         Ok(())
     }
 

@@ -96,7 +96,8 @@ impl Roster {
     }
 
     pub fn write(&mut self, value: Option<GroupValue>, turn: &mut Turn) {
-        turn.outbox.write(&[Record::Group(GroupKey { group: turn.group.to_owned() }, value.clone())], turn.now);
+        turn.outbox
+            .write(&[Record::Group(GroupKey { group: turn.group.to_owned() }, value.clone()).encode()], turn.now);
         self.stored = value;
     }
 
@@ -171,6 +172,16 @@ impl Roster {
             Phase::Syncing => self.hear_from(sender, now).and(Err(rebalancing())),
             _ => self.hear_from(sender, now).map(drop),
         }
+    }
+
+    /// Older clients name no member. A transaction's offsets are taken during a rebalance too, since whoever gets the
+    /// partitions next waits for its end.
+    pub fn check_stager(&mut self, sender: &Membership, now: Instant) -> Result<(), Refusal> {
+        let is_nameless = sender.member_id.is_empty() && sender.instance_id.is_none();
+        if sender.generation < 0 && (is_nameless || self.phase == Phase::Empty) {
+            return Ok(());
+        }
+        self.hear_from(sender, now).map(drop)
     }
 
     pub fn leave(&mut self, leavers: &[LeavingMember], turn: &mut Turn) -> Vec<ErrorCode> {

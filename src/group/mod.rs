@@ -1,48 +1,30 @@
-//! The coordinator of the groups in one partition of `__consumer_offsets`. `docs/groups.md` has the rules.
-//!
-//! [`Coordinator`] is a state machine with no I/O and no clock. Its driver replays the partition into it, then feeds it
-//! requests and the time, appends its batches one after another, and passes on its answers.
-//!
-//! A change takes effect in memory at once, and any answer that could show it is held until its batch is committed.
-//! Nothing is ever undone: a batch that the log refuses is offered again, and a coordinator whose leader epoch or lease
-//! has ended is thrown away.
+//! The coordinator of the groups in one partition of `__consumer_offsets`. `docs/groups.md` has the rules, and
+//! [`crate::coordination`] says how it is driven.
 
 mod coordinator;
 mod join;
 mod member;
 mod membership;
 mod offsets;
-mod outbox;
 mod records;
+mod staged;
 mod sync;
 #[cfg(test)]
 mod tests;
 
 use std::net::IpAddr;
-use std::time::Instant;
 
-use millrace_wire::client::Response;
 use millrace_wire::group::*;
-use millrace_wire::{ErrorCode, Refusal, TopicId};
+use millrace_wire::txn::TxnOffsetCommitRequest;
+use millrace_wire::{ErrorCode, Offset, Refusal};
 
 pub use self::coordinator::Coordinator;
-use self::outbox::Outbox;
-pub use self::records::BadRecord;
 use crate::config::GroupSettings;
+pub use crate::coordination::{Answer, Now, Token, partition_for};
+use crate::coordination::{Outbox, Topics};
 
-/// Names a request until it is answered.
-pub type Token = u64;
-pub type Answer = Result<Response, Refusal>;
-
-/// The id and the partition count of the topic that now has a name.
-pub type Topics<'a> = &'a dyn Fn(&str) -> Option<(TopicId, usize)>;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Now {
-    pub instant: Instant,
-    /// Since 1970, for what must outlast this coordinator.
-    pub unix_ms: i64,
-}
+/// Under `require_stable`, it stands in an `OffsetFetchResponse` for an offset that a transaction may yet replace.
+pub const UNSTABLE: Offset = Offset(i64::MIN);
 
 /// Each is about one group, and gets the response of the same name.
 #[derive(Clone, Debug)]
@@ -52,6 +34,12 @@ pub enum Request {
     Heartbeat(HeartbeatRequest),
     Leave(LeaveGroupRequest),
     Commit(OffsetCommitRequest),
+    /// It may reach a coordinator only while its transaction is known to include the coordinator's partition.
+    Stage {
+        request: TxnOffsetCommitRequest,
+        /// The client leaves it to the broker to add that partition.
+        adds: bool,
+    },
     Fetch(OffsetFetchRequest),
     DeleteOffsets(OffsetDeleteRequest),
     Describe(String),
@@ -74,7 +62,7 @@ impl Request {
         const MOST: usize = i16::MAX as usize;
         // Kafka's older clients keep offsets under the empty id.
         let least = match self {
-            Self::Commit(_) | Self::Fetch(_) | Self::Describe(_) | Self::Delete(_) => 0,
+            Self::Commit(_) | Self::Stage { .. } | Self::Fetch(_) | Self::Describe(_) | Self::Delete(_) => 0,
             _ => 1,
         };
         if !(least..=MOST).contains(&self.group().len()) {
@@ -88,6 +76,7 @@ impl Request {
             Self::Join(JoinGroupRequest { member, .. }, _)
             | Self::Sync(SyncGroupRequest { member, .. })
             | Self::Heartbeat(HeartbeatRequest { member })
+            | Self::Stage { request: TxnOffsetCommitRequest { member, .. }, .. }
             | Self::Commit(OffsetCommitRequest { member, .. }) => &member.group,
             Self::Leave(LeaveGroupRequest { group, .. })
             | Self::Fetch(OffsetFetchRequest { group, .. })
@@ -96,12 +85,6 @@ impl Request {
             | Self::Delete(group) => group,
         }
     }
-}
-
-/// The partition that holds a group. It comes from Java's hash of a string, as in Kafka.
-pub fn partition_for(group: &str, partitions: usize) -> usize {
-    let hash = group.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
-    hash.checked_abs().unwrap_or(0) as usize % partitions
 }
 
 /// What a group may use while it handles one event.

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_wire::group::*;
 use millrace_wire::kafka::{OffsetKey, OffsetValue};
-use millrace_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId, Refusal, TopicId};
+use millrace_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId, ProducerEpoch, ProducerId, Refusal, TopicId};
 
 use super::membership::{Phase, Roster};
 use super::records::Record;
-use super::{Topics, Turn};
+use super::staged::Staged;
+use super::{Turn, UNSTABLE};
+use crate::coordination::{Topics, has_partition};
 
 /// The fixed part of an offset, which covers both its record and its place in memory.
 const OFFSET_BYTES: usize = 160;
@@ -19,29 +21,48 @@ const MAX_COMMIT_BYTES: usize = 16 << 20;
 pub(super) struct Offsets {
     topics: BTreeMap<String, BTreeMap<i32, OffsetValue>>,
     /// With their keys, so that it also bounds their tombstones.
-    pub bytes: usize,
+    bytes: usize,
+    pub staged: Staged,
 }
 
-fn weigh(group: &str, topic: &str, metadata: &str) -> usize {
+/// The producer whose transaction a record belongs to, if any.
+pub(super) type Stager = Option<(ProducerId, ProducerEpoch)>;
+
+pub(super) fn weigh(group: &str, topic: &str, metadata: &str) -> usize {
     OFFSET_BYTES + group.len() + topic.len() + metadata.len()
 }
 
-fn has_partition(found: Option<(TopicId, usize)>, index: i32) -> bool {
-    found.is_some_and(|(_, count)| usize::try_from(index).is_ok_and(|index| index < count))
-}
-
 impl Offsets {
-    /// The only way in which they change, live or in a replay.
-    pub fn apply(&mut self, OffsetKey { group, topic, partition }: &OffsetKey, value: Option<OffsetValue>) {
+    /// With `apply_marker`, the only way in which they change, live or in a replay.
+    pub fn apply(&mut self, key: &OffsetKey, value: Option<OffsetValue>, stager: Stager) {
+        let OffsetKey { group, topic, partition } = key;
+        match (value, stager) {
+            (Some(value), Some((producer, _))) => {
+                self.staged.insert(group, (topic.clone(), *partition), producer, value)
+            }
+            (value, _) => {
+                self.staged.supersede(group, topic, *partition);
+                self.set(group, topic, *partition, value);
+            }
+        }
+    }
+
+    pub fn apply_marker(&mut self, group: &str, producer: ProducerId, commit: bool) {
+        for ((topic, index), value) in self.staged.end(group, producer, commit) {
+            self.set(group, &topic, index, Some(value));
+        }
+    }
+
+    fn set(&mut self, group: &str, topic: &str, index: i32, value: Option<OffsetValue>) {
         let weight = |value: &Option<OffsetValue>| value.as_ref().map_or(0, |it| weigh(group, topic, &it.metadata));
         self.bytes += weight(&value);
         let partitions = match self.topics.get_mut(topic) {
             Some(partitions) => partitions,
-            None => self.topics.entry(topic.clone()).or_default(),
+            None => self.topics.entry(topic.to_owned()).or_default(),
         };
         let old = match value {
-            Some(value) => partitions.insert(*partition, value),
-            None => partitions.remove(partition),
+            Some(value) => partitions.insert(index, value),
+            None => partitions.remove(&index),
         };
         self.bytes -= weight(&old);
         if partitions.is_empty() {
@@ -49,21 +70,29 @@ impl Offsets {
         }
     }
 
-    fn change(&mut self, changes: Vec<(&str, i32, Option<OffsetValue>)>, turn: &mut Turn) {
+    fn change(&mut self, changes: Vec<(&str, i32, Option<OffsetValue>)>, stager: Stager, turn: &mut Turn) {
         let record = |(topic, partition, value): (&str, _, _)| {
             Record::Offset(OffsetKey { group: turn.group.to_owned(), topic: topic.to_owned(), partition }, value)
         };
         let records: Vec<_> = changes.into_iter().map(record).collect();
-        turn.outbox.write(&records, turn.now);
+        let encoded: Vec<_> = records.iter().map(Record::encode).collect();
+        match stager {
+            Some(producer) => turn.outbox.write_in_transaction(&encoded, producer, turn.now),
+            None => turn.outbox.write(&encoded, turn.now),
+        }
         for record in records {
             if let Record::Offset(key, value) = record {
-                self.apply(&key, value);
+                self.apply(&key, value, stager);
             }
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.topics.is_empty()
+        self.topics.is_empty() && self.staged.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes + self.staged.bytes
     }
 
     pub fn by_topic(&self) -> impl Iterator<Item = (&str, impl ExactSizeIterator<Item = (PartitionId, Offset)>)> {
@@ -79,6 +108,7 @@ impl Offsets {
     pub fn commit(
         &mut self,
         given: &[TopicOffsets],
+        stager: Stager,
         topics: Topics,
         turn: &mut Turn,
     ) -> Result<Vec<TopicCodes>, Refusal> {
@@ -98,7 +128,9 @@ impl Offsets {
                     bytes += weight;
                     check_commit_size(weight, bytes, turn)?;
                     let old = self.get(topic, index).map_or(0, |old| weigh(turn.group, topic, &old.metadata));
-                    turn.check_growth(old, weight)?;
+                    // One transaction may go on with a partition that is stored already, however short memory is.
+                    let is_second = stager.is_some() && self.staged.has(topic, index);
+                    turn.check_growth(if is_second { 0 } else { old }, weight)?;
                     let (metadata, committed_at_ms) = (metadata.clone(), turn.now.unix_ms);
                     let value = OffsetValue { offset, leader_epoch, metadata, committed_at_ms, topic_id };
                     changes.push((topic.as_str(), index, Some(value)));
@@ -108,28 +140,35 @@ impl Offsets {
             }
             results.push(TopicCodes { topic: topic.clone(), partitions: codes });
         }
-        self.change(changes, turn);
+        self.change(changes, stager, turn);
         Ok(results)
     }
 
     /// A committed offset is given once however often it is asked for, which bounds the answer.
     pub fn fetch(&self, request: &OffsetFetchRequest) -> Vec<TopicOffsets> {
         if request.all_topics {
-            let all = |(topic, stored): (&String, &BTreeMap<_, _>)| self.look_up(topic, stored.keys().copied());
-            return self.topics.iter().map(all).collect();
+            let mut all: BTreeMap<&str, BTreeSet<i32>> =
+                self.topics.iter().map(|(topic, stored)| (topic.as_str(), stored.keys().copied().collect())).collect();
+            for (topic, index, ..) in self.staged.iter().filter(|_| request.require_stable) {
+                all.entry(topic).or_default().insert(index);
+            }
+            return all.into_iter().map(|(topic, indexes)| self.look_up(topic, indexes.into_iter(), request)).collect();
         }
         let mut seen = BTreeSet::new();
         let mut results = Vec::new();
         for TopicPartitions { topic, partitions } in &request.topics {
             let is_due = |&index: &i32| self.get(topic, index).is_none() || seen.insert((topic, index));
-            results.push(self.look_up(topic, partitions.iter().copied().filter(is_due)));
+            results.push(self.look_up(topic, partitions.iter().copied().filter(is_due), request));
         }
         results
     }
 
-    fn look_up(&self, topic: &str, indexes: impl Iterator<Item = i32>) -> TopicOffsets {
+    fn look_up(&self, topic: &str, indexes: impl Iterator<Item = i32>, request: &OffsetFetchRequest) -> TopicOffsets {
         let id = self.topics.get(topic).and_then(|stored| stored.values().next()).map(|value| value.topic_id);
         let partition = |index| match self.get(topic, index) {
+            _ if request.require_stable && self.staged.has(topic, index) => {
+                PartitionOffset { index, offset: UNSTABLE, leader_epoch: LeaderEpoch::NONE, metadata: "".into() }
+            }
             Some(&OffsetValue { offset, leader_epoch, ref metadata, .. }) => {
                 PartitionOffset { index, offset, leader_epoch, metadata: metadata.clone() }
             }
@@ -164,24 +203,31 @@ impl Offsets {
                 } else if is_in_use {
                     ErrorCode::GROUP_SUBSCRIBED_TO_TOPIC
                 } else {
-                    doomed.extend(self.get(topic, index).map(|_| (topic.as_str(), index)));
+                    let exists = self.get(topic, index).is_some() || self.staged.has(topic, index);
+                    doomed.extend(exists.then_some((topic.as_str(), index)));
                     ErrorCode::NONE
                 };
                 PartitionCode { index, code }
             };
             results.push(TopicCodes { topic: topic.clone(), partitions: partitions.iter().map(outcome).collect() });
         }
-        self.change(doomed.into_iter().map(|(topic, index)| (topic, index, None)).collect(), turn);
+        self.change(doomed.into_iter().map(|(topic, index)| (topic, index, None)).collect(), None, turn);
         Ok(results)
     }
 
-    pub fn delete_where(&mut self, turn: &mut Turn, is_doomed: impl Fn(&str, &OffsetValue) -> bool) {
-        let mut doomed = Vec::new();
-        for (topic, stored) in &self.topics {
-            let indexes = stored.iter().filter(|(_, value)| is_doomed(topic, value));
-            doomed.extend(indexes.map(|(&index, _)| (topic.clone(), index)));
-        }
-        self.change(doomed.iter().map(|(topic, index)| (topic.as_str(), *index, None)).collect(), turn);
+    /// Staged ones too.
+    pub fn delete_where(&mut self, turn: &mut Turn, is_doomed: impl Fn(&OffsetValue) -> bool) {
+        let staged = self.staged.iter().map(|(topic, index, _, value)| (topic, index, value));
+        let doomed = self.stored().chain(staged).filter(|(_, _, value)| is_doomed(value));
+        self.erase(doomed.map(|(topic, index, _)| (topic.to_owned(), index)).collect(), turn);
+    }
+
+    fn stored(&self) -> impl Iterator<Item = (&str, i32, &OffsetValue)> {
+        self.topics.iter().flat_map(|(topic, stored)| stored.iter().map(|(&index, it)| (topic.as_str(), index, it)))
+    }
+
+    fn erase(&mut self, doomed: BTreeSet<(String, i32)>, turn: &mut Turn) {
+        self.change(doomed.iter().map(|(topic, index)| (topic.as_str(), *index, None)).collect(), None, turn);
     }
 
     /// An offset's age counts from its commit, or from when the group's last member left if that is later.
@@ -196,9 +242,12 @@ impl Offsets {
         let Some(in_use) = in_use else { return };
         let retention_ms = turn.settings.offsets_retention.as_millis().try_into().unwrap_or(i64::MAX);
         let oldest_ms = turn.now.unix_ms.saturating_sub(retention_ms);
-        self.delete_where(turn, |topic, it| {
-            it.committed_at_ms.max(idle_since_ms) <= oldest_ms && !in_use.contains(topic)
+        let doomed = self.stored().filter(|&(topic, index, it)| {
+            it.committed_at_ms.max(idle_since_ms) <= oldest_ms
+                && !in_use.contains(topic)
+                && !self.staged.has(topic, index)
         });
+        self.erase(doomed.map(|(topic, index, _)| (topic.to_owned(), index)).collect(), turn);
     }
 }
 

@@ -2,14 +2,15 @@
 
 use millrace_wire::group::OFFSETS_TOPIC;
 use millrace_wire::peer::IsrProposal;
+use millrace_wire::txn::TRANSACTIONS_TOPIC;
 use millrace_wire::{BrokerId, PartitionId};
 
 use super::replicas::{Replica, Replicas};
 use super::{Output, ReplicaLog};
 
-/// Groups cannot read without writing a little, so their topic lives on what a full disk has left.
+/// Nobody can read on unless coordinators write a little, so their topics live on what a full disk has left.
 pub(super) fn needs_room(topic: &str) -> bool {
-    topic != OFFSETS_TOPIC
+    topic != OFFSETS_TOPIC && topic != TRANSACTIONS_TOPIC
 }
 
 impl<L: ReplicaLog> Replica<L> {

@@ -122,10 +122,39 @@ impl<L: ReplicaLog> Replicas<L> {
         self.handle_append(Append { token, partition, batch, acks: Acks::All, deadline, clock_ms, writer }, now);
     }
 
+    /// Whether a leader's producer state lets the marker be appended now.
+    pub fn would_take(&self, Ending { partition, marker, bumped }: &Ending) -> Result<(), Refusal> {
+        check_marker(&marker.batch(0), *bumped, self.known(*partition, marker.producer_id)?.as_ref())
+    }
+
+    /// Likewise for a `Writer::Guarded` batch. False if the coordinator must be asked again.
+    pub fn still_holds(
+        &self,
+        partition: PartitionId,
+        guard: &Guard,
+        producer: ProducerId,
+        epoch: ProducerEpoch,
+    ) -> Result<bool, Refusal> {
+        let known = self.known(partition, producer)?;
+        check_epoch(producer, epoch, known.as_ref())?;
+        if awaits_marker(epoch, known.as_ref()) {
+            return Err(ErrorCode::CONCURRENT_TRANSACTIONS.because("the transaction before it has not ended"));
+        }
+        Ok(guard.holds(known.as_ref()))
+    }
+
+    fn known(&self, partition: PartitionId, producer: ProducerId) -> Result<Option<ProducerEntry>, Refusal> {
+        Ok(self.leading(partition)?.producer(producer))
+    }
+
+    fn leading(&self, partition: PartitionId) -> Result<&L, Refusal> {
+        let not_led = |code: ErrorCode| code.because(format!("broker {} does not lead {partition}", self.me));
+        self.led_log(partition, LeaderEpoch::NONE).map_err(not_led)
+    }
+
     /// For a later `Writer::Guarded`.
     pub fn guard(&self, partition: PartitionId, producer: ProducerId, epoch: ProducerEpoch) -> Result<Guard, Refusal> {
-        let not_led = |code: ErrorCode| code.because(format!("broker {} does not lead {partition}", self.me));
-        let log = self.led_log(partition, LeaderEpoch::NONE).map_err(not_led)?;
+        let log = self.leading(partition)?;
         let known = log.producer(producer);
         check_epoch(producer, epoch, known.as_ref())?;
         let is_open = known.is_some_and(|entry| entry.is_open_in(epoch));

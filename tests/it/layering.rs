@@ -6,8 +6,20 @@ use std::path::Path;
 use crate::harness::files_under;
 
 /// From the top down.
-const LAYERS: [&str; 10] =
-    ["cli", "api", "broker", "group", "controller", "replication", "quorum", "log", "runtime", "config"];
+const LAYERS: [&str; 12] = [
+    "cli",
+    "api",
+    "broker",
+    "txn",
+    "group",
+    "coordination",
+    "controller",
+    "replication",
+    "quorum",
+    "log",
+    "runtime",
+    "config",
+];
 
 /// The lines of a layer's code that hold `word`, with their files.
 fn uses(layer: &str, word: &str) -> Vec<String> {

@@ -4,7 +4,8 @@ use bytes::Bytes;
 
 use crate::generated::peer_generated as fb;
 use crate::{
-    BrokerEpoch, BrokerId, ClusterId, Endpoint, Incarnation, LeaderEpoch, Offset, PartitionEpoch, PartitionId,
+    BrokerEpoch, BrokerId, ClusterId, CoordinatorEpoch, Endpoint, ErrorCode, Incarnation, LeaderEpoch, Offset,
+    PartitionEpoch, PartitionId, ProducerEpoch, ProducerId,
 };
 
 tables! {
@@ -104,6 +105,35 @@ tables! {
         last_epoch: LeaderEpoch,
         end_offset: Offset,
     }
+
+    pub struct OpenCalls: OpenCallsArgs {
+        shard: u16,
+    }
+
+    #[derive(Copy)]
+    pub struct MarkerCall: MarkerCallArgs {
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        producer_id: ProducerId,
+        producer_epoch: ProducerEpoch,
+        coordinator_epoch: CoordinatorEpoch,
+        committed: bool,
+        bumped: bool,
+    }
+
+    pub struct VerifyCall: VerifyCallArgs {
+        transactional_id: String,
+        producer_id: ProducerId,
+        producer_epoch: ProducerEpoch,
+        topic: String,
+        partition: PartitionId,
+        add: bool,
+    }
+
+    pub struct CallOutcome: CallOutcomeArgs {
+        code: ErrorCode,
+        message: String,
+    }
 }
 
 messages! {
@@ -125,5 +155,24 @@ messages! {
     pub enum ToFollower: PeerKind {
         Replicate(Replicate),
         Refuse(Refuse),
+    }
+}
+
+messages! {
+    pub enum Opening: PeerKind {
+        Calls(OpenCalls),
+    }
+}
+
+messages! {
+    pub enum Call: PeerKind {
+        Marker(MarkerCall),
+        Verify(VerifyCall),
+    }
+}
+
+messages! {
+    pub enum Reply: PeerKind {
+        Outcome(CallOutcome),
     }
 }

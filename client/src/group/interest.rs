@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use millrace_wire::client::{MetadataRequest, MetadataResponse};
 use millrace_wire::common::check_topic_name;
 use millrace_wire::group::OFFSETS_TOPIC;
+use millrace_wire::txn::TRANSACTIONS_TOPIC;
 use millrace_wire::{Revision, TopicId};
 use regex_lite::Regex;
 
@@ -105,7 +106,10 @@ impl Interest {
         self.seen = metadata.revision;
         if let Some(pattern) = &self.pattern {
             let names = metadata.topics.iter().map(|topic| &topic.name);
-            let mut names: Vec<_> = names.filter(|it| *it != OFFSETS_TOPIC && pattern.is_match(it)).cloned().collect();
+            let mut names: Vec<_> = names
+                .filter(|it| *it != OFFSETS_TOPIC && *it != TRANSACTIONS_TOPIC && pattern.is_match(it))
+                .cloned()
+                .collect();
             names.sort();
             self.names = Some(names);
         }

@@ -9,9 +9,20 @@ use crate::broker::caller::{Caller, Operation, Resource};
 use crate::broker::metadata::Metadata;
 use crate::controller::is_internal;
 
+/// Tells clients that they may take an epoch for each transaction, and leave adding partitions to the broker.
+const TRANSACTION_FEATURE: (&str, i16) = ("transaction.version", 2);
+
 pub fn api_versions(code: ErrorCode) -> ApiVersionsResponse {
     let apis = APIS.iter().map(|api| ApiVersion { key: api.key, min: *api.versions.start(), max: *api.versions.end() });
-    ApiVersionsResponse { code, apis: apis.collect(), throttle_time_ms: 0 }
+    let (name, level) = (TRANSACTION_FEATURE.0.to_owned(), TRANSACTION_FEATURE.1);
+    ApiVersionsResponse {
+        code,
+        apis: apis.collect(),
+        throttle_time_ms: 0,
+        supported_features: vec![SupportedFeature { name: name.clone(), min: level, max: level }],
+        finalized_features_epoch: 1,
+        finalized_features: vec![FinalizedFeature { name, min: level, max: level }],
+    }
 }
 
 pub async fn metadata(client: &Client, version: i16, request: MetadataRequest) -> MetadataResponse {

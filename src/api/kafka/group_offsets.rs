@@ -12,6 +12,14 @@ use crate::{group, runtime};
 
 pub async fn commit(caller: &Rc<Caller>, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let OffsetCommitRequest { group, generation, member_id, instance_id, topics: given, .. } = request;
+    let member = Membership { group, member_id, instance_id, generation };
+    let request = native::OffsetCommitRequest { member, topics: offsets_of(&given) };
+    let answer = caller.ask_coordinator(group::Request::Commit(request)).await;
+    let answer = answer.map(|native::OffsetCommitResponse { topics }| topics).map_err(|refusal| refusal.code);
+    OffsetCommitResponse { throttle_time_ms: 0, topics: commit_outcomes(given, answer) }
+}
+
+pub fn offsets_of(given: &[CommitTopic]) -> Vec<TopicOffsets> {
     let partition = |CommitPartition { index, offset, leader_epoch, metadata }| PartitionOffset {
         index,
         offset,
@@ -23,30 +31,29 @@ pub async fn commit(caller: &Rc<Caller>, request: OffsetCommitRequest) -> Offset
         id: TopicId::NONE,
         partitions: partitions.into_iter().map(partition).collect(),
     };
-    let member = Membership { group, member_id, instance_id, generation };
-    let request = native::OffsetCommitRequest { member, topics: given.iter().cloned().map(topic).collect() };
-    let topics = match caller.ask_coordinator(group::Request::Commit(request)).await {
-        Ok(native::OffsetCommitResponse { topics }) => outcomes(topics),
-        Err(Refusal { code, .. }) => {
-            let refused = |CommitTopic { name, partitions }| OffsetOutcomes {
-                name,
-                partitions: partitions.iter().map(|it| OffsetOutcome { index: it.index, code }).collect(),
-            };
-            given.into_iter().map(refused).collect()
-        }
-    };
-    OffsetCommitResponse { throttle_time_ms: 0, topics }
+    given.iter().cloned().map(topic).collect()
+}
+
+pub fn commit_outcomes(given: Vec<CommitTopic>, answer: Result<Vec<TopicCodes>, ErrorCode>) -> Vec<OffsetOutcomes> {
+    answer.map(outcomes).unwrap_or_else(|code| {
+        let refused = |CommitTopic { name, partitions }| OffsetOutcomes {
+            name,
+            partitions: partitions.iter().map(|it| OffsetOutcome { index: it.index, code }).collect(),
+        };
+        given.into_iter().map(refused).collect()
+    })
 }
 
 pub async fn fetch(caller: &Rc<Caller>, version: i16, request: OffsetFetchRequest) -> OffsetFetchResponse {
     if version < 8 {
-        let CommittedGroup { topics, code, .. } = fetch_group(caller, version, request.group, request.topics).await;
+        let CommittedGroup { topics, code, .. } =
+            fetch_group(caller, version, request.require_stable, request.group, request.topics).await;
         return OffsetFetchResponse { topics, code, ..Default::default() };
     }
     let (mut response, mut seen) = (OffsetFetchResponse::default(), BTreeSet::new());
     // A small request could otherwise ask for all of a large group many times over.
     for OffsetFetchGroup { group, topics } in request.groups.into_iter().filter(|it| seen.insert(it.group.clone())) {
-        response.groups.push(fetch_group(caller, version, group, topics).await);
+        response.groups.push(fetch_group(caller, version, request.require_stable, group, topics).await);
         runtime::yield_if_needed().await;
     }
     response
@@ -55,6 +62,7 @@ pub async fn fetch(caller: &Rc<Caller>, version: i16, request: OffsetFetchReques
 async fn fetch_group(
     caller: &Rc<Caller>,
     version: i16,
+    require_stable: bool,
     group: String,
     asked: Option<Vec<GroupTopic>>,
 ) -> CommittedGroup {
@@ -62,16 +70,15 @@ async fn fetch_group(
     let (allowed, denied): (Vec<_>, _) =
         asked.iter().cloned().partition(|it| caller.may(Operation::DESCRIBE, Resource::Topic(&it.name)));
     let request =
-        native::OffsetFetchRequest { group: group.clone(), topics: named(allowed), all_topics, require_stable: false };
+        native::OffsetFetchRequest { group: group.clone(), topics: named(allowed), all_topics, require_stable };
     match caller.ask_coordinator(group::Request::Fetch(request)).await {
         Ok(native::OffsetFetchResponse { topics }) => {
             let code = ErrorCode::NONE;
-            let partition = |PartitionOffset { index, offset, leader_epoch, metadata }| CommittedPartition {
-                index,
-                offset,
-                leader_epoch,
-                metadata,
-                code,
+            let partition = |PartitionOffset { index, offset, leader_epoch, metadata }| match offset {
+                group::UNSTABLE if require_stable => {
+                    CommittedPartition { index, code: ErrorCode::UNSTABLE_OFFSET_COMMIT, ..Default::default() }
+                }
+                _ => CommittedPartition { index, offset, leader_epoch, metadata, code },
             };
             let topic = |TopicOffsets { topic, partitions, .. }| CommittedTopic {
                 name: topic,

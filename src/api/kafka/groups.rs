@@ -26,8 +26,10 @@ fn without_loading(code: ErrorCode) -> ErrorCode {
 pub async fn find(client: &Client, version: i16, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
     let keys = if version >= 4 { request.keys } else { vec![request.key] };
     let found = match request.key_type {
-        GROUP_KEY => client.caller.find_coordinators(&keys).await,
-        _ => vec![Err(ErrorCode::INVALID_REQUEST.because("only groups have coordinators")); keys.len()],
+        kind @ (GROUP_KEY | TRANSACTION_KEY) => client.caller.find_coordinators(&keys, kind == TRANSACTION_KEY).await,
+        _ => {
+            vec![Err(ErrorCode::INVALID_REQUEST.because("only groups and transactions have coordinators")); keys.len()]
+        }
     };
     let describe = |(key, found)| match found {
         Ok(native::FindCoordinatorResponse { broker: id, endpoint, .. }) => {

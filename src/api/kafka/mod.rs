@@ -21,6 +21,7 @@ mod replicas;
 mod sasl;
 mod session;
 mod topics;
+mod transactions;
 mod trim;
 mod users;
 
@@ -206,7 +207,23 @@ async fn answer(client: Rc<Client>, exchange: Exchange, client_id: String, reque
         Request::AddRaftVoter(request) => respond(exchange, &quorum::add_voter(caller, request).await),
         Request::RemoveRaftVoter(request) => respond(exchange, &quorum::remove_voter(caller, request).await),
         Request::DescribeCluster(request) => respond(exchange, &cluster::describe(&client, &request)),
-        Request::InitProducerId(request) => respond(exchange, &produce::init(caller, &request).await),
+        Request::InitProducerId(request) if request.transactional_id.is_some() => {
+            respond(exchange, &transactions::init(caller, version, request).await)
+        }
+        Request::AddPartitionsToTxn(request) => {
+            respond(exchange, &transactions::add_partitions(caller, version, request).await)
+        }
+        Request::AddOffsetsToTxn(request) => {
+            respond(exchange, &transactions::add_offsets(caller, version, request).await)
+        }
+        Request::TxnOffsetCommit(request) => {
+            respond(exchange, &transactions::commit_offsets(caller, version, request).await)
+        }
+        Request::EndTxn(request) => respond(exchange, &transactions::end(caller, version, request).await),
+        Request::WriteTxnMarkers(request) => respond(exchange, &transactions::write_markers(caller, request).await),
+        Request::DescribeTransactions(request) => respond(exchange, &transactions::describe(caller, request).await),
+        Request::ListTransactions(request) => respond(exchange, &transactions::list(caller, request).await),
+        Request::InitProducerId(_) => respond(exchange, &produce::init(caller).await),
         Request::FindCoordinator(request) => respond(exchange, &groups::find(&client, version, request).await),
         Request::JoinGroup(request) => respond(exchange, &groups::join(&client, version, client_id, request).await),
         Request::SyncGroup(request) => respond(exchange, &groups::sync(caller, request).await),

@@ -167,10 +167,7 @@ fn fill_in(
 }
 
 /// As with Kafka, a producer without transactions gets a new id each time.
-pub async fn init(caller: &Caller, request: &InitProducerIdRequest) -> InitProducerIdResponse {
-    if request.transactional_id.is_some() {
-        return InitProducerIdResponse { code: ErrorCode::INVALID_REQUEST, ..Default::default() };
-    }
+pub async fn init(caller: &Caller) -> InitProducerIdResponse {
     match caller.ask_control(ControlRequest::NewProducerId, deadline_in(INIT_TIMEOUT_MS)).await {
         Ok(ControlReply::ProducerId(producer_id)) => {
             InitProducerIdResponse { producer_id, producer_epoch: ProducerEpoch(0), ..Default::default() }

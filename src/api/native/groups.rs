@@ -3,13 +3,15 @@
 use std::rc::Rc;
 
 use futures_lite::future::{BoxedLocal, FutureExt};
+use millrace_wire::ErrorCode;
 use millrace_wire::client::{Request, Response};
 use millrace_wire::group::*;
 
 use super::requests::Client;
+use super::transactions;
 use crate::group::{self, Answer, Joiner};
 
-/// Gives back any other request. A connection's requests reach a coordinator in the order in which they were sent.
+/// Gives back a request that is not for a coordinator. A connection's requests reach a coordinator in the order in which they were sent.
 pub async fn start(client: &Rc<Client>, request: Request) -> Result<BoxedLocal<Answer>, Request> {
     let caller = client.caller.clone();
     let request = match request {
@@ -22,10 +24,15 @@ pub async fn start(client: &Rc<Client>, request: Request) -> Result<BoxedLocal<A
         Request::Heartbeat(request) => group::Request::Heartbeat(request),
         Request::LeaveGroup(request) => group::Request::Leave(request),
         Request::OffsetCommit(request) => group::Request::Commit(request),
+        Request::TxnOffsetCommit(request) => group::Request::Stage { request, adds: true },
+        Request::OffsetFetch(request) if request.require_stable => {
+            let answer = caller.coordinate(group::Request::Fetch(request)).await;
+            return Ok(async move { answer.await.and_then(check_stable) }.boxed_local());
+        }
         Request::OffsetFetch(request) => group::Request::Fetch(request),
         Request::OffsetDelete(request) => group::Request::DeleteOffsets(request),
-        Request::FindCoordinator(FindCoordinatorRequest { key: group, transactional: false }) => {
-            return Ok(later(async move { caller.find_coordinators(&[group]).await.remove(0) }));
+        Request::FindCoordinator(FindCoordinatorRequest { key, transactional }) => {
+            return Ok(later(async move { caller.find_coordinators(&[key], transactional).await.remove(0) }));
         }
         Request::DescribeGroups(DescribeGroupsRequest { groups }) => {
             return Ok(later(
@@ -38,22 +45,23 @@ pub async fn start(client: &Rc<Client>, request: Request) -> Result<BoxedLocal<A
         Request::ListGroups(_) => {
             return Ok(later(async move { Ok(ListGroupsResponse { groups: caller.list_groups().await? }) }));
         }
-        Request::FindCoordinator(_)
-        | Request::InitTransactions(_)
-        | Request::EndTransaction(_)
-        | Request::TxnOffsetCommit(_)
-        | Request::DescribeTransactions(_)
-        | Request::ListTransactions(_)
-        | Request::AbortTransaction(_) => {
-            let refusal = millrace_wire::ErrorCode::UNSUPPORTED_VERSION.because("this broker has no transactions");
-            return Ok(std::future::ready(Err(refusal)).boxed_local());
-        }
-        other => return Err(other),
+        other => return transactions::start(caller, other).await,
     };
     Ok(caller.coordinate(request).await.boxed_local())
 }
 
-fn later<T: Into<Response>>(
+fn check_stable(response: Response) -> Answer {
+    let Response::OffsetFetch(OffsetFetchResponse { topics }) = &response else { return Ok(response) };
+    match topics.iter().find(|topic| topic.partitions.iter().any(|it| it.offset == group::UNSTABLE)) {
+        Some(TopicOffsets { topic, .. }) => {
+            Err(ErrorCode::UNSTABLE_OFFSET_COMMIT
+                .because(format!("a transaction with offsets of {topic} has not ended")))
+        }
+        None => Ok(response),
+    }
+}
+
+pub fn later<T: Into<Response>>(
     work: impl Future<Output = Result<T, millrace_wire::Refusal>> + 'static,
 ) -> BoxedLocal<Answer> {
     async { work.await.map(Into::into) }.boxed_local()

@@ -3,6 +3,7 @@
 mod groups;
 mod requests;
 mod sasl;
+mod transactions;
 
 use std::future::ready;
 use std::io;

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use millrace_wire::client::Response;
 use millrace_wire::group::*;
+use millrace_wire::txn::{TRANSACTIONS_TOPIC, TxnOffsetCommitRequest, TxnOffsetCommitResponse};
 use millrace_wire::{ErrorCode, Refusal};
 use rustc_hash::FxHashSet;
 
@@ -15,7 +16,7 @@ impl Caller {
     /// Returns once the request has its place behind earlier ones. The inner future gives its answer.
     pub async fn coordinate(self: &Rc<Self>, mut request: Request) -> impl Future<Output = Answer> + use<> {
         let started = match self.screen_group_request(&mut request) {
-            Ok(refused) => Ok((refused, self.shard.coordinate(request).await)),
+            Ok(refused) => Ok((refused, self.shard.coordinate(request.into()).await)),
             Err(refusal) => Err(refusal),
         };
         let caller = self.clone();
@@ -24,6 +25,7 @@ impl Caller {
             let mut response = answer.await?;
             match &mut response {
                 Response::OffsetCommit(OffsetCommitResponse { topics })
+                | Response::TxnOffsetCommit(TxnOffsetCommitResponse { topics })
                 | Response::OffsetDelete(OffsetDeleteResponse { topics }) => {
                     *topics = refused.among(std::mem::take(topics));
                 }
@@ -46,14 +48,20 @@ impl Caller {
         let operation = match request {
             Request::Join(..) | Request::Sync(_) | Request::Heartbeat(_) | Request::Leave(_) => Operation::READ,
             Request::Commit(_) => Operation::READ,
+            Request::Stage { request, .. } => {
+                self.check(Operation::WRITE, Resource::TransactionalId(&request.producer.transactional_id))?;
+                Operation::READ
+            }
             Request::Fetch(_) | Request::Describe(_) => Operation::DESCRIBE,
             Request::DeleteOffsets(_) | Request::Delete(_) => Operation::DELETE,
         };
         self.check(operation, Resource::Group(request.group()))?;
         let check_read = |topic: &str| self.check(Operation::READ, Resource::Topic(topic));
         Ok(match request {
-            Request::Commit(OffsetCommitRequest { topics, .. }) => (self.screen(topics, |it| check_read(&it.topic)))
-                .answer(|it, refusal| codes(it.topic, it.partitions.iter().map(|it| it.index), refusal.code)),
+            Request::Commit(OffsetCommitRequest { topics, .. })
+            | Request::Stage { request: TxnOffsetCommitRequest { topics, .. }, .. } => (self
+                .screen(topics, |it| check_read(&it.topic)))
+            .answer(|it, refusal| codes(it.topic, it.partitions.iter().map(|it| it.index), refusal.code)),
             Request::DeleteOffsets(OffsetDeleteRequest { topics, .. }) => (self
                 .screen(topics, |it| check_read(&it.topic)))
             .answer(|it, refusal| codes(it.topic, it.partitions.into_iter(), refusal.code)),
@@ -66,16 +74,22 @@ impl Caller {
         })
     }
 
-    /// In the order given.
-    pub async fn find_coordinators(&self, groups: &[String]) -> Vec<Result<FindCoordinatorResponse, Refusal>> {
+    /// Of groups, or of transactional ids, in the order given.
+    pub async fn find_coordinators(
+        &self,
+        keys: &[String],
+        transactional: bool,
+    ) -> Vec<Result<FindCoordinatorResponse, Refusal>> {
+        let topic = if transactional { TRANSACTIONS_TOPIC } else { OFFSETS_TOPIC };
         let (mut usable, mut found) = (None, Vec::new());
-        for group in groups {
-            let allowed = self.check(Operation::DESCRIBE, Resource::Group(group));
+        for key in keys {
+            let resource = if transactional { Resource::TransactionalId(key) } else { Resource::Group(key) };
+            let allowed = self.check(Operation::DESCRIBE, resource);
             if allowed.is_ok() && usable.is_none() {
-                usable = Some(self.shard.create_offsets_topic().await);
+                usable = Some(self.shard.create_internal_topic(topic).await);
             }
             let usable = allowed.and(usable.clone().unwrap_or(Ok(())));
-            found.push(usable.and_then(|()| self.shard.find_coordinator(group, &self.listener)));
+            found.push(usable.and_then(|()| self.shard.find_coordinator(topic, key, &self.listener)));
         }
         found
     }

@@ -6,6 +6,7 @@ mod cluster;
 mod groups;
 mod quota;
 mod records;
+mod transactions;
 
 use std::cell::{Cell, RefCell};
 use std::net::IpAddr;

@@ -61,7 +61,7 @@ impl Shard {
 
     /// A change is answered once every shard has it, so that the client's next request cannot miss it.
     pub async fn ask_control(self: &Rc<Self>, mut request: ControlRequest, deadline: Instant) -> ControlResult {
-        self.guard_offsets_topic(&mut request)?;
+        self.guard_internal_topics(&mut request)?;
         let reply = self.common.control.ask(request, deadline).await?;
         if let ControlReply::Topic(_, changed) | ControlReply::Admin(AdminResponse { revision: changed, .. }) = reply {
             for index in 0..self.common.router.shards() {

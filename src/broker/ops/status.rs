@@ -19,12 +19,18 @@ pub struct Totals {
     pub replicas: u64,
     pub leaders: u64,
     pub damaged_replicas: u64,
+    pub transactions_open: u64,
+    /// Decided, and still without some of their markers.
+    pub transactions_completing: u64,
 }
 
 impl Shard {
     pub fn totals(&self) -> Totals {
+        let (transactions_open, transactions_completing) = self.unfinished_transactions();
         let replicas = self.replicas.borrow();
         let mut totals = Totals {
+            transactions_open,
+            transactions_completing,
             counters: self.counters.get(),
             appended_bytes: replicas.appended_bytes(),
             cleaning: self.store.cleaning(),
@@ -66,6 +72,12 @@ impl Shard {
             ("failed_logins", sum(|it| it.counters.failed_logins)),
             ("acl_denials", sum(|it| it.counters.denials)),
             ("throttled_ms", sum(|it| it.counters.throttled_us) / 1000),
+            ("transactions_committed", sum(|it| it.counters.transactions.committed)),
+            ("transactions_aborted", sum(|it| it.counters.transactions.aborted)),
+            ("transactions_timed_out", sum(|it| it.counters.transactions.timed_out)),
+            ("transactions_resumed", sum(|it| it.counters.transactions.resumed)),
+            ("transactions_open", sum(|it| it.transactions_open)),
+            ("transactions_completing", sum(|it| it.transactions_completing)),
             ("disk_full", self.common.volume.is_full().into()),
             ("sessions_expired", self.common.control.sessions_expired()),
         ];

@@ -1,65 +1,19 @@
-//! What a partition's leader does for transactions: writing markers, and describing producers.
+//! Describing a partition's producers and their open transactions.
 
 use std::future::ready;
 use std::rc::Rc;
-use std::time::Instant;
 
 use millrace_wire::client::{PartitionProducers, ProducerState};
 use millrace_wire::{CoordinatorEpoch, ErrorCode, LeaderEpoch, Offset, PartitionId, ProducerId, Refusal};
 
 use super::check_distinct;
 use crate::broker::shard::Shard;
-use crate::log::{self, ProducerEntry};
-use crate::replication::{Ending, Verification};
+use crate::log::ProducerEntry;
 
 /// In one response, which then has some 20 MB at most.
 const MAX_DESCRIBED_PRODUCERS: usize = 400_000;
 
 impl Shard {
-    /// The outcomes, in the same order, once the markers are committed. A partition may have several.
-    pub async fn write_markers(self: &Rc<Self>, endings: Vec<Ending>, deadline: Instant) -> Vec<Result<(), Refusal>> {
-        let (groups, unknown) = self.route(endings.into_iter().enumerate().collect(), |(_, ending)| ending.partition);
-        let refuse = |(position, ending): (_, Ending)| (position, Err(self.unknown(ending.partition)));
-        let mut outcomes: Vec<_> = unknown.into_iter().map(refuse).collect();
-        let mut parts = Vec::with_capacity(groups.len());
-        for (owner, group) in groups {
-            parts.push(self.submit(owner, move |shard| shard.write_markers_here(group, deadline)).await);
-        }
-        for part in parts {
-            outcomes.extend(part.result().await);
-        }
-        outcomes.sort_by_key(|(position, _)| *position);
-        outcomes.into_iter().map(|(_, outcome)| outcome).collect()
-    }
-
-    fn write_markers_here(
-        self: Rc<Self>,
-        endings: Vec<(usize, Ending)>,
-        deadline: Instant,
-    ) -> impl Future<Output = Vec<(usize, Result<(), Refusal>)>> {
-        let (now, clock_ms, mut answers) = (Instant::now(), log::now_ms(), Vec::with_capacity(endings.len()));
-        self.drive(|replicas| {
-            for (position, ending) in endings {
-                let (token, answer) = self.answers.expect(1);
-                replicas.handle_marker(token, ending, deadline, clock_ms, now);
-                answers.push((position, answer));
-            }
-        });
-        async move {
-            let mut outcomes = Vec::with_capacity(answers.len());
-            for (position, answer) in answers {
-                let (_, outcome) = answer.await.remove(0);
-                outcomes.push((position, outcome.map(drop).map_err(|error| error.refusal)));
-            }
-            outcomes
-        }
-    }
-
-    pub(in crate::broker) fn verify(self: &Rc<Self>, asked: Verification) {
-        let refusal = ErrorCode::COORDINATOR_NOT_AVAILABLE.because("there is no transaction coordinator");
-        self.drive(|replicas| replicas.handle_verified(&asked, Err(refusal), Instant::now()));
-    }
-
     /// The results, in the same order.
     pub(in crate::broker) async fn describe_producers(
         self: &Rc<Self>,

@@ -24,8 +24,9 @@ pub use self::router::{Job, Router};
 use self::streams::StreamTask;
 pub(super) use self::waiting::{Answers, Interest, Watchers};
 use super::access::Meters;
+use super::calls::Calls;
 use super::control::driver::{ControlHandle, Progress};
-use super::groups::Groups;
+use super::coordinators::Coordinators;
 use super::link::{FromShard, ToShards};
 use super::metadata::Metadata;
 use super::metrics::Requests;
@@ -37,6 +38,7 @@ use crate::replication::{self, Output, Replicas, StreamId, Throttle};
 use crate::runtime::disk::Volume;
 use crate::runtime::framed::SentBytes;
 use crate::runtime::{self, Notify, Task};
+use crate::txn::Tally;
 
 /// What all of a broker's shards have in common.
 pub struct Common {
@@ -69,7 +71,8 @@ pub struct Shard {
     pub(super) replicas: RefCell<Replicas<Log>>,
     pub(super) answers: Answers,
     pub(super) watchers: Watchers,
-    pub(super) groups: Groups,
+    pub(super) coordinators: Coordinators,
+    pub(super) calls: Calls,
     pub(super) store: Store,
     config: RefCell<Arc<Config>>,
     metadata: RefCell<Arc<Metadata>>,
@@ -81,6 +84,7 @@ pub struct Shard {
 pub struct Counters {
     pub fetched: SentBytes,
     pub replicated: SentBytes,
+    pub transactions: Tally,
     /// Of consumers' reads of one partition.
     pub cache_hits: u64,
     pub cache_misses: u64,
@@ -106,7 +110,8 @@ impl Shard {
             requests: RefCell::default(),
             answers: Answers::default(),
             watchers: Watchers::default(),
-            groups: Groups::default(),
+            coordinators: Coordinators::default(),
+            calls: Calls::default(),
             store,
             metadata: RefCell::default(),
             streams: RefCell::default(),

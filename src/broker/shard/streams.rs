@@ -10,6 +10,7 @@ use millrace_wire::frame::Limits;
 use millrace_wire::{BrokerId, Message};
 
 use super::Shard;
+use crate::broker::calls;
 use crate::broker::peers::{self, Connection};
 use crate::log::Log;
 use crate::replication::{CatchUp, Replicas, StreamId};
@@ -43,6 +44,9 @@ impl Shard {
         let stream = self.drive(|replicas| replicas.handle_accepted(hello.broker));
         reader.set_limits(FROM_FOLLOWER);
         self.open_stream(stream, hello.broker, async move |shard, wake| {
+            if reader.header().await?.is_some_and(|first| calls::opens_calls(first.kind)) {
+                return shard.take_calls(&hello, stream, reader, writer).await;
+            }
             let receive = shard.receive(reader, |replicas, message, _| replicas.handle_from_follower(stream, message));
             future::or(receive, shard.send(writer, wake, |replicas| replicas.poll_to_follower(stream))).await
         });

@@ -4,16 +4,19 @@ mod bounds;
 mod failover;
 mod membership;
 mod offsets;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use millrace_wire::client::Response;
 use millrace_wire::consumer_protocol::Subscription;
-use millrace_wire::{ErrorCode, LeaderEpoch, Offset};
+use millrace_wire::{ErrorCode, LeaderEpoch, Offset, TopicId};
 
 use super::*;
+use crate::coordination::BadRecord;
 
 const GROUP: &str = "group";
 const SESSION_MS: u64 = 10_000;

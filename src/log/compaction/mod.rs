@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use millrace_wire::PartitionId;
 use millrace_wire::group::OFFSETS_TOPIC;
+use millrace_wire::txn::TRANSACTIONS_TOPIC;
 
 use super::partition::Partition;
 use super::shard::Shard;
@@ -142,7 +143,7 @@ impl Shard {
 impl Partition {
     /// Waits for the sealing, so that the same round can compact the segment.
     async fn roll_for_compaction(self: &Rc<Self>) -> io::Result<()> {
-        let eager = self.identity.topic == OFFSETS_TOPIC;
+        let eager = self.identity.topic == OFFSETS_TOPIC || self.identity.topic == TRANSACTIONS_TOPIC;
         if !self.takes_changes() || !self.state.borrow().compaction_needs_roll(now_ms(), eager) {
             return Ok(());
         }

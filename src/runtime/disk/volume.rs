@@ -3,7 +3,7 @@
 //! Below a floor of free space the broker takes no new records. Another program can take the rest at any moment, so a
 //! reserve is held in a file without a name, and given back when nothing else is left.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -32,6 +32,7 @@ pub(super) enum Drill {
 pub struct Volume {
     full: AtomicBool,
     drilling: AtomicBool,
+    holding_markers: AtomicBool,
     seen: Mutex<Seen>,
 }
 
@@ -49,9 +50,14 @@ struct Seen {
 
 impl Volume {
     /// Keeps it up to date from a thread of its own, until the process ends. The floor is at most a tenth of the size.
-    pub fn watch(dir: PathBuf, floor_bytes: u64, drill_file: Option<PathBuf>) -> io::Result<Arc<Self>> {
+    pub fn watch(
+        dir: PathBuf,
+        floor_bytes: u64,
+        drill_file: Option<PathBuf>,
+        hold_file: Option<PathBuf>,
+    ) -> io::Result<Arc<Self>> {
         let volume = Arc::<Self>::default();
-        let mut watcher = Watcher { volume: volume.clone(), dir, floor_bytes, drill_file, reserve: None };
+        let mut watcher = Watcher { volume: volume.clone(), dir, floor_bytes, drill_file, hold_file, reserve: None };
         watcher.look();
         thread::Builder::new().name("volume".to_owned()).spawn(move || {
             loop {
@@ -69,6 +75,11 @@ impl Volume {
     /// As [`space`](super::space) last gave it. This never waits for the filesystem.
     pub fn space(&self) -> Option<[u64; 2]> {
         self.seen().space
+    }
+
+    /// Whether a drill keeps transactions from getting their markers.
+    pub fn holds_markers(&self) -> bool {
+        self.holding_markers.load(Relaxed)
     }
 
     /// Whether a write waits for space, which can make a sound disk look stuck.
@@ -122,11 +133,13 @@ struct Watcher {
     dir: PathBuf,
     floor_bytes: u64,
     drill_file: Option<PathBuf>,
+    hold_file: Option<PathBuf>,
     reserve: Option<fs::File>,
 }
 
 impl Watcher {
     fn look(&mut self) {
+        self.follow_hold();
         let drill = self.follow_drill();
         let Ok([size_bytes, free_bytes]) = super::space(&self.dir) else { return };
         let floor_bytes = self.floor_bytes.min(size_bytes / 10);
@@ -160,18 +173,34 @@ impl Watcher {
 
     fn follow_drill(&self) -> Option<Drill> {
         let path = self.drill_file.as_ref()?;
-        let is_small = fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() < 100);
-        let drill = is_small.then(|| fs::read_to_string(path).ok()).flatten().and_then(|text| parse_drill(&text));
+        let drill = parse_drill(&read_drill(path));
         if std::mem::replace(&mut self.volume.seen().drill, drill) != drill {
             tracing::warn!("the disk drill in {} is now {drill:?}", path.display());
         }
         self.volume.drilling.store(drill.is_some(), Relaxed);
         drill
     }
+
+    fn follow_hold(&self) {
+        let Some(path) = &self.hold_file else { return };
+        let holds = word_of(&read_drill(path)) == "hold";
+        if self.volume.holding_markers.swap(holds, Relaxed) != holds {
+            tracing::warn!("the transaction drill in {} is now {}", path.display(), if holds { "on" } else { "off" });
+        }
+    }
+}
+
+fn read_drill(path: &Path) -> String {
+    let is_small = fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() < 100);
+    is_small.then(|| fs::read_to_string(path).ok()).flatten().unwrap_or_default()
+}
+
+fn word_of(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').trim().to_ascii_lowercase()
 }
 
 fn parse_drill(text: &str) -> Option<Drill> {
-    match text.trim_start_matches('\u{feff}').trim().to_ascii_lowercase().as_str() {
+    match word_of(text).as_str() {
         "stall" => Some(Drill::Stall),
         "full" => Some(Drill::Full),
         "fail" => Some(Drill::Fail),

@@ -129,7 +129,7 @@ fn a_broker_runs_on_a_file_written_for_kafka() {
         "\u{feff}# One node\nprocess.roles=broker,controller\nnode.id : 0\ncontroller.quorum.bootstrap.servers={peers}\n\
          listeners=PLAINTEXT://{clients},\\\n  CONTROLLER://{peers}\ninter.broker.listener.name=PLAINTEXT\n\
          controller.listener.names=CONTROLLER\nlistener.security.protocol.map=CONTROLLER:PLAINTEXT,SSL:SSL\n\
-         num.io.threads=8\nlog.dir {dir}\nlog.retention.hours=168\ntransaction.state.log.min.isr=1\nshards=2\n"
+         num.io.threads=8\nlog.dir {dir}\nlog.retention.hours=168\nnum.network.threads=1\nshards=2\n"
     );
     fs::write(&file, text.replace('\n', "\r\n")).unwrap();
     cluster.start_all();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use millrace::broker::groups::{Surroundings, Tenure, Term, Work};
+use millrace::broker::coordinators::{Surroundings, Tenure, Term, Work};
 use millrace::group::Request;
 use millrace::log::Read;
 use millrace::replication::{Append, MemoryLog, ProduceError};
@@ -110,22 +110,19 @@ impl World {
                 let read = log.read(from, REPLAY_BYTES);
                 self.tell_coordinator(life, index, term, CoordinatorInput::Read(read));
             }
-            Work::Append(batch) => {
-                let (token, now) = (self.next_token(), self.machines[life.broker].clock.read_both(self.schedule.now));
-                let shard = self.shard(life, index);
-                let deadline = now.instant + shard.config.groups.commit_timeout;
-                let append = Append {
-                    token,
-                    partition: term.0,
-                    batch,
-                    acks: Acks::All,
-                    deadline,
-                    clock_ms: now.unix_ms,
-                    writer: Default::default(),
-                };
-                shard.appends.insert(token, term);
-                shard.replicas.handle_append(append, now.instant);
+            Work::Append(batches) => {
+                for (batch, writer) in batches {
+                    let (token, now) =
+                        (self.next_token(), self.machines[life.broker].clock.read_both(self.schedule.now));
+                    let shard = self.shard(life, index);
+                    let (deadline, clock_ms) = (now.instant + shard.config.groups.commit_timeout, now.unix_ms);
+                    let append =
+                        Append { token, partition: term.0, batch, acks: Acks::All, deadline, clock_ms, writer };
+                    shard.appends.insert(token, term);
+                    shard.replicas.handle_append(append, now.instant);
+                }
             }
+            Work::ProducerId => unreachable!("no simulated producer has a transactional id"),
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use millrace::broker::control::Message;
-use millrace::broker::groups::Term;
+use millrace::broker::coordinators::Term;
 use millrace::broker::link::{FromShard, ToShards};
 use millrace::group::{Answer, Request};
 use millrace::quorum::LinkEvent;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use millrace::broker::apply::Logs;
 use millrace::broker::control::{ControlPlane, Identity};
-use millrace::broker::groups::Term;
+use millrace::broker::coordinators::Term;
 use millrace::broker::metadata::Metadata;
 use millrace::config::{Config, TopicSettings};
 use millrace::log::LogIdentity;

@@ -7,10 +7,10 @@ use crate::generated::common_generated::*;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_PEER_KIND: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_PEER_KIND: u16 = 1103;
+pub const ENUM_MAX_PEER_KIND: u16 = 1203;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_PEER_KIND: [PeerKind; 8] = [
+pub const ENUM_VALUES_PEER_KIND: [PeerKind; 12] = [
   PeerKind::None,
   PeerKind::PeerHello,
   PeerKind::PeerChallenge,
@@ -19,6 +19,10 @@ pub const ENUM_VALUES_PEER_KIND: [PeerKind; 8] = [
   PeerKind::Progress,
   PeerKind::Replicate,
   PeerKind::Refuse,
+  PeerKind::OpenCalls,
+  PeerKind::MarkerCall,
+  PeerKind::VerifyCall,
+  PeerKind::CallOutcome,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -34,9 +38,13 @@ impl PeerKind {
   pub const Progress: Self = Self(1101);
   pub const Replicate: Self = Self(1102);
   pub const Refuse: Self = Self(1103);
+  pub const OpenCalls: Self = Self(1200);
+  pub const MarkerCall: Self = Self(1201);
+  pub const VerifyCall: Self = Self(1202);
+  pub const CallOutcome: Self = Self(1203);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 1103;
+  pub const ENUM_MAX: u16 = 1203;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::None,
     Self::PeerHello,
@@ -46,6 +54,10 @@ impl PeerKind {
     Self::Progress,
     Self::Replicate,
     Self::Refuse,
+    Self::OpenCalls,
+    Self::MarkerCall,
+    Self::VerifyCall,
+    Self::CallOutcome,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -58,6 +70,10 @@ impl PeerKind {
       Self::Progress => Some("Progress"),
       Self::Replicate => Some("Replicate"),
       Self::Refuse => Some("Refuse"),
+      Self::OpenCalls => Some("OpenCalls"),
+      Self::MarkerCall => Some("MarkerCall"),
+      Self::VerifyCall => Some("VerifyCall"),
+      Self::CallOutcome => Some("CallOutcome"),
       _ => None,
     }
   }
@@ -2075,6 +2091,602 @@ impl ::core::fmt::Debug for LogEnd<'_> {
       ds.field("partition", &self.partition());
       ds.field("last_epoch", &self.last_epoch());
       ds.field("end_offset", &self.end_offset());
+      ds.finish()
+  }
+}
+pub enum OpenCallsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The first frame on a connection to a shard that carries calls. Each call's reply has its request id.
+pub struct OpenCalls<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for OpenCalls<'a> {
+  type Inner = OpenCalls<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> OpenCalls<'a> {
+  pub const VT_SHARD: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    OpenCalls { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OpenCallsArgs
+  ) -> ::flatbuffers::WIPOffset<OpenCalls<'bldr>> {
+    let mut builder = OpenCallsBuilder::new(_fbb);
+    builder.add_shard(args.shard);
+    builder.finish()
+  }
+
+
+  /// The caller's. Its earlier connection is closed, so that what is left on that one overtakes nothing.
+  #[inline]
+  pub fn shard(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(OpenCalls::VT_SHARD, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for OpenCalls<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u16>("shard", Self::VT_SHARD, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OpenCallsArgs {
+    pub shard: u16,
+}
+impl<'a> Default for OpenCallsArgs {
+  #[inline]
+  fn default() -> Self {
+    OpenCallsArgs {
+      shard: 0,
+    }
+  }
+}
+
+pub struct OpenCallsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenCallsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_shard(&mut self, shard: u16) {
+    self.fbb_.push_slot::<u16>(OpenCalls::VT_SHARD, shard, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenCallsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OpenCallsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<OpenCalls<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for OpenCalls<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("OpenCalls");
+      ds.field("shard", &self.shard());
+      ds.finish()
+  }
+}
+pub enum MarkerCallOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A transaction's coordinator to a partition's leader: commit this marker.
+pub struct MarkerCall<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MarkerCall<'a> {
+  type Inner = MarkerCall<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MarkerCall<'a> {
+  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PRODUCER_ID: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PRODUCER_EPOCH: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COORDINATOR_EPOCH: ::flatbuffers::VOffsetT = 12;
+  pub const VT_COMMITTED: ::flatbuffers::VOffsetT = 14;
+  pub const VT_BUMPED: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MarkerCall { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MarkerCallArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MarkerCall<'bldr>> {
+    let mut builder = MarkerCallBuilder::new(_fbb);
+    builder.add_producer_id(args.producer_id);
+    builder.add_coordinator_epoch(args.coordinator_epoch);
+    builder.add_leader_epoch(args.leader_epoch);
+    if let Some(x) = args.partition { builder.add_partition(x); }
+    builder.add_producer_epoch(args.producer_epoch);
+    builder.add_bumped(args.bumped);
+    builder.add_committed(args.committed);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partition(&self) -> Option<PartitionId<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<PartitionId>>(MarkerCall::VT_PARTITION, None)}
+  }
+  /// It is void in any other, unless this is -1.
+  #[inline]
+  pub fn leader_epoch(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(MarkerCall::VT_LEADER_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn producer_id(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(MarkerCall::VT_PRODUCER_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn producer_epoch(&self) -> i16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i16>(MarkerCall::VT_PRODUCER_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn coordinator_epoch(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(MarkerCall::VT_COORDINATOR_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn committed(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MarkerCall::VT_COMMITTED, Some(false)).unwrap()}
+  }
+  /// The producer's epoch was raised to end the transaction.
+  #[inline]
+  pub fn bumped(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MarkerCall::VT_BUMPED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MarkerCall<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<PartitionId>>("partition", Self::VT_PARTITION, false)?
+     .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
+     .visit_field::<i64>("producer_id", Self::VT_PRODUCER_ID, false)?
+     .visit_field::<i16>("producer_epoch", Self::VT_PRODUCER_EPOCH, false)?
+     .visit_field::<i32>("coordinator_epoch", Self::VT_COORDINATOR_EPOCH, false)?
+     .visit_field::<bool>("committed", Self::VT_COMMITTED, false)?
+     .visit_field::<bool>("bumped", Self::VT_BUMPED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MarkerCallArgs<'a> {
+    pub partition: Option<::flatbuffers::WIPOffset<PartitionId<'a>>>,
+    pub leader_epoch: i32,
+    pub producer_id: i64,
+    pub producer_epoch: i16,
+    pub coordinator_epoch: i32,
+    pub committed: bool,
+    pub bumped: bool,
+}
+impl<'a> Default for MarkerCallArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MarkerCallArgs {
+      partition: None,
+      leader_epoch: 0,
+      producer_id: 0,
+      producer_epoch: 0,
+      coordinator_epoch: 0,
+      committed: false,
+      bumped: false,
+    }
+  }
+}
+
+pub struct MarkerCallBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MarkerCallBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partition(&mut self, partition: ::flatbuffers::WIPOffset<PartitionId<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<PartitionId>>(MarkerCall::VT_PARTITION, partition);
+  }
+  #[inline]
+  pub fn add_leader_epoch(&mut self, leader_epoch: i32) {
+    self.fbb_.push_slot::<i32>(MarkerCall::VT_LEADER_EPOCH, leader_epoch, 0);
+  }
+  #[inline]
+  pub fn add_producer_id(&mut self, producer_id: i64) {
+    self.fbb_.push_slot::<i64>(MarkerCall::VT_PRODUCER_ID, producer_id, 0);
+  }
+  #[inline]
+  pub fn add_producer_epoch(&mut self, producer_epoch: i16) {
+    self.fbb_.push_slot::<i16>(MarkerCall::VT_PRODUCER_EPOCH, producer_epoch, 0);
+  }
+  #[inline]
+  pub fn add_coordinator_epoch(&mut self, coordinator_epoch: i32) {
+    self.fbb_.push_slot::<i32>(MarkerCall::VT_COORDINATOR_EPOCH, coordinator_epoch, 0);
+  }
+  #[inline]
+  pub fn add_committed(&mut self, committed: bool) {
+    self.fbb_.push_slot::<bool>(MarkerCall::VT_COMMITTED, committed, false);
+  }
+  #[inline]
+  pub fn add_bumped(&mut self, bumped: bool) {
+    self.fbb_.push_slot::<bool>(MarkerCall::VT_BUMPED, bumped, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MarkerCallBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MarkerCallBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MarkerCall<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MarkerCall<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MarkerCall");
+      ds.field("partition", &self.partition());
+      ds.field("leader_epoch", &self.leader_epoch());
+      ds.field("producer_id", &self.producer_id());
+      ds.field("producer_epoch", &self.producer_epoch());
+      ds.field("coordinator_epoch", &self.coordinator_epoch());
+      ds.field("committed", &self.committed());
+      ds.field("bumped", &self.bumped());
+      ds.finish()
+  }
+}
+pub enum VerifyCallOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A partition's leader to a transaction's coordinator: will this partition get a marker?
+pub struct VerifyCall<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for VerifyCall<'a> {
+  type Inner = VerifyCall<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> VerifyCall<'a> {
+  pub const VT_TRANSACTIONAL_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PRODUCER_ID: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PRODUCER_EPOCH: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TOPIC: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 12;
+  pub const VT_ADD: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    VerifyCall { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args VerifyCallArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<VerifyCall<'bldr>> {
+    let mut builder = VerifyCallBuilder::new(_fbb);
+    builder.add_producer_id(args.producer_id);
+    if let Some(x) = args.partition { builder.add_partition(x); }
+    if let Some(x) = args.topic { builder.add_topic(x); }
+    if let Some(x) = args.transactional_id { builder.add_transactional_id(x); }
+    builder.add_producer_epoch(args.producer_epoch);
+    builder.add_add(args.add);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn transactional_id(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(VerifyCall::VT_TRANSACTIONAL_ID, None)}
+  }
+  #[inline]
+  pub fn producer_id(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(VerifyCall::VT_PRODUCER_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn producer_epoch(&self) -> i16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i16>(VerifyCall::VT_PRODUCER_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn topic(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(VerifyCall::VT_TOPIC, None)}
+  }
+  #[inline]
+  pub fn partition(&self) -> Option<PartitionId<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<PartitionId>>(VerifyCall::VT_PARTITION, None)}
+  }
+  /// Add it to the transaction if it is not there.
+  #[inline]
+  pub fn add(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(VerifyCall::VT_ADD, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for VerifyCall<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("transactional_id", Self::VT_TRANSACTIONAL_ID, false)?
+     .visit_field::<i64>("producer_id", Self::VT_PRODUCER_ID, false)?
+     .visit_field::<i16>("producer_epoch", Self::VT_PRODUCER_EPOCH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("topic", Self::VT_TOPIC, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<PartitionId>>("partition", Self::VT_PARTITION, false)?
+     .visit_field::<bool>("add", Self::VT_ADD, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct VerifyCallArgs<'a> {
+    pub transactional_id: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub producer_id: i64,
+    pub producer_epoch: i16,
+    pub topic: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub partition: Option<::flatbuffers::WIPOffset<PartitionId<'a>>>,
+    pub add: bool,
+}
+impl<'a> Default for VerifyCallArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    VerifyCallArgs {
+      transactional_id: None,
+      producer_id: 0,
+      producer_epoch: 0,
+      topic: None,
+      partition: None,
+      add: false,
+    }
+  }
+}
+
+pub struct VerifyCallBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> VerifyCallBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_transactional_id(&mut self, transactional_id: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(VerifyCall::VT_TRANSACTIONAL_ID, transactional_id);
+  }
+  #[inline]
+  pub fn add_producer_id(&mut self, producer_id: i64) {
+    self.fbb_.push_slot::<i64>(VerifyCall::VT_PRODUCER_ID, producer_id, 0);
+  }
+  #[inline]
+  pub fn add_producer_epoch(&mut self, producer_epoch: i16) {
+    self.fbb_.push_slot::<i16>(VerifyCall::VT_PRODUCER_EPOCH, producer_epoch, 0);
+  }
+  #[inline]
+  pub fn add_topic(&mut self, topic: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(VerifyCall::VT_TOPIC, topic);
+  }
+  #[inline]
+  pub fn add_partition(&mut self, partition: ::flatbuffers::WIPOffset<PartitionId<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<PartitionId>>(VerifyCall::VT_PARTITION, partition);
+  }
+  #[inline]
+  pub fn add_add(&mut self, add: bool) {
+    self.fbb_.push_slot::<bool>(VerifyCall::VT_ADD, add, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> VerifyCallBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    VerifyCallBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<VerifyCall<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for VerifyCall<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("VerifyCall");
+      ds.field("transactional_id", &self.transactional_id());
+      ds.field("producer_id", &self.producer_id());
+      ds.field("producer_epoch", &self.producer_epoch());
+      ds.field("topic", &self.topic());
+      ds.field("partition", &self.partition());
+      ds.field("add", &self.add());
+      ds.finish()
+  }
+}
+pub enum CallOutcomeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The reply to a call that failed, or that has nothing else to tell.
+pub struct CallOutcome<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CallOutcome<'a> {
+  type Inner = CallOutcome<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CallOutcome<'a> {
+  pub const VT_CODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CallOutcome { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CallOutcomeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CallOutcome<'bldr>> {
+    let mut builder = CallOutcomeBuilder::new(_fbb);
+    if let Some(x) = args.message { builder.add_message(x); }
+    builder.add_code(args.code);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn code(&self) -> i16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i16>(CallOutcome::VT_CODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn message(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(CallOutcome::VT_MESSAGE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CallOutcome<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i16>("code", Self::VT_CODE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CallOutcomeArgs<'a> {
+    pub code: i16,
+    pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for CallOutcomeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CallOutcomeArgs {
+      code: 0,
+      message: None,
+    }
+  }
+}
+
+pub struct CallOutcomeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CallOutcomeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_code(&mut self, code: i16) {
+    self.fbb_.push_slot::<i16>(CallOutcome::VT_CODE, code, 0);
+  }
+  #[inline]
+  pub fn add_message(&mut self, message: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CallOutcome::VT_MESSAGE, message);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CallOutcomeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CallOutcomeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CallOutcome<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CallOutcome<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CallOutcome");
+      ds.field("code", &self.code());
+      ds.field("message", &self.message());
       ds.finish()
   }
 }

@@ -16,6 +16,23 @@ structs! {
         apis: Vec<ApiVersion>,
         throttle_time_ms: i32 [1..],
     }
+    tagged {
+        0 => supported_features: Vec<SupportedFeature> [3..],
+        1 => finalized_features_epoch: i64 [3..] = -1,
+        2 => finalized_features: Vec<FinalizedFeature> [3..],
+    }
+
+    pub struct SupportedFeature {
+        name: String,
+        min: i16,
+        max: i16,
+    }
+
+    pub struct FinalizedFeature {
+        name: String,
+        max: i16,
+        min: i16,
+    }
 
     pub struct ApiVersion {
         key: i16,

@@ -3,7 +3,9 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::sample::Sample;
-use crate::{BrokerId, DirectoryId, ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId};
+use crate::{
+    BrokerId, CoordinatorEpoch, DirectoryId, ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
@@ -93,6 +95,18 @@ pub fn decode_versioned<T: Field>(mut bytes: &[u8]) -> Decoded<T> {
 
 pub fn encode_versioned(version: i16, value: &impl Field) -> Bytes {
     [&version.to_be_bytes(), &encode(version, value)[..]].concat().into()
+}
+
+/// As `encode_versioned`, in a version that has compact lengths and tagged fields.
+pub fn encode_flexible(version: i16, value: &impl Field) -> Bytes {
+    let mut writer = Writer { output: version.to_be_bytes().into(), flexible: true, ..Writer::frame(version) };
+    value.write(&mut writer);
+    writer.output.into()
+}
+
+/// `rest` is what follows the version.
+pub fn decode_flexible<T: Field>(version: i16, rest: &[u8]) -> Decoded<T> {
+    T::read(&mut Reader { input: rest.into(), version, flexible: true, entries: rest.len().min(MAX_LOOSE_ENTRIES) })
 }
 
 /// Of a length that is not a varint.
@@ -241,7 +255,7 @@ macro_rules! wrappers {
     )*};
 }
 
-wrappers!(BrokerId, DirectoryId, ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId);
+wrappers!(BrokerId, CoordinatorEpoch, DirectoryId, ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId);
 
 impl Field for bool {
     fn read(reader: &mut Reader) -> Decoded<Self> {
@@ -357,7 +371,7 @@ macro_rules! structs {
         pub struct $name:ident {
             $($(#[$doc:meta])* $field:ident: $kind:ty $([$versions:pat])? $(= $default:expr)?,)*
         }
-        $(tagged { $($tag:literal => $tagged:ident: $tagged_kind:ty [$tagged_versions:pat],)* })?
+        $(tagged { $($tag:literal => $tagged:ident: $tagged_kind:ty [$tagged_versions:pat] $(= $unset:expr)?,)* })?
     )*) => {$(
         $(#[$meta])*
         #[derive(Clone, Debug, PartialEq, Eq)]
@@ -370,7 +384,7 @@ macro_rules! structs {
             fn default() -> Self {
                 Self {
                     $($field: structs!(@default $($default)?),)*
-                    $($($tagged: Default::default(),)*)?
+                    $($($tagged: structs!(@default $($unset)?),)*)?
                 }
             }
         }
@@ -404,8 +418,11 @@ macro_rules! structs {
                     $crate::kafka::Field::write(&self.$field, writer);
                 })*
                 writer.tags(&[$($(
-                    (matches!(writer.version, $tagged_versions) && self.$tagged != <$tagged_kind>::default())
-                        .then(|| writer.tagged($tag, &self.$tagged)),
+                    {
+                        let unset: $tagged_kind = structs!(@default $($unset)?);
+                        (matches!(writer.version, $tagged_versions) && self.$tagged != unset)
+                            .then(|| writer.tagged($tag, &self.$tagged))
+                    },
                 )*)?]);
             }
         }

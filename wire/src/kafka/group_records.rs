@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Field, Malformed, Reader, Writer};
+use super::{Malformed, decode_flexible, encode_flexible};
 use crate::{LeaderEpoch, Offset, TopicId};
 
 structs! {
@@ -57,15 +57,11 @@ impl OffsetValue {
     pub const VERSION: i16 = 4;
 
     pub fn encode(&self) -> Bytes {
-        let mut writer = Writer::frame(Self::VERSION);
-        writer.flexible = true;
-        Self::VERSION.write(&mut writer);
-        self.write(&mut writer);
-        writer.finish().bytes.split_off(size_of::<i32>())
+        encode_flexible(Self::VERSION, self)
     }
 
     /// `rest` is what follows the version.
     pub fn decode(rest: &[u8]) -> Result<Self, Malformed> {
-        Self::read(&mut Reader { input: rest.into(), version: Self::VERSION, flexible: true, entries: rest.len() })
+        decode_flexible(Self::VERSION, rest)
     }
 }

@@ -19,6 +19,7 @@ mod quorum;
 mod sasl;
 #[cfg(test)]
 mod tests;
+mod txn;
 
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
@@ -29,7 +30,7 @@ pub use self::access::*;
 pub use self::admin::*;
 pub use self::cluster::*;
 pub use self::codec::{Encoded, Field, Malformed, Reader, Records, Writer};
-pub use self::codec::{decode, decode_versioned, encode, encode_versioned};
+pub use self::codec::{decode, decode_flexible, decode_versioned, encode, encode_flexible, encode_versioned};
 pub use self::data::*;
 pub use self::group::*;
 pub use self::group_offsets::*;
@@ -37,6 +38,7 @@ pub use self::group_records::*;
 pub use self::operations::*;
 pub use self::quorum::*;
 pub use self::sasl::*;
+pub use self::txn::*;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Api {
@@ -109,8 +111,13 @@ apis! {
     19 CreateTopics(CreateTopicsRequest) -> CreateTopicsResponse, 0..=7, flexible from 5;
     20 DeleteTopics(DeleteTopicsRequest) -> DeleteTopicsResponse, 0..=6, flexible from 4;
     21 DeleteRecords(DeleteRecordsRequest) -> DeleteRecordsResponse, 0..=2, flexible from 2;
-    22 InitProducerId(InitProducerIdRequest) -> InitProducerIdResponse, 0..=4, flexible from 2;
+    22 InitProducerId(InitProducerIdRequest) -> InitProducerIdResponse, 0..=5, flexible from 2;
     23 OffsetForLeaderEpoch(OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse, 2..=4, flexible from 4;
+    24 AddPartitionsToTxn(AddPartitionsToTxnRequest) -> AddPartitionsToTxnResponse, 0..=3, flexible from 3;
+    25 AddOffsetsToTxn(AddOffsetsToTxnRequest) -> AddOffsetsToTxnResponse, 0..=4, flexible from 3;
+    26 EndTxn(EndTxnRequest) -> EndTxnResponse, 0..=5, flexible from 3;
+    27 WriteTxnMarkers(WriteTxnMarkersRequest) -> WriteTxnMarkersResponse, 0..=1, flexible from 1;
+    28 TxnOffsetCommit(TxnOffsetCommitRequest) -> TxnOffsetCommitResponse, 0..=5, flexible from 3;
     29 DescribeAcls(DescribeAclsRequest) -> DescribeAclsResponse, 0..=3, flexible from 2;
     30 CreateAcls(CreateAclsRequest) -> CreateAclsResponse, 0..=3, flexible from 2;
     31 DeleteAcls(DeleteAclsRequest) -> DeleteAclsResponse, 0..=3, flexible from 2;
@@ -132,6 +139,8 @@ apis! {
     55 DescribeQuorum(DescribeQuorumRequest) -> DescribeQuorumResponse, 0..=2, flexible from 0;
     60 DescribeCluster(DescribeClusterRequest) -> DescribeClusterResponse, 0..=1, flexible from 0;
     61 DescribeProducers(DescribeProducersRequest) -> DescribeProducersResponse, 0..=0, flexible from 0;
+    65 DescribeTransactions(DescribeTransactionsRequest) -> DescribeTransactionsResponse, 0..=0, flexible from 0;
+    66 ListTransactions(ListTransactionsRequest) -> ListTransactionsResponse, 0..=1, flexible from 0;
     80 AddRaftVoter(AddRaftVoterRequest) -> RaftVoterResponse, 0..=0, flexible from 0;
     81 RemoveRaftVoter(RemoveRaftVoterRequest) -> RaftVoterResponse, 0..=0, flexible from 0;
 }

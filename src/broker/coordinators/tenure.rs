@@ -7,14 +7,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::BytesMut;
-use millrace_wire::group::{GroupListing, OFFSETS_TOPIC};
-use millrace_wire::{ErrorCode, Offset, Revision};
+use millrace_wire::{ErrorCode, Offset, ProducerId, Refusal, Revision};
 
-use super::surroundings::{Surroundings, Term, not_coordinator};
-use crate::group::{Answer, Coordinator, Now, Request, Token};
+use super::Dispatch;
+use super::coordinator::{Coordinator, Request};
+use super::surroundings::{Surroundings, Term, name_of, not_coordinator};
+use crate::coordination::{Answer, Now, Token};
 use crate::log::Read;
-use crate::replication::{ProduceError, ReplicaLog};
+use crate::replication::{ProduceError, ReplicaLog, Writer};
 use crate::runtime::Chunk;
+use crate::{group, txn};
 
 /// Nothing announces that a lease is back, or that a replica has taken the role that the metadata gives it.
 const OFFICE_POLL: Duration = Duration::from_millis(20);
@@ -25,20 +27,25 @@ const FAILED_PAUSE: Duration = Duration::from_secs(5);
 pub enum Work<L> {
     /// Into memory. Answered with `handle_read`.
     Read(L, Offset),
-    /// With acks=all, and before any other event, or it could land in a later epoch. Answered with `handle_appended`.
-    Append(BytesMut),
+    /// All at once, with acks=all, and before any other event, or they could land in a later epoch. Each is answered
+    /// with `handle_appended`.
+    Append(Vec<(BytesMut, Writer)>),
+    /// A new one from the control plane. Answered with `handle_producer_id`.
+    ProducerId,
 }
 
-/// After any call, drain [`poll_answer`](Self::poll_answer), and look at [`has_work`](Self::has_work) and
-/// [`next_deadline`](Self::next_deadline).
+/// After any call, drain [`poll_answer`](Self::poll_answer) and [`poll_call`](Self::poll_call), and look at
+/// [`has_work`](Self::has_work) and [`next_deadline`](Self::next_deadline).
 pub struct Tenure {
     term: Term,
     office: Option<Office>,
     /// While there is no office: when to look for one again, and before when none may begin.
     look_at: Instant,
     paused_until: Instant,
-    /// Work is under way. No office begins meanwhile, so none gets the outcome of another's.
-    is_working: bool,
+    /// The answers that the work under way still owes. No office begins meanwhile, so none gets another's.
+    owed: usize,
+    /// The worst outcome among the appends under way.
+    failure: Option<ProduceError>,
     waiting: BTreeSet<Token>,
     refused: VecDeque<(Token, Answer)>,
     random: fastrand::Rng,
@@ -50,7 +57,7 @@ struct Office {
     coordinator: Coordinator,
     stage: Stage,
     /// Taken from the coordinator, and not yet committed.
-    batch: Option<BytesMut>,
+    batches: Vec<(BytesMut, Writer)>,
     /// Of the metadata that the coordinator has been told of.
     revision: Option<Revision>,
 }
@@ -62,9 +69,9 @@ enum Stage {
     /// Until all that was replayed is committed.
     Replayed,
     Writing,
-    /// The log did not take the batch, which is offered again then.
+    /// The log did not take the batches, which are offered again then.
     Refused(Instant),
-    /// The batch is in the log, and is taking long to commit.
+    /// The batches are in the log, and are taking long to commit.
     Overdue,
 }
 
@@ -84,16 +91,17 @@ impl Office {
                 self.coordinator.start(around.now);
                 self.stage = Stage::Writing;
             }
-            Stage::Overdue if is_committed => self.finish_batch(),
+            Stage::Overdue if is_committed => self.finish_batches(),
             Stage::Refused(until) if until <= around.now.instant => self.stage = Stage::Writing,
             _ => {}
         }
-        let Surroundings { metadata, config, .. } = around;
-        if self.is_open() && self.revision.replace(metadata.revision) != Some(metadata.revision) {
-            let own = config.topic_defaults.with(&metadata.topics[&partition.topic].settings);
-            self.coordinator.set_limits(config.groups, own.unwrap_or(config.topic_defaults).max_message_bytes);
-            self.coordinator.handle_topics(&|name| around.find_topic(name), around.now);
+        if !self.is_open() {
+            return;
         }
+        if self.revision.replace(around.metadata.revision) != Some(around.metadata.revision) {
+            self.coordinator.handle_metadata(partition, around);
+        }
+        self.coordinator.advance(self.stage != Stage::Writing, around);
     }
 
     fn replay(&mut self, from: Offset, read: io::Result<Read>, now: Now) -> Result<()> {
@@ -107,9 +115,9 @@ impl Office {
         Ok(())
     }
 
-    fn finish_batch(&mut self) {
-        (self.stage, self.batch) = (Stage::Writing, None);
-        self.coordinator.handle_committed();
+    fn finish_batches(&mut self) {
+        self.stage = Stage::Writing;
+        self.batches.drain(..).for_each(|_| self.coordinator.handle_committed());
     }
 }
 
@@ -121,7 +129,8 @@ impl Tenure {
             office: None,
             look_at: now,
             paused_until: now,
-            is_working: false,
+            owed: 0,
+            failure: None,
             waiting: BTreeSet::new(),
             refused: VecDeque::new(),
             random: fastrand::Rng::with_seed(seed),
@@ -133,11 +142,10 @@ impl Tenure {
         let now = around.now.instant;
         self.look_at = self.paused_until.max(now + OFFICE_POLL);
         let Some(log) = around.led_log(self.term) else { return self.vacate() };
-        if self.office.is_none() && !self.is_working && self.paused_until <= now {
-            let (settings, max_batch_bytes) = (around.config.groups, around.config.topic_defaults.max_message_bytes);
-            let coordinator = Coordinator::new(settings, max_batch_bytes, self.random.u64(..));
+        if self.office.is_none() && self.owed == 0 && self.paused_until <= now {
+            let coordinator = Coordinator::new(self.term, self.random.u64(..), around);
             let stage = Stage::Replaying(log.start_offset());
-            self.office = Some(Office { coordinator, stage, batch: None, revision: None });
+            self.office = Some(Office { coordinator, stage, batches: Vec::new(), revision: None });
         }
         if let Some(office) = &mut self.office {
             office.advance(self.term, log, around);
@@ -154,39 +162,71 @@ impl Tenure {
     pub fn handle_request<L: ReplicaLog>(
         &mut self,
         token: Token,
-        request: Request,
+        request: impl Into<Request>,
         is_full: bool,
         around: &Surroundings<L>,
     ) {
         let Some(coordinator) = self.confirm(around) else {
             return self.refused.push_back((token, Err(around.refusal(self.term.0))));
         };
-        coordinator.set_full(is_full);
-        coordinator.handle_request(token, request, &|name| around.find_topic(name), around.now);
-        self.waiting.insert(token);
+        match coordinator.handle_request(token, request.into(), is_full, around) {
+            Ok(()) => _ = self.waiting.insert(token),
+            Err(refusal) => self.refused.push_back((token, Err(refusal))),
+        }
+        self.handle_change(around);
+    }
+
+    /// The outcome of a `Dispatch`.
+    pub fn handle_reply<L: ReplicaLog>(
+        &mut self,
+        attempt: u64,
+        outcome: Result<(), Refusal>,
+        around: &Surroundings<L>,
+    ) {
+        if let Some(office) = &mut self.office {
+            office.coordinator.handle_reply(attempt, outcome, around.now.instant);
+        }
+        self.handle_change(around);
+    }
+
+    /// None if the control plane gave none.
+    pub fn handle_producer_id<L: ReplicaLog>(&mut self, id: Option<ProducerId>, around: &Surroundings<L>) {
+        if let Some(coordinator) = self.confirm(around) {
+            coordinator.handle_producer_id(id, around);
+        }
+        self.owed = 0;
+        self.handle_change(around);
     }
 
     pub fn handle_read<L: ReplicaLog>(&mut self, read: io::Result<Read>, around: &Surroundings<L>) {
         // First, because a read that fails for a deposed leader is no fault.
         self.handle_change(around);
-        self.is_working = false;
+        self.owed = 0;
         if let Some(office) = &mut self.office
             && let Stage::Replaying(from) = office.stage
             && let Err(error) = office.replay(from, read, around.now).with_context(|| format!("at offset {from}"))
         {
-            self.fail(&error, around.now);
+            self.fail(&error, around);
         }
         self.handle_change(around);
     }
 
     pub fn handle_appended<L: ReplicaLog>(&mut self, outcome: Result<(), ProduceError>, around: &Surroundings<L>) {
-        self.is_working = false;
-        match (outcome, &mut self.office) {
+        if let Err(error) = outcome
+            && self.failure.as_ref().is_none_or(|earlier| earlier.maybe_written)
+        {
+            self.failure = Some(error);
+        }
+        self.owed -= 1;
+        if self.owed > 0 {
+            return;
+        }
+        match (self.failure.take().map_or(Ok(()), Err), &mut self.office) {
             (_, None) => {}
-            (Ok(()), Some(office)) => office.finish_batch(),
+            (Ok(()), Some(office)) => office.finish_batches(),
             (Err(error), _) if error.refusal.code == ErrorCode::NOT_LEADER_OR_FOLLOWER => self.vacate(),
             (Err(error), _) if !error.refusal.code.is_retriable() => {
-                self.fail(&anyhow!("its log refused a batch: {}", error.refusal.message), around.now);
+                self.fail(&anyhow!("its log refused a batch: {}", error.refusal.message), around);
             }
             (Err(ProduceError { refusal, maybe_written }), Some(office)) => {
                 office.coordinator.handle_stalled(&refusal.message);
@@ -197,14 +237,22 @@ impl Tenure {
         self.handle_change(around);
     }
 
-    /// None if it may not answer now.
-    pub fn list<L: ReplicaLog>(&mut self, around: &Surroundings<L>) -> Option<Vec<GroupListing>> {
-        Some(self.confirm(around)?.list().collect())
+    /// None if it is of the other kind, or may not answer now.
+    pub fn groups<L: ReplicaLog>(&mut self, around: &Surroundings<L>) -> Option<&group::Coordinator> {
+        if let Coordinator::Groups(inner, _) = self.confirm(around)? { Some(inner) } else { None }
     }
 
     /// Likewise.
-    pub fn inspect<L: ReplicaLog>(&mut self, around: &Surroundings<L>) -> Option<&Coordinator> {
-        self.confirm(around).map(|coordinator| &*coordinator)
+    pub fn transactions<L: ReplicaLog>(&mut self, around: &Surroundings<L>) -> Option<&txn::Coordinator> {
+        if let Coordinator::Transactions(inner, _) = self.confirm(around)? { Some(inner) } else { None }
+    }
+
+    /// Since it was last taken.
+    pub fn take_tally(&mut self) -> txn::Tally {
+        match &mut self.office {
+            Some(Office { coordinator: Coordinator::Transactions(inner, _), .. }) => inner.take_tally(),
+            _ => txn::Tally::default(),
+        }
     }
 
     pub fn memory_bytes(&self) -> usize {
@@ -223,13 +271,22 @@ impl Tenure {
         answer.inspect(|(token, _)| _ = self.waiting.remove(token)).or_else(|| self.refused.pop_front())
     }
 
+    pub fn has_calls(&self) -> bool {
+        self.office.as_ref().is_some_and(|office| office.coordinator.has_calls())
+    }
+
+    pub fn poll_call(&mut self) -> Option<Dispatch> {
+        self.office.as_mut()?.coordinator.poll_call()
+    }
+
     pub fn has_work(&self) -> bool {
         let wants = |office: &Office| match office.stage {
             Stage::Replaying(_) => true,
-            Stage::Writing => office.batch.is_some() || office.coordinator.has_batch(),
-            Stage::Replayed | Stage::Refused(_) | Stage::Overdue => false,
+            Stage::Replayed => false,
+            Stage::Writing if !office.batches.is_empty() || office.coordinator.has_batches() => true,
+            Stage::Writing | Stage::Refused(_) | Stage::Overdue => office.coordinator.wants_producer_id(),
         };
-        !self.is_working && self.office.as_ref().is_some_and(wants)
+        self.owed == 0 && self.office.as_ref().is_some_and(wants)
     }
 
     pub fn poll_work<L: ReplicaLog + Clone>(&mut self, around: &Surroundings<L>) -> Option<Work<L>> {
@@ -238,14 +295,21 @@ impl Tenure {
             return None;
         }
         let office = self.office.as_mut()?;
-        let work = if let Stage::Replaying(from) = office.stage {
-            Work::Read(around.led_log(self.term)?.clone(), from)
+        let (work, owed) = if let Stage::Replaying(from) = office.stage {
+            (Work::Read(around.led_log(self.term)?.clone(), from), 1)
+        } else if office.coordinator.wants_producer_id() {
+            (Work::ProducerId, 1)
         } else {
-            office.batch = office.batch.take().or_else(|| office.coordinator.poll_batch());
-            Work::Append(office.batch.clone()?)
+            if office.batches.is_empty() {
+                office.batches = office.coordinator.poll_batches(self.term.0, around);
+            }
+            (Work::Append(office.batches.clone()), office.batches.len())
         };
-        self.is_working = true;
-        Some(work)
+        self.owed = owed;
+        if owed == 0 {
+            self.handle_change(around);
+        }
+        (owed > 0).then_some(work)
     }
 
     /// The coordinator, if it may act now. It has then caught up with the metadata.
@@ -259,9 +323,9 @@ impl Tenure {
         self.refused.extend(std::mem::take(&mut self.waiting).into_iter().map(|token| (token, Err(not_coordinator()))));
     }
 
-    fn fail(&mut self, error: &anyhow::Error, now: Now) {
-        tracing::error!("cannot coordinate the groups of {OFFSETS_TOPIC}-{}: {error:#}", self.term.0.index);
-        self.paused_until = now.instant + FAILED_PAUSE;
+    fn fail<L>(&mut self, error: &anyhow::Error, around: &Surroundings<L>) {
+        tracing::error!("cannot coordinate {}: {error:#}", name_of(around.metadata, self.term.0));
+        self.paused_until = around.now.instant + FAILED_PAUSE;
         self.vacate();
     }
 }
