@@ -51,15 +51,17 @@ impl Shard {
                 timer.notify();
             }
             while let Some(dispatch) = courier.poll_call() {
-                self.dispatch(dispatch, |shard, attempt, outcome| {
-                    shard.drive_verifier(|courier, _, now| courier.handle_reply(attempt, outcome, now));
-                });
+                self.dispatch(dispatch, Self::handle_verifiers_reply);
             }
             std::iter::from_fn(|| courier.poll_outcome()).collect()
         };
         for (asked, outcome) in outcomes {
             self.drive(|replicas| replicas.handle_verified(&asked, outcome, now));
         }
+    }
+
+    fn handle_verifiers_reply(self: &Rc<Self>, attempt: u64, outcome: Outcome) {
+        self.drive_verifier(|courier, _, now| courier.handle_reply(attempt, outcome, now));
     }
 
     pub(super) async fn time_verifications(self: Rc<Self>) {
