@@ -24,6 +24,7 @@ const HALF_CLOSED_RETRY: Duration = Duration::from_millis(10);
 const MOST_LOOKUPS: usize = 64;
 /// The most that a socket's buffer is grown to hold, since the kernel's memory is not free either.
 const MOST_HELD_BYTES: usize = 2 << 20;
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// Between looks at something that no poll can wait for.
 const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_secs(1)];
 
@@ -275,8 +276,11 @@ impl Stream {
         let _ = self.0.socket.shutdown(Shutdown::Both);
     }
 
-    /// Makes the connection fail once bytes have waited this long for the other side to take them.
+    /// Makes the connection fail once bytes have waited this long for the other side to take them. An idle one is
+    /// probed, or it would never learn that the other side gave up while the link was cut.
     pub fn limit_unacknowledged(&self, limit: Duration) -> io::Result<()> {
+        sockopt::set_tcp_keepidle(self, PROBE_INTERVAL)?;
+        sockopt::set_tcp_keepintvl(self, PROBE_INTERVAL)?;
         Ok(sockopt::set_tcp_user_timeout(self, u32::try_from(limit.as_millis()).unwrap_or(u32::MAX))?)
     }
 
