@@ -88,6 +88,21 @@ groups:
           summary: "The group {{ $labels.group }} is {{ $value }} records behind {{ $labels.topic }}, and losing ground"
           description: "`millrace group describe` shows its members and partitions."
 
+      - alert: MillraceTransactionStuck
+        expr: millrace_oldest_transaction_seconds > 1200
+        labels: {severity: warning}
+        annotations:
+          summary: "A transaction on {{ $labels.instance }} has been unfinished for {{ $value | humanizeDuration }}"
+          description: "It holds up read_committed consumers. `millrace txn list` shows it."
+
+      - alert: MillraceLoginsFailing
+        expr: sum by (job) (increase(millrace_failed_logins_total[5m])) > 5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Logins to {{ $labels.job }} keep failing"
+          description: "The brokers' logs have the addresses."
+
   - name: millrace-brokers
     rules:
       - alert: MillraceDiskFull

@@ -124,7 +124,10 @@ impl Shard {
 
     /// Returns once the call has its place behind earlier ones.
     async fn answer_call(self: &Rc<Self>, call: Call) -> BoxedLocal<Reply> {
-        let outcome = self.deliver(call).await;
+        let outcome = match call {
+            Call::Watermarks(call) => return self.clone().own_watermarks(call).boxed_local(),
+            call => self.deliver(call).await,
+        };
         async move {
             let refused = |Refusal { code, message }| CallOutcome { code, message };
             outcome.await.map_or_else(refused, |()| CallOutcome::default()).into()

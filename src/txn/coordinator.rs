@@ -397,6 +397,12 @@ impl Coordinator {
         (count(|entry| entry.state.phase == Phase::Ongoing), count(|entry| !entry.unmarked.is_empty()))
     }
 
+    /// When the oldest of those began.
+    pub fn oldest_start_ms(&self) -> Option<i64> {
+        let unfinished = self.ids.values().filter(|it| it.state.phase == Phase::Ongoing || !it.unmarked.is_empty());
+        unfinished.map(|entry| entry.state.started_at_ms).filter(|&at| at >= 0).min()
+    }
+
     /// Since it was last taken.
     pub fn take_tally(&mut self) -> Tally {
         take(&mut self.tally)

@@ -130,6 +130,20 @@ tables! {
         add: bool,
     }
 
+    pub struct WatermarksCall: WatermarksCallArgs {
+        partitions: Vec<PartitionId>,
+    }
+
+    #[derive(Copy)]
+    pub struct Watermark: WatermarkArgs {
+        partition: PartitionId,
+        offset: Offset,
+    }
+
+    pub struct Watermarks: WatermarksArgs {
+        partitions: Vec<Watermark>,
+    }
+
     pub struct CallOutcome: CallOutcomeArgs {
         code: ErrorCode,
         message: String,
@@ -168,11 +182,13 @@ messages! {
     pub enum Call: PeerKind {
         Marker(MarkerCall),
         Verify(VerifyCall),
+        Watermarks(WatermarksCall),
     }
 }
 
 messages! {
     pub enum Reply: PeerKind {
         Outcome(CallOutcome),
+        Watermarks(Watermarks),
     }
 }

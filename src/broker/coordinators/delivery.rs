@@ -22,6 +22,7 @@ pub enum Delivery {
 pub(super) fn target_of<'a>(call: &Call, metadata: &'a Metadata) -> Result<(PartitionId, &'a PartitionState), Refusal> {
     let partition = match call {
         Call::Marker(marker) => Some(marker.partition),
+        Call::Watermarks(_) => None,
         Call::Verify(VerifyCall { transactional_id, .. }) => {
             txn::check_id(transactional_id)?;
             home_of(metadata, TRANSACTIONS_TOPIC, transactional_id)
@@ -53,6 +54,7 @@ impl<L: ReplicaLog> Surroundings<'_, L> {
         let (target, _) = target_of(&call, self.metadata)?;
         match call {
             Call::Marker(call) => self.accept_marker(call),
+            Call::Watermarks(_) => unreachable!("it has no target"),
             Call::Verify(VerifyCall { transactional_id, producer_id, producer_epoch, topic, partition, add }) => {
                 let producer = Transactor { transactional_id, producer_id, producer_epoch };
                 let partition = txn::Partition { topic: topic.into(), id: partition };

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_lite::future::{BoxedLocal, FutureExt};
 use millrace_wire::client::Acks;
@@ -143,5 +143,15 @@ impl Shard {
             sums = (sums.0 + open, sums.1 + completing);
         });
         sums
+    }
+
+    /// The age of the oldest of either kind.
+    pub(in crate::broker) fn oldest_transaction(&self) -> Duration {
+        let mut age_ms = 0;
+        self.visit_tenures(|tenure, around| {
+            let start_ms = tenure.transactions(around).and_then(txn::Coordinator::oldest_start_ms);
+            age_ms = age_ms.max(start_ms.map_or(0, |start_ms| around.now.unix_ms.saturating_sub(start_ms)));
+        });
+        Duration::from_millis(age_ms as u64)
     }
 }

@@ -36,6 +36,8 @@ pub fn render(started: SystemTime, scrape: Option<&Scrape>) -> Bytes {
     if let Some(scrape) = scrape {
         scrape.broker(&mut page);
         scrape.clients(&mut page);
+        scrape.refusals(&mut page);
+        scrape.transactions(&mut page);
         scrape.disk(&mut page);
         scrape.shards(&mut page);
         groups(&mut page, &scrape.lags);
@@ -106,6 +108,30 @@ impl Scrape<'_> {
                 ("copy", self.sum(|it| it.counters.replicated.copy)),
             ],
         );
+    }
+
+    fn refusals(&self, page: &mut Page) {
+        page.counter("millrace_failed_logins_total", "SASL logins that failed.")
+            .value(self.sum(|it| it.counters.failed_logins));
+        page.counter("millrace_acl_denials_total", "Operations that the ACLs refused.")
+            .value(self.sum(|it| it.counters.denials));
+        page.counter("millrace_throttled_seconds_total", "Time that requests were held for their quotas.")
+            .value(self.sum(|it| it.counters.throttled_us) as f64 / 1e6);
+    }
+
+    fn transactions(&self, page: &mut Page) {
+        let committed = ("committed", self.sum(|it| it.counters.transactions.committed));
+        page.counter("millrace_transactions_ended_total", "Transactions that ended with this broker as coordinator.")
+            .by("outcome", [committed, ("aborted", self.sum(|it| it.counters.transactions.aborted))]);
+        page.counter("millrace_transaction_timeouts_total", "Transactions that it aborted for taking too long.")
+            .value(self.sum(|it| it.counters.transactions.timed_out));
+        let open = ("open", self.sum(|it| it.transactions_open));
+        page.gauge("millrace_unfinished_transactions", "Those that are open, or decided and short of markers.")
+            .by("state", [open, ("completing", self.sum(|it| it.transactions_completing))]);
+        page.gauge("millrace_oldest_transaction_seconds", "The age of the oldest of them.")
+            .if_known(self.samples.iter().map(|sample| sample.oldest_transaction).max().map(|age| age.as_secs_f64()));
+        page.gauge("millrace_unstable_records", "Offsets past the last stable one, in the partitions led here.")
+            .value(self.sum(|it| it.unstable_records));
     }
 
     fn disk(&self, page: &mut Page) {

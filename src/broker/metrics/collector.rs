@@ -44,6 +44,7 @@ pub struct Sample {
     pub usage: ExecutorUsage,
     /// How long its oldest unfinished write has taken.
     pub writing: Duration,
+    pub oldest_transaction: Duration,
 }
 
 #[derive(Default)]
@@ -130,6 +131,7 @@ impl Shard {
             requests: self.requests.borrow().clone(),
             usage: ExecutorUsage::now(),
             writing: self.store.oldest_write().map_or(Duration::ZERO, |began| began.elapsed()),
+            oldest_transaction: self.oldest_transaction(),
         }
     }
 }

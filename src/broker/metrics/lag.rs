@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::time::Instant;
 
 use millrace_wire::{Offset, PartitionId};
 use rustc_hash::FxHashMap;
@@ -77,14 +78,14 @@ pub async fn measure(common: &Common, positions: Positions, shards_answer: bool)
         }
         let (reply, answer) = async_channel::bounded(1);
         let job = move |shard: &Rc<Shard>| {
-            let shard = shard.clone();
-            runtime::spawn(async move { _ = reply.try_send(shard.high_watermarks(partitions, PATIENCE).await) });
+            let (shard, deadline) = (shard.clone(), Instant::now() + PATIENCE);
+            runtime::spawn(async move { _ = reply.try_send(shard.high_watermarks(partitions, deadline).await) });
         };
         common.router.send(0, job).await;
         answer.recv().await.ok()
     };
     let ends = runtime::timeout(2 * PATIENCE, ask).await.ok().flatten();
-    positions.behind(&ends.into_iter().flatten().collect())
+    positions.behind(&ends.into_iter().flatten().map(|end| (end.partition, end.offset)).collect())
 }
 
 /// A long name is cut, and told from others by a checksum.

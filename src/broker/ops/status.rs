@@ -19,6 +19,8 @@ pub struct Totals {
     pub replicas: u64,
     pub leaders: u64,
     pub damaged_replicas: u64,
+    /// From the last stable offset to the high watermark, in the partitions that it leads.
+    pub unstable_records: u64,
     pub transactions_open: u64,
     /// Decided, and still without some of their markers.
     pub transactions_completing: u64,
@@ -41,6 +43,8 @@ impl Shard {
             totals.stored_bytes += log.size_bytes();
             totals.replicas += 1;
             totals.leaders += u64::from(leading);
+            let unstable = log.high_watermark().0 - log.last_stable_offset().0;
+            totals.unstable_records += if leading { unstable.max(0) as u64 } else { 0 };
             totals.damaged_replicas += u64::from(log.is_damaged());
         }
         totals

@@ -106,6 +106,7 @@ fn each_part_of_a_request_is_judged_by_itself_and_a_change_reaches_open_connecti
     change_acls(&cluster, &[team(O::WRITE)], &[]);
     assert_eq!(kafka.produce(9, "team-open", 0, &batch).code, DENIED);
     assert!(cluster.counter(BROKER, "acl_denials") >= 3);
+    assert!(cluster.scrape(&[BROKER]).unwrap().sum("millrace_acl_denials_total") >= 3.0);
 }
 
 #[test]

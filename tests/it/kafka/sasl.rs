@@ -75,6 +75,7 @@ fn every_mechanism_logs_in_at_every_version_with_the_right_password_alone() {
     }
     topic.verify(&cluster);
     assert_eq!(cluster.counter(BROKER, "failed_logins"), 12);
+    cluster.wait_for_sums(&[BROKER], &[("millrace_failed_logins_total", 12)]);
 }
 
 #[test]

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use millrace_client::{Producer, ProducerConfig, Record};
+
 use super::*;
 
 fn manual(name: &str) -> String {
@@ -122,6 +124,21 @@ fn a_failover_moves_the_metrics_and_logs_one_line_for_each_partition_where_traff
 }
 
 #[test]
+fn a_groups_lag_spans_the_brokers_that_lead_its_partitions_and_is_left_out_without_one_of_them() {
+    let mut cluster = Cluster::start(3, QUICK_GROUPS);
+    let mut topic = cluster.create("events", 6, 1, &[]);
+    topic.append(&cluster, 10, 20);
+    Shell(cluster.bootstrap()).pipe("consume events --group a\"b\\c\nd --from start -n 60", b"").unwrap();
+    let lag = r#"millrace_group_lag_records{group="a\"b\\c\nd",topic="events"}"#;
+    topic.append(&cluster, 7, 20);
+    cluster.wait_for_sums(&cluster.ids(), &[(lag, 42), ("millrace_group_lag_omitted_series", 0)]);
+
+    cluster.kill(BROKER);
+    let omitted = (r#"millrace_group_lag_omitted_series{reason="unanswered""#, 1);
+    cluster.wait_for_sums(&cluster.all_but(BROKER), &[(lag, 0), omitted]);
+}
+
+#[test]
 fn groups_beyond_the_limit_are_counted_and_not_shown() {
     let cluster = Cluster::start(1, &[QUICK_GROUPS, &["metrics.max.group.series=2"]].concat());
     cluster.create("events", 1, 1, &[]).append(&cluster, 5, 20);
@@ -130,4 +147,32 @@ fn groups_beyond_the_limit_are_counted_and_not_shown() {
     }
     let omitted = (r#"millrace_group_lag_omitted_series{reason="limit""#, 3);
     cluster.wait_for_sums(&[BROKER], &[("millrace_group_lag_records", 2), omitted]);
+}
+
+#[test]
+fn a_transaction_shows_while_it_is_open_and_is_counted_by_how_it_ends() {
+    let cluster = Cluster::start(1, &["transaction.state.log.num.partitions=2"]);
+    cluster.create("events", 1, 1, &[]);
+    let open = r#"millrace_unfinished_transactions{state="open""#;
+    crate::client::run(async {
+        let config = ProducerConfig { transactional_id: Some("app".into()), ..Default::default() };
+        let producer = Producer::connect(&cluster.client_config(), config).await.unwrap();
+        for commits in [true, false, true] {
+            producer.begin_transaction().unwrap();
+            producer.send(Record::to("events").value("x")).await.unwrap().await.unwrap();
+            let scrape = cluster.wait_for_sums(&[BROKER], &[(open, 1), ("millrace_unstable_records", 1)]);
+            assert!(scrape.sum("millrace_oldest_transaction_seconds") < 2.0 * PATIENCE.as_secs_f64());
+            let age = || Ok(cluster.scrape(&[BROKER])?.sum("millrace_oldest_transaction_seconds"));
+            wait_for("an age", age, |&seconds| seconds > 0.0);
+            if commits { producer.commit_transaction().await } else { producer.abort_transaction().await }.unwrap();
+        }
+    });
+    let ended = [
+        (r#"millrace_transactions_ended_total{outcome="committed""#, 2),
+        (r#"millrace_transactions_ended_total{outcome="aborted""#, 1),
+        ("millrace_unfinished_transactions", 0),
+        ("millrace_oldest_transaction_seconds", 0),
+        ("millrace_unstable_records", 0),
+    ];
+    cluster.wait_for_sums(&[BROKER], &ended);
 }

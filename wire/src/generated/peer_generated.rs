@@ -7,10 +7,10 @@ use crate::generated::common_generated::*;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_PEER_KIND: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_PEER_KIND: u16 = 1203;
+pub const ENUM_MAX_PEER_KIND: u16 = 1221;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_PEER_KIND: [PeerKind; 12] = [
+pub const ENUM_VALUES_PEER_KIND: [PeerKind; 14] = [
   PeerKind::None,
   PeerKind::PeerHello,
   PeerKind::PeerChallenge,
@@ -23,6 +23,8 @@ pub const ENUM_VALUES_PEER_KIND: [PeerKind; 12] = [
   PeerKind::MarkerCall,
   PeerKind::VerifyCall,
   PeerKind::CallOutcome,
+  PeerKind::WatermarksCall,
+  PeerKind::Watermarks,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -42,9 +44,11 @@ impl PeerKind {
   pub const MarkerCall: Self = Self(1201);
   pub const VerifyCall: Self = Self(1202);
   pub const CallOutcome: Self = Self(1203);
+  pub const WatermarksCall: Self = Self(1220);
+  pub const Watermarks: Self = Self(1221);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 1203;
+  pub const ENUM_MAX: u16 = 1221;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::None,
     Self::PeerHello,
@@ -58,6 +62,8 @@ impl PeerKind {
     Self::MarkerCall,
     Self::VerifyCall,
     Self::CallOutcome,
+    Self::WatermarksCall,
+    Self::Watermarks,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -74,6 +80,8 @@ impl PeerKind {
       Self::MarkerCall => Some("MarkerCall"),
       Self::VerifyCall => Some("VerifyCall"),
       Self::CallOutcome => Some("CallOutcome"),
+      Self::WatermarksCall => Some("WatermarksCall"),
+      Self::Watermarks => Some("Watermarks"),
       _ => None,
     }
   }
@@ -2687,6 +2695,313 @@ impl ::core::fmt::Debug for CallOutcome<'_> {
     let mut ds = f.debug_struct("CallOutcome");
       ds.field("code", &self.code());
       ds.field("message", &self.message());
+      ds.finish()
+  }
+}
+pub enum WatermarksCallOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A group's coordinator to a leader, for the group's lag: where do these partitions end?
+pub struct WatermarksCall<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WatermarksCall<'a> {
+  type Inner = WatermarksCall<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WatermarksCall<'a> {
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WatermarksCall { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WatermarksCallArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WatermarksCall<'bldr>> {
+    let mut builder = WatermarksCallBuilder::new(_fbb);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partitions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionId<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionId>>>>(WatermarksCall::VT_PARTITIONS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WatermarksCall<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PartitionId>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WatermarksCallArgs<'a> {
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PartitionId<'a>>>>>,
+}
+impl<'a> Default for WatermarksCallArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WatermarksCallArgs {
+      partitions: None,
+    }
+  }
+}
+
+pub struct WatermarksCallBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatermarksCallBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PartitionId<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WatermarksCall::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatermarksCallBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WatermarksCallBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WatermarksCall<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WatermarksCall<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WatermarksCall");
+      ds.field("partitions", &self.partitions());
+      ds.finish()
+  }
+}
+pub enum WatermarkOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Watermark<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Watermark<'a> {
+  type Inner = Watermark<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Watermark<'a> {
+  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Watermark { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WatermarkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Watermark<'bldr>> {
+    let mut builder = WatermarkBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    if let Some(x) = args.partition { builder.add_partition(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partition(&self) -> Option<PartitionId<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<PartitionId>>(Watermark::VT_PARTITION, None)}
+  }
+  #[inline]
+  pub fn offset(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(Watermark::VT_OFFSET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Watermark<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<PartitionId>>("partition", Self::VT_PARTITION, false)?
+     .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WatermarkArgs<'a> {
+    pub partition: Option<::flatbuffers::WIPOffset<PartitionId<'a>>>,
+    pub offset: i64,
+}
+impl<'a> Default for WatermarkArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WatermarkArgs {
+      partition: None,
+      offset: 0,
+    }
+  }
+}
+
+pub struct WatermarkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatermarkBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partition(&mut self, partition: ::flatbuffers::WIPOffset<PartitionId<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<PartitionId>>(Watermark::VT_PARTITION, partition);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: i64) {
+    self.fbb_.push_slot::<i64>(Watermark::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatermarkBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WatermarkBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Watermark<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Watermark<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Watermark");
+      ds.field("partition", &self.partition());
+      ds.field("offset", &self.offset());
+      ds.finish()
+  }
+}
+pub enum WatermarksOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The high watermarks of those that the broker is sure to lead.
+pub struct Watermarks<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Watermarks<'a> {
+  type Inner = Watermarks<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Watermarks<'a> {
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Watermarks { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WatermarksArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Watermarks<'bldr>> {
+    let mut builder = WatermarksBuilder::new(_fbb);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partitions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Watermark<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Watermark>>>>(Watermarks::VT_PARTITIONS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Watermarks<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Watermark>>>>("partitions", Self::VT_PARTITIONS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WatermarksArgs<'a> {
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Watermark<'a>>>>>,
+}
+impl<'a> Default for WatermarksArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WatermarksArgs {
+      partitions: None,
+    }
+  }
+}
+
+pub struct WatermarksBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatermarksBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Watermark<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Watermarks::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatermarksBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WatermarksBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Watermarks<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Watermarks<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Watermarks");
+      ds.field("partitions", &self.partitions());
       ds.finish()
   }
 }
