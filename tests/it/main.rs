@@ -13,6 +13,7 @@ mod fuzz;
 mod groups;
 mod harness;
 mod html_report;
+mod isolation;
 mod kafka;
 mod layering;
 mod limits;

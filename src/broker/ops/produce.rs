@@ -10,9 +10,9 @@ use millrace_wire::{ErrorCode, Offset, PartitionId, Refusal};
 
 use super::check_distinct;
 use crate::broker::shard::Shard;
-use crate::log;
 use crate::replication::{Append, ProduceError, Writer};
 use crate::runtime::{self, Permit};
+use crate::{log, txn};
 
 /// A request's batches are checked without a pause, to keep their order, and tiny ones can inflate to gigabytes.
 const MAX_INFLATING: Duration = Duration::from_millis(250);
@@ -32,6 +32,9 @@ impl Shard {
         memory: Option<Permit>,
     ) -> Result<impl Future<Output = Vec<ProduceResult>> + use<>, Refusal> {
         check_distinct(batches.iter().map(|(partition, _)| *partition))?;
+        if let Writer::Transactional { id, .. } = &writer {
+            txn::check_id(id)?;
+        }
         let mut results = Vec::new();
         batches.retain(|&(partition, _)| {
             let Err(refusal) = self.check_is_open_to_clients(partition.topic) else { return true };

@@ -6,6 +6,7 @@ mod shell;
 mod socket;
 mod topic;
 mod traffic;
+mod transacting;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,7 @@ pub use shell::{Running, Shell};
 pub use socket::{Socket, log_in};
 pub use topic::Topic;
 pub use traffic::Traffic;
+pub use transacting::{ONE_COORDINATOR, Transacting, shown};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_millrace");
 

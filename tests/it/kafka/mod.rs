@@ -4,6 +4,7 @@ mod admin;
 mod bad_input;
 mod fetch;
 mod groups;
+mod isolation;
 mod operations;
 mod produce;
 mod quorum;
