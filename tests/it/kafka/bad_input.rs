@@ -57,6 +57,9 @@ fn damaged_and_truncated_requests_get_an_answer_or_a_closed_connection() {
         frames(ListPartitionReassignmentsRequest { timeout_ms: 1000, topics: operations::first_of("events") }),
         frames(DescribeLogDirsRequest { topics: operations::first_of("events") }),
         frames(epoch_end("events", 0)),
+        frames(DescribeProducersRequest {
+            topics: vec![ProducersTopic { name: "events".into(), partitions: vec![0] }],
+        }),
         frames(describe_configs(TOPIC_RESOURCE, "events")),
         frames(DescribeClusterRequest::default()),
         frames(groups::find("group")),

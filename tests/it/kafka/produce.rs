@@ -19,7 +19,7 @@ fn what_any_version_writes_is_read_by_every_version_and_by_the_native_protocol()
     for version in FetchRequest::API.versions.clone() {
         let answer = kafka.fetch(version, &fetch(&topic, &[(0, 0)])).remove(0);
         assert!(read(&answer) == topic.acknowledged[0], "version {version}");
-        assert_eq!((answer.high_watermark, answer.last_stable_offset), (Offset(27), Offset(27)));
+        assert_eq!((answer.high_watermark, answer.last_stable_offset), (Offset(30), Offset(30)));
     }
     topic.audit(&mut cluster);
 }
