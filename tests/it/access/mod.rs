@@ -6,6 +6,7 @@ mod commands;
 mod quotas;
 mod rules;
 mod storage;
+mod walk;
 
 use std::net::{Ipv4Addr, SocketAddr};
 

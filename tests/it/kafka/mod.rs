@@ -77,6 +77,12 @@ impl Kafka {
         self.receive(exchange)
     }
 
+    /// None if the broker hangs up.
+    pub fn try_call<C: Call>(&mut self, version: i16, request: &C) -> Option<C::Response> {
+        let exchange = self.send(version, request);
+        Some(exchange.decode_response(self.frame().ok()?.split_off(4)).unwrap())
+    }
+
     #[track_caller]
     pub fn produce(&mut self, version: i16, topic: &str, index: i32, batch: &[u8]) -> ProducedPartition {
         self.call(version, &produce(topic, index, batch)).topics.remove(0).partitions.remove(0)
