@@ -59,3 +59,12 @@ fn only_the_runtime_names_the_system_and_only_the_commands_name_the_client() {
         }
     }
 }
+
+/// A handler that held a shard could get past the ACLs.
+#[test]
+fn only_the_code_of_connections_and_logins_holds_a_shard() {
+    let holders = ["mod.rs", "connection.rs", "stalls.rs", "login.rs", "sasl.rs"];
+    let mut found = uses("api", "Shard");
+    found.retain(|line| !holders.iter().any(|file| line.contains(&format!("/{file}: "))));
+    assert_eq!(found, [""; 0]);
+}

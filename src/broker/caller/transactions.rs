@@ -33,10 +33,19 @@ impl Caller {
     }
 
     fn check_transaction_request(&self, request: &Request) -> Result<(), Refusal> {
-        let operation = if matches!(request, Request::Describe(_)) { Operation::DESCRIBE } else { Operation::WRITE };
+        let (operation, partitions) = match request {
+            Request::Describe(_) => (Operation::DESCRIBE, &[][..]),
+            Request::Init(_) | Request::End { .. } | Request::Abort(_) => (Operation::WRITE, &[][..]),
+            Request::Add(_, partitions) => (Operation::WRITE, &partitions[..]),
+            Request::Verify(_, partition) => (Operation::WRITE, std::slice::from_ref(partition)),
+        };
         self.check(operation, Resource::TransactionalId(request.id()))?;
-        let Request::Add(_, partitions) = request else { return Ok(()) };
-        partitions.iter().try_for_each(|it| self.check(Operation::WRITE, Resource::Topic(&it.topic)))
+        partitions.iter().try_for_each(|it| {
+            self.check(Operation::WRITE, Resource::Topic(&it.topic))?;
+            // Its marker would go there. `add_offsets` is the way to a group's partition.
+            let internal = |refusal: Refusal| ErrorCode::TOPIC_AUTHORIZATION_FAILED.because(refusal.message);
+            self.shard.check_is_open_to_clients(it.id.topic).map_err(internal)
+        })
     }
 
     /// Adds the partition that holds the group's offsets.
