@@ -12,17 +12,27 @@ use super::{Caller, Operation, Placed, Resource};
 use crate::group::{Answer, Request};
 use crate::runtime;
 
+enum Outlook<F> {
+    Known(Box<Response>),
+    Asked(F),
+}
+
 impl Caller {
     /// Returns once the request has its place behind earlier ones. The inner future gives its answer.
     pub async fn coordinate(self: &Rc<Self>, mut request: Request) -> impl Future<Output = Answer> + use<> {
         let started = match self.screen_group_request(&mut request) {
-            Ok(refused) => Ok((refused, self.shard.coordinate(request.into()).await)),
+            Ok(refused) => Ok(match without_topics(&request).filter(|_| !refused.is_empty()) {
+                Some(response) => (refused, Outlook::Known(Box::new(response))),
+                None => (refused, Outlook::Asked(self.shard.coordinate(request.into()).await)),
+            }),
             Err(refusal) => Err(refusal),
         };
         let caller = self.clone();
         async move {
-            let (refused, answer) = started?;
-            let mut response = answer.await?;
+            let (refused, mut response) = match started? {
+                (refused, Outlook::Asked(answer)) => (refused, answer.await?),
+                (refused, Outlook::Known(response)) => (refused, *response),
+            };
             match &mut response {
                 Response::OffsetCommit(OffsetCommitResponse { topics })
                 | Response::TxnOffsetCommit(TxnOffsetCommitResponse { topics })
@@ -133,4 +143,14 @@ impl Caller {
 
 fn codes(topic: String, indexes: impl Iterator<Item = i32>, code: ErrorCode) -> TopicCodes {
     TopicCodes { topic, partitions: indexes.map(|index| PartitionCode { index, code }).collect() }
+}
+
+/// The response to a request that has no topic left, and so is no business of a coordinator's.
+fn without_topics(request: &Request) -> Option<Response> {
+    match request {
+        Request::Commit(it) if it.topics.is_empty() => Some(OffsetCommitResponse::default().into()),
+        Request::Stage { request: it, .. } if it.topics.is_empty() => Some(TxnOffsetCommitResponse::default().into()),
+        Request::DeleteOffsets(it) if it.topics.is_empty() => Some(OffsetDeleteResponse::default().into()),
+        _ => None,
+    }
 }

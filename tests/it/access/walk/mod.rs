@@ -101,7 +101,7 @@ impl Case {
         for (acls, code) in trials {
             for answer in self.answers_with(cluster, &acls) {
                 let is_refused = self.lists.map_or(answer.contains(&code), |item| !answer.contains(item));
-                assert!(is_refused, "{} should get {code} under {acls:?}: {answer}", self.name);
+                assert!(is_refused, "{} should get {code}, not {answer}, under {acls:?}", self.name);
             }
         }
     }

@@ -23,7 +23,7 @@ fn case(request: impl Into<Request>, rights: &[Right]) -> Case {
 
 fn carrying(request: impl Into<Request>, payload: Vec<u8>, rights: &[Right]) -> Case {
     let request = request.into();
-    Case::new(format!("{request:?}"), rights, move |cluster| {
+    Case::new(format!("{request:?}").chars().take(200).collect(), rights, move |cluster| {
         let mut guest = native_guest(cluster, BROKER);
         let answer = guest.send(request.clone(), &payload).and_then(|_| guest.receive_any());
         vec![answer.ok().map(|(_, response, _)| format!("{response:?}"))]
