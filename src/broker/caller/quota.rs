@@ -12,6 +12,7 @@ use crate::broker::ops::{Fetch, Fetched};
 use crate::runtime;
 
 /// A produce request that has waited this long goes ahead on credit, before its client gives up and sends it again.
+/// A fetch comes back empty by then.
 const PATIENCE: Duration = Duration::from_secs(3);
 const MAX_CREDIT: Duration = Duration::from_secs(60);
 /// How soon a request that waits finds that its quota has changed. Also the least that a fetch may be held.
@@ -77,7 +78,7 @@ impl Caller {
     pub(super) async fn await_fetch_turn(&self, request: &mut Fetch) -> Option<FetchTurn> {
         let Some(meter) = self.meter(Direction::FETCH) else { return Some(FetchTurn(None)) };
         let (debt, limit) =
-            (meter.debt(Instant::now()), RECHECK.max(Duration::from_millis(request.max_wait_ms.into())));
+            (meter.debt(Instant::now()), Duration::from_millis(request.max_wait_ms.into()).clamp(RECHECK, PATIENCE));
         if !debt.is_zero() {
             self.hold(debt.min(limit)).await;
         }

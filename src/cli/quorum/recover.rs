@@ -38,10 +38,11 @@ pub struct Args {
 
 pub fn run(Args { survivor, lost, from, without_metadata, dry_run }: Args, format: Format) -> Result<()> {
     let config = survivor.config()?;
+    let is_guarded = config.access.enforces_acls || config.listeners.iter().any(|listener| listener.sasl.is_some());
     let export = from.as_ref().map(|path| path.display().to_string());
     let report =
         recovery::run(&config, &Request { from, without_metadata, lost: lost.into_iter().collect(), dry_run })?;
-    if (report.source.is_none() || report.source == export) && config.access.enforces_acls {
+    if (report.source.is_none() || report.source == export) && is_guarded {
         tracing::warn!(
             "no user's credentials are left, and the ACLs may be out of date: set initial.user to a new name"
         );
