@@ -1,14 +1,18 @@
 //! Record batches in every codec, on each path that reads them: the leader's, the consumer's, the cleaner's and the
-//! group coordinator's.
+//! coordinators'.
 
 use std::sync::LazyLock;
 use std::time::Instant;
 
 use bytes::Bytes;
-use millrace::config::{Config, GroupSettings};
+use millrace::config::Config;
 use millrace::group::{Coordinator, Now};
+use millrace::txn;
 use millrace_wire::batch::{self, BatchBuilder, BatchHeader, Compression, Origin, Record, Records, Rules};
-use millrace_wire::kafka::{GroupKey, GroupValue, MemberValue, OffsetKey, OffsetValue, encode_versioned};
+use millrace_wire::kafka::{
+    GroupKey, GroupTopic, GroupValue, MemberValue, OffsetKey, OffsetValue, TransactionKey, TransactionValue,
+    encode_flexible, encode_versioned,
+};
 
 use super::Target;
 
@@ -23,11 +27,15 @@ fn seeds() -> Vec<Vec<u8>> {
     let member = MemberValue { member_id: "m".into(), session_timeout_ms: 6000, ..Default::default() };
     let state = GroupValue { leader: Some("m".into()), members: vec![member], ..Default::default() };
     let (committed, state) = (OffsetValue::default().encode(), encode_versioned(3, &state));
+    let id = encode_versioned(0, &TransactionKey { transactional_id: "payments".into() });
+    let topics = Some(vec![GroupTopic { name: "events".into(), partitions: vec![2] }]);
+    let prepared = encode_flexible(1, &TransactionValue { status: 2, topics, ..Default::default() });
     let build = |codec| {
         let mut builder = BatchBuilder::new();
         builder.push(5, Some(&offset[..]), Some(&committed[..]), &[("name", Some(&[b'v'; 90][..])), ("null", None)]);
         builder.push(9, Some(&group[..]), Some(&state[..]), &[]);
         builder.push(7, Some(&offset[..]), None, &[]);
+        builder.push(8, Some(&id[..]), Some(&prepared[..]), &[]);
         builder.finish(codec, Origin::NONE).to_vec()
     };
     Compression::ALL.map(build).into()
@@ -75,9 +83,15 @@ fn read(batch: &Bytes) -> Option<Vec<Record>> {
 }
 
 fn replay(batch: Bytes) {
-    static SETTINGS: LazyLock<GroupSettings> = LazyLock::new(|| Config::default().groups);
-    let (mut coordinator, now) = (Coordinator::new(*SETTINGS, 1 << 20, 0), Now { instant: Instant::now(), unix_ms: 1 });
-    if coordinator.replay(batch, now).is_ok() {
-        coordinator.start(now);
+    static CONFIG: LazyLock<Config> = LazyLock::new(Config::default);
+    let (mut groups, now) = (Coordinator::new(CONFIG.groups, 1 << 20, 0), Now { instant: Instant::now(), unix_ms: 1 });
+    if groups.replay(batch.clone(), now).is_ok() {
+        groups.start(now);
+    }
+    let mut transactions = txn::Coordinator::new(CONFIG.transactions, 1 << 20, Default::default());
+    if transactions.replay(batch, now).is_ok() {
+        transactions.start(now);
+        transactions.handle_time(now);
+        transactions.poll_markers(&|_| None, now);
     }
 }

@@ -22,23 +22,36 @@ fn start(brokers: usize, settings: &[&str]) -> Cluster {
     cluster
 }
 
-fn find(cluster: &Cluster) -> Result<BrokerId> {
-    Ok(cluster
-        .call::<FindCoordinatorResponse>(FindCoordinatorRequest { key: GROUP.into(), transactional: false })?
-        .broker)
+fn search() -> FindCoordinatorRequest {
+    FindCoordinatorRequest { key: GROUP.into(), transactional: false }
 }
 
-fn code<T: Debug>(result: Result<T>) -> ErrorCode {
+pub fn find(cluster: &Cluster) -> Result<BrokerId> {
+    Ok(cluster.call::<FindCoordinatorResponse>(search())?.broker)
+}
+
+pub fn code<T: Debug>(result: Result<T>) -> ErrorCode {
     result.unwrap_err().downcast::<Refusal>().unwrap().code
+}
+
+#[track_caller]
+pub fn ask<T: TryFrom<Response, Error = Response>>(cluster: &Cluster, request: impl Into<Request>) -> Result<T> {
+    ask_about(cluster, search(), request)
 }
 
 /// Follows the coordinator, and retries only what a client may.
 #[track_caller]
-fn ask<T: TryFrom<Response, Error = Response>>(cluster: &Cluster, request: impl Into<Request>) -> Result<T> {
+pub fn ask_about<T>(cluster: &Cluster, search: FindCoordinatorRequest, request: impl Into<Request>) -> Result<T>
+where
+    T: TryFrom<Response, Error = Response>,
+{
     let request = request.into();
-    eventually("the coordinator's answer", || match cluster.try_connect(find(cluster)?)?.call(request.clone()) {
-        Err(error) if error.downcast_ref::<Refusal>().is_none_or(|it| it.code.is_retriable()) => Err(error),
-        answer => Ok(answer),
+    eventually("the coordinator's answer", || {
+        let found: FindCoordinatorResponse = cluster.call(search.clone())?;
+        match cluster.try_connect(found.broker)?.call(request.clone()) {
+            Err(error) if error.downcast_ref::<Refusal>().is_none_or(|it| it.code.is_retriable()) => Err(error),
+            answer => Ok(answer),
+        }
     })
 }
 
@@ -76,7 +89,7 @@ fn lone_member(cluster: &Cluster) -> Membership {
     member
 }
 
-fn commit(member: &Membership, index: usize, offset: i64) -> OffsetCommitRequest {
+pub fn commit(member: &Membership, index: usize, offset: i64) -> OffsetCommitRequest {
     let partitions = vec![PartitionOffset { index: index as i32, offset: Offset(offset), ..Default::default() }];
     let topics = vec![TopicOffsets { topic: TOPIC.into(), partitions, ..Default::default() }];
     OffsetCommitRequest { member: member.clone(), topics }
@@ -88,7 +101,7 @@ pub fn store(cluster: &Cluster, member: &Membership, index: usize, offset: i64) 
     assert_eq!(wait_for("a commit", attempt, |it| !it.code.is_retriable()).code, ErrorCode::NONE);
 }
 
-fn fetch() -> OffsetFetchRequest {
+pub fn fetch() -> OffsetFetchRequest {
     let topics = vec![TopicPartitions { topic: TOPIC.into(), partitions: vec![0, 1, 2, 3] }];
     OffsetFetchRequest { group: GROUP.into(), topics, all_topics: false, require_stable: false }
 }

@@ -28,4 +28,5 @@ mod sim;
 mod start_up;
 mod storage;
 mod topics;
+mod transactions;
 mod tuning;

@@ -1,4 +1,5 @@
 use millrace_wire::client::LATEST;
+use millrace_wire::txn::Transactor;
 
 use super::*;
 
@@ -39,6 +40,7 @@ fn damaged_and_truncated_requests_get_an_answer_or_a_closed_connection() {
     let assignments = vec![CreatableAssignment { index: 0, brokers: vec![BROKER] }];
     let configs = vec![CreatableConfig { name: "segment.ms".into(), value: Some("1".into()) }];
     let new = CreatableTopic { name: "new".into(), assignments, configs, ..Default::default() };
+    let producer = Transactor::new("payments");
     let samples = [
         frames(produce("events", 0, &one("x"))),
         frames(FetchRequest { min_bytes: 0, session_epoch: 0, ..fetch(&topic, &[(0, 0), (1, 1)]) }),
@@ -76,6 +78,13 @@ fn damaged_and_truncated_requests_get_an_answer_or_a_closed_connection() {
         frames(DeleteGroupsRequest { groups: vec!["group".into()] }),
         frames(SaslHandshakeRequest { mechanism: "PLAIN".into() }),
         frames(SaslAuthenticateRequest { token: millrace_wire::secret::Secret("n,,n=a,r=b".into()) }),
+        frames(transactions::add(&producer, "events")),
+        frames(transactions::add_offsets(&producer)),
+        frames(transactions::stage(&producer, 1)),
+        frames(transactions::end(&producer, true)),
+        frames(transactions::mark(&producer, "events", false)),
+        frames(DescribeTransactionsRequest { transactional_ids: vec!["payments".into()] }),
+        frames(ListTransactionsRequest { states: vec!["Ongoing".into()], ..Default::default() }),
         frames(quorum::describe()),
         frames(quorum::add(7)),
         frames(quorum::remove(7)),

@@ -9,6 +9,7 @@ mod operations;
 mod produce;
 mod quorum;
 mod sasl;
+mod transactions;
 mod trim;
 
 use std::io::{ErrorKind, Read, Write};
