@@ -19,6 +19,8 @@ use crate::coordination::{BadRecord, Outbox, done};
 
 /// The fixed part of a group in memory.
 const GROUP_BYTES: usize = 2048;
+/// Likewise of an entry of `Coordinator::staging`.
+const STAGING_BYTES: usize = 128;
 
 pub struct Coordinator {
     settings: GroupSettings,
@@ -238,12 +240,15 @@ impl Coordinator {
 
     fn apply_marker(&mut self, Marker { producer_id, committed, .. }: Marker, now: Now) {
         for id in self.staging.remove(&producer_id).into_iter().flatten() {
+            self.memory_bytes -= STAGING_BYTES + id.len();
             self.with_group(&id, now, |group, _| group.offsets.apply_marker(&id, producer_id, committed));
         }
     }
 
     fn note_staging(&mut self, producer: ProducerId, group: &str) {
-        self.staging.entry(producer).or_default().insert(group.to_owned());
+        if self.staging.entry(producer).or_default().insert(group.to_owned()) {
+            self.memory_bytes += STAGING_BYTES + group.len();
+        }
     }
 
     fn admit(&mut self, request: &Request, topics: Topics) -> Result<(), Refusal> {

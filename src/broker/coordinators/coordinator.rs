@@ -172,10 +172,11 @@ impl Coordinator {
             _ => None,
         };
         let batches = std::iter::from_fn(|| either!(&mut *self, inner => inner.poll_batch()));
-        batches
-            .map(|batch| (BatchHeader::parse(&batch).ok().and_then(writer), batch))
-            .map(|(by, batch)| (batch, by.unwrap_or_default()))
-            .collect()
+        let with_writer = |batch: BytesMut| {
+            let writer = BatchHeader::parse(&batch).ok().and_then(writer);
+            (batch, writer.unwrap_or_default())
+        };
+        batches.map(with_writer).collect()
     }
 
     pub fn handle_committed(&mut self) {

@@ -130,7 +130,10 @@ fn every_version_commits_records_and_offsets_and_tells_a_fenced_producer_in_word
         let told = if version == 5 { producer.producer_epoch.next() } else { ProducerEpoch(-1) };
         assert_eq!((ended.code, ended.producer_epoch, &again), (NONE, told, &ended));
         assert_eq!(kafka.call(version, &end(&producer, false)).code, ErrorCode::INVALID_TXN_STATE);
-        assert_eq!(wait_for("the marker", || Ok(kafka.stable_offset()), |it| it.code.is_ok()).offset.0, version.into());
+        assert_eq!(
+            wait_for("the marker", || Ok(kafka.stable_offset()), |it| it.code.is_ok()).offset.0,
+            i64::from(version)
+        );
         expected.push(value);
     }
     assert_eq!(committed(&cluster, &topic, 0), expected);
