@@ -167,7 +167,7 @@ fn an_operator_finds_a_transaction_and_can_abort_it_on_a_partition_but_not_commi
 
     assert!(kafka.call(12, &metadata(TRANSACTIONS_TOPIC, false)).topics[0].is_internal);
     assert_eq!(kafka.produce(9, TRANSACTIONS_TOPIC, 0, &one("x")).code, ErrorCode::INVALID_TOPIC_EXCEPTION);
-    assert_eq!(only(kafka.call(3, &add(&producer, TRANSACTIONS_TOPIC)).topics), ErrorCode::INVALID_TOPIC_EXCEPTION);
+    assert_eq!(only(kafka.call(3, &add(&producer, TRANSACTIONS_TOPIC)).topics), ErrorCode::TOPIC_AUTHORIZATION_FAILED);
     let uncompacted = operations::edit(TRANSACTIONS_TOPIC, SET_CONFIG, "cleanup.policy", "delete");
     assert!(format!("{:?}", kafka.call(1, &uncompacted)).contains("needs cleanup.policy=compact"));
 }
