@@ -114,8 +114,8 @@ fn explain_io_uring(error: &io::Error, disabled: &str) -> Unfit {
             format!("kernel.io_uring_disabled is {disabled}; run `sysctl -w kernel.io_uring_disabled=0`")
         }
         _ => "either a seccomp profile blocks it, as Docker's default does, or the kernel lacks CONFIG_IO_URING; \
-              allow io_uring_setup, io_uring_enter and io_uring_register in the profile, or run the container with \
-              `--security-opt seccomp=unconfined`"
+              allow io_uring_setup, io_uring_enter and io_uring_register in the profile, as Millrace's \
+              tuning/seccomp.json does, or run the container with `--security-opt seccomp=unconfined`"
             .to_owned(),
     };
     Unfit { cause: format!("io_uring is not available ({error})"), fix }
