@@ -89,13 +89,20 @@ fn damaged_and_truncated_requests_get_an_answer_or_a_closed_connection() {
         frames(quorum::add(7)),
         frames(quorum::remove(7)),
     ];
-    assert_eq!(samples.len(), APIS.len());
+    let mut samples = samples.concat();
+    // The other APIs are sent as the message list's samples have them.
+    for (&api, request) in APIS.iter().zip(Request::samples()) {
+        if !samples.iter().any(|frame| frame[4..6] == api.key.to_be_bytes()) {
+            let encode = |version| request.encode(Exchange { api, version, correlation_id: 1 }, "test").bytes;
+            samples.extend(api.versions.clone().map(encode));
+        }
+    }
 
     let (mut random, mut closed, mut answered) = (fastrand::Rng::with_seed(5), 0, 0);
     let mut kafka = Kafka::to(&cluster, BROKER);
     let probe = Exchange { api: ApiVersionsRequest::API, version: 0, correlation_id: 2 };
     let probe = probe.encode_request("", &ApiVersionsRequest::default()).bytes;
-    for sample in samples.concat() {
+    for sample in samples {
         for _ in 0..16 {
             let mut rest = sample[12..].to_vec();
             let position = random.usize(..rest.len());
