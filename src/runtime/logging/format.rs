@@ -32,15 +32,7 @@ impl Format {
 
     pub(super) fn line(self, level: Level, message: &str) -> String {
         let (shown, cut) = message.split_at(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        let mut message = String::with_capacity(shown.len());
-        for character in shown.chars() {
-            // Some readers end a line at the last two.
-            if character.is_control() || matches!(character, '\u{2028}' | '\u{2029}') {
-                message.extend(character.escape_default());
-            } else {
-                message.push(character);
-            }
-        }
+        let mut message = escape(shown);
         if !cut.is_empty() {
             _ = write!(message, "... and {} more bytes", cut.len());
         }
@@ -54,6 +46,23 @@ impl Format {
             }
         }
     }
+}
+
+fn escape(text: &str) -> String {
+    // A failover's commands wait for its thousands of lines, which are all of this kind.
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return text.to_owned();
+    }
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        // Some readers end a line at the last two.
+        if character.is_control() || matches!(character, '\u{2028}' | '\u{2029}') {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
 }
 
 #[cfg(test)]
