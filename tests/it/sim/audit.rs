@@ -8,9 +8,11 @@ use millrace_wire::{BrokerId, PartitionId};
 
 use super::checks::History;
 use super::consumer::Consumer;
+use super::events::ms;
 use super::machine::Machine;
 use super::member::{GROUPS, fetch};
 use super::producer::{Producer, RECORDS_PER_BATCH, label_of};
+use super::transactor::{NAMES, look, offset_in};
 use super::world::World;
 
 impl World {
@@ -31,6 +33,9 @@ impl World {
         self.heal();
         if !self.members.is_empty() {
             self.audit_groups();
+        }
+        if !self.transactors.is_empty() {
+            self.audit_transactions();
         }
         let before: Vec<_> = self.producers.iter().map(|producer| producer.acknowledged.len()).collect();
         self.run_until("every partition takes writes", |world| {
@@ -62,6 +67,28 @@ impl World {
             has_committed && GROUPS.into_iter().all(is_stable)
         });
         GROUPS.into_iter().for_each(|group| _ = self.ask_coordinator(fetch(group)).unwrap());
+    }
+
+    /// Every id commits again. Then its producers stop wherever they are, and nothing may stay open.
+    fn audit_transactions(&mut self) {
+        let last = |world: &Self| NAMES.map(|(name, _)| world.history.transactions.last_committed(name));
+        let before = last(self);
+        for (index, client) in self.transactors.iter_mut().enumerate() {
+            (client.is_running, client.paused_until) = (index < NAMES.len(), self.schedule.now);
+        }
+        self.run_until("every id commits", |world| last(world).iter().zip(&before).all(|(now, then)| now > then));
+        self.transactors.iter_mut().for_each(|client| client.is_running = false);
+        // So that what they have sent arrives.
+        self.run_for(ms(100));
+        self.run_until("every last stable offset reaches its high watermark", |world| {
+            let mut logs = world.machines.iter().flat_map(|machine| machine.disk.logs.values());
+            !world.history.transactions.is_any_open()
+                && logs.all(|log| log.last_stable_offset() == log.high_watermark())
+        });
+        for (name, _) in NAMES {
+            let shown = offset_in(&self.ask_coordinator(look(name, true)).unwrap());
+            assert_eq!(shown, self.history.transactions.last_committed(name), "the offset of the group {name}");
+        }
     }
 
     /// Every replica has exactly what was acknowledged.
@@ -102,7 +129,7 @@ impl World {
 
     /// How much the checks have had to judge.
     pub fn counts(&self) -> Vec<(&'static str, u64)> {
-        let History { logs, quorum, register, groups } = &self.history;
+        let History { logs, quorum, register, groups, transactions } = &self.history;
         vec![
             ("acknowledged offset commits", groups.commits),
             ("acknowledged records", self.acknowledged() as u64 * RECORDS_PER_BATCH as u64),
@@ -118,6 +145,11 @@ impl World {
             ("removed replicas", logs.removals),
             ("repairs of a damaged log", logs.repairs),
             ("sessions that timed out", quorum.timed_out.len() as u64),
+            ("transactional producers that were fenced", transactions.fenced),
+            ("transactions aborted", transactions.count(false)),
+            ("transactions committed", transactions.count(true)),
+            ("transactions that a later coordinator finished", transactions.tally.resumed),
+            ("transactions that timed out", transactions.tally.timed_out),
             ("truncations", logs.truncations),
             ("virtual seconds", (self.schedule.now - self.schedule.start).as_secs()),
         ]

@@ -24,7 +24,12 @@ pub enum Moment {
     Proposed,
     Truncated,
     Registered,
+    /// A transaction, whose markers are about to leave.
+    Decided,
 }
+
+const MOMENTS: [Moment; 5] =
+    [Moment::Elected, Moment::Proposed, Moment::Truncated, Moment::Registered, Moment::Decided];
 
 /// It is given a broker, and another.
 type Fault = fn(&mut World, usize, usize);
@@ -84,6 +89,9 @@ impl Chaos {
         if world.schedule.chance(0.3) {
             world.disturb_member();
         }
+        if world.schedule.chance(0.15) {
+            world.disturb_transactor();
+        }
         let (count, random) = (world.machines.len(), &mut world.schedule.random);
         let broker = victim.unwrap_or_else(|| random.usize(..count));
         let other = (broker + random.usize(1..count)) % count;
@@ -106,7 +114,7 @@ fn pause(world: &mut World) -> Option<usize> {
     let random = &mut world.schedule.random;
     let longest = random.choice([10, 10, 200, 600, 2500]).unwrap();
     let end = world.schedule.now + ms(random.u64(..longest));
-    let awaited = random.choice([Moment::Elected, Moment::Proposed, Moment::Truncated, Moment::Registered]).unwrap();
+    let awaited = random.choice(MOMENTS).unwrap();
     let is_ambush = random.bool();
     world.moments.clear();
     while world.schedule.now < end {
@@ -127,7 +135,7 @@ impl World {
         self.brokers().filter(move |&peer| peer != broker)
     }
 
-    fn restart(&mut self, broker: usize) {
+    pub fn restart(&mut self, broker: usize) {
         self.kill(broker);
         self.boot(broker);
     }

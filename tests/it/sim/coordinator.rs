@@ -1,14 +1,15 @@
-//! Drives one shard's group coordinators. Each is woken only by what wakes it in a broker, and a little later.
+//! Drives one shard's coordinators. Each is woken only by what wakes it in a broker, and a little later.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use millrace::broker::coordinators::{Surroundings, Tenure, Term, Work};
-use millrace::group::Request;
+use millrace::broker::coordinators::{Request, Surroundings, Tenure, Term, Work};
+use millrace::broker::link::{ControlReply, ControlRequest, ControlResult};
+use millrace::group::Answer;
 use millrace::log::Read;
 use millrace::replication::{Append, MemoryLog, ProduceError};
-use millrace_wire::PartitionId;
 use millrace_wire::client::Acks;
+use millrace_wire::{PartitionId, ProducerId, Refusal};
 
 use super::events::{Event, Input, Life, ShardInput, ms};
 use super::machine::{Machine, Shard};
@@ -29,6 +30,8 @@ pub enum CoordinatorInput {
     Work,
     Read(Read),
     Appended(Result<(), ProduceError>),
+    ProducerId(Option<ProducerId>),
+    Reply(u64, Result<(), Refusal>),
 }
 
 impl World {
@@ -86,18 +89,41 @@ impl World {
             CoordinatorInput::Appended(outcome) => {
                 self.drive(life, index, term, |it, around| it.handle_appended(outcome, around));
             }
+            CoordinatorInput::ProducerId(id) => {
+                self.drive(life, index, term, |it, around| it.handle_producer_id(id, around));
+            }
+            CoordinatorInput::Reply(attempt, outcome) => {
+                self.drive(life, index, term, |it, around| it.handle_reply(attempt, outcome, around));
+            }
         }
     }
 
     pub fn coordinate(&mut self, life: Life, index: usize, token: u64, partition: PartitionId, request: Request) {
         let Some(term) = self.term_of(life, index, partition) else {
             let refusal = self.look_around(life, index, |_, around| around.refusal(partition));
-            return self.answer_client(Event::Answered { token, answer: Err(refusal) });
+            return self.answer_asker(life, index, token, Err(refusal));
         };
         let registration = self.shard(life, index).registration;
         let has_timed_out = self.history.quorum.has_timed_out(registration);
-        self.history.groups.observe_request(token, &request, term.1, has_timed_out);
+        if let Request::Group(request) = &request {
+            self.history.groups.observe_request(token, request, term.1, has_timed_out);
+        }
         self.drive(life, index, term, |it, around| it.handle_request(token, request, false, around));
+    }
+
+    fn answer_asker(&mut self, life: Life, index: usize, token: u64, answer: Answer) {
+        match self.shard(life, index).callers.remove(&token) {
+            Some(caller) => self.reply_to(life.broker, caller, answer.map(drop)),
+            None => self.answer_client(Event::Answered { token, answer }),
+        }
+    }
+
+    /// If it is the control plane's answer to a coordinator.
+    pub fn pass_producer_id(&mut self, token: u64, result: &ControlResult) {
+        if let Some((life, index, term)) = self.id_requests.remove(&token) {
+            let id = if let Ok(ControlReply::ProducerId(id)) = result { Some(*id) } else { None };
+            self.tell_coordinator(life, index, term, CoordinatorInput::ProducerId(id));
+        }
     }
 
     fn term_of(&mut self, life: Life, index: usize, partition: PartitionId) -> Option<Term> {
@@ -122,7 +148,11 @@ impl World {
                     shard.replicas.handle_append(append, now.instant);
                 }
             }
-            Work::ProducerId => unreachable!("no simulated producer has a transactional id"),
+            Work::ProducerId => {
+                let token = self.next_token();
+                self.id_requests.insert(token, (life, index, term));
+                self.submit_as(token, life.broker, ControlRequest::NewProducerId, ms(1000));
+            }
         }
     }
 
@@ -138,6 +168,7 @@ impl World {
             self.look_around(life, index, |all, around| event(&mut all.get_mut(&term).unwrap().tenure, around));
         let Coordinator { tenure, alarm } = self.shard(life, index).coordinators.get_mut(&term).unwrap();
         let answers: Vec<_> = std::iter::from_fn(|| tenure.poll_answer()).collect();
+        let (dispatches, tally) = (Vec::from_iter(std::iter::from_fn(|| tenure.poll_call())), tenure.take_tally());
         let (has_work, sooner) =
             (tenure.has_work(), tenure.next_deadline().filter(|&at| alarm.is_none_or(|set| at < set)));
         if let Some(at) = sooner {
@@ -151,12 +182,14 @@ impl World {
         }
         for (token, answer) in answers {
             self.history.groups.observe_answer(token, &answer);
-            self.answer_client(Event::Answered { token, answer });
+            self.answer_asker(life, index, token, answer);
         }
+        dispatches.into_iter().for_each(|dispatch| self.call(life, index, Some(term), dispatch));
+        self.history.transactions.tally += tally;
         result
     }
 
-    fn look_around<R>(
+    pub fn look_around<R>(
         &mut self,
         life: Life,
         index: usize,

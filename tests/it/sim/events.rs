@@ -5,15 +5,17 @@ use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use millrace::broker::control::Message;
-use millrace::broker::coordinators::Term;
+use millrace::broker::coordinators::{Request, Term};
 use millrace::broker::link::{FromShard, ToShards};
-use millrace::group::{Answer, Request};
+use millrace::group::Answer;
 use millrace::quorum::LinkEvent;
-use millrace::replication::{CatchUp, ProduceError, StreamId};
+use millrace::replication::{CatchUp, ProduceError, StreamId, Writer};
 use millrace_wire::batch::BatchHeader;
+use millrace_wire::client::AbortedTransaction;
 use millrace_wire::peer::{ToFollower, ToLeader};
 use millrace_wire::{Offset, PartitionId};
 
+use super::calls::CallInput;
 use super::consumer::Fetch;
 use super::coordinator::CoordinatorInput;
 
@@ -65,24 +67,27 @@ pub enum ShardInput {
         token: u64,
         partition: PartitionId,
         batch: BytesMut,
+        writer: Writer,
     },
     Fetch(Fetch),
-    Group {
+    Coordinate {
         token: u64,
         partition: PartitionId,
         request: Request,
     },
     Coordinator(Term, CoordinatorInput),
+    Calls(CallInput),
 }
 
 pub enum Event {
     Broker(Life, Input),
     Produced { token: u64, result: Result<Offset, ProduceError> },
-    Fetched { consumer: usize, batches: Vec<(BatchHeader, Bytes)> },
+    Fetched { consumer: usize, batches: Vec<(BatchHeader, Bytes)>, aborted: Vec<AbortedTransaction> },
     Answered { token: u64, answer: Answer },
     ProducerTurn(usize),
     ConsumerTurn(usize),
     MemberTurn(usize),
+    TransactorTurn(usize),
     ScribeTurn,
 }
 
@@ -97,6 +102,7 @@ pub enum Lane {
     ToShard(Life, usize),
     FromShard(Life, usize),
     StreamTo(End),
+    Calls(Life, usize, Life, usize),
     /// A producer's.
     Connection(u64),
 }

@@ -149,6 +149,7 @@ impl World {
         self.machines[broker].write_time = WRITE_TIME;
         self.machines[broker].quorum_write_time = QUORUM_WRITE_TIME;
         self.network.muted.remove(&broker);
+        self.network.holding_markers.remove(&broker);
         self.network.controller_lags.remove(&broker);
         self.network.lags.retain(|&(one, other), _| one != broker && other != broker);
         self.network.cuts.retain(|&(one, other)| one != broker && other != broker);

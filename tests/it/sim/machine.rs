@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 
 use millrace::broker::apply::Logs;
 use millrace::broker::control::{ControlPlane, Identity};
-use millrace::broker::coordinators::Term;
+use millrace::broker::coordinators::{Courier, Term};
 use millrace::broker::metadata::Metadata;
 use millrace::config::{Config, TopicSettings};
 use millrace::log::LogIdentity;
 use millrace::quorum::{Quorum, Settings, Store, Stored};
-use millrace::replication::{MemoryLog, Replicas, Throttle};
+use millrace::replication::{MemoryLog, Replicas, Throttle, Verification};
 use millrace_wire::{BrokerEpoch, ClusterId, DirectoryId, Incarnation, LeaderEpoch, PartitionId, Placement};
 
+use super::calls::Caller;
 use super::clock::Clock;
 use super::coordinator::Coordinator;
 use super::events::{Input, Life};
@@ -60,6 +61,10 @@ pub struct Shard {
     pub coordinators: BTreeMap<Term, Coordinator>,
     /// Their batches that await an answer, by token.
     pub appends: BTreeMap<u64, Term>,
+    /// Who waits for each call that is being served, by token.
+    pub callers: BTreeMap<u64, Caller>,
+    pub verifier: Courier<Verification>,
+    pub verifier_alarm: Option<Instant>,
 }
 
 pub struct Process {
@@ -123,6 +128,9 @@ impl Machine {
             disk_is_busy: BTreeSet::new(),
             coordinators: BTreeMap::new(),
             appends: BTreeMap::new(),
+            callers: BTreeMap::new(),
+            verifier: Courier::new(0),
+            verifier_alarm: None,
         };
         self.powered = true;
         self.process = Some(Process {

@@ -41,10 +41,13 @@ pub fn outsider(group: &str) -> Membership {
 
 /// The checks know a commit by its offset, so each needs its own.
 pub fn commit(member: Membership, topic: &str, share: &[i32], offset: u64) -> Request {
+    Request::Commit(OffsetCommitRequest { member, topics: offsets(topic, share, offset) })
+}
+
+pub fn offsets(topic: &str, share: &[i32], offset: u64) -> Vec<TopicOffsets> {
     let (offset, leader_epoch) = (Offset(offset as i64), LeaderEpoch::NONE);
     let partitions = share.iter().map(|&index| PartitionOffset { index, offset, leader_epoch, metadata: "".into() });
-    let topics = vec![TopicOffsets { topic: topic.into(), id: TopicId::NONE, partitions: partitions.collect() }];
-    Request::Commit(OffsetCommitRequest { member, topics })
+    vec![TopicOffsets { topic: topic.into(), id: TopicId::NONE, partitions: partitions.collect() }]
 }
 
 pub fn fetch(group: &str) -> Request {
@@ -166,7 +169,7 @@ impl World {
 
     /// Its answer goes to the member that waits for `token`, or else to `answers`.
     pub fn send_to_coordinator(&mut self, Route { life, shard, .. }: Route, token: u64, request: Request) {
-        let input = ShardInput::Group { token, partition: self.home_of(request.group()), request };
+        let input = ShardInput::Coordinate { token, partition: self.home_of(request.group()), request: request.into() };
         let delay = self.client_delay();
         self.schedule.after(delay, Event::Broker(life, Input::Shard(shard, input)));
     }

@@ -1,7 +1,8 @@
-//! A seeded simulator: the production quorum, controller, replicas and group coordinators, with clients, on virtual
+//! A seeded simulator: the production quorum, controller, replicas and coordinators, with clients, on virtual
 //! clocks, network and disks. `docs/simulator.md` describes it.
 
 // The cluster.
+mod calls;
 mod clock;
 mod coordinator;
 mod events;
@@ -21,6 +22,7 @@ mod member;
 mod operator;
 mod producer;
 mod scribe;
+mod transactor;
 
 // The tests.
 mod admin;
@@ -30,3 +32,4 @@ mod moves;
 mod operations;
 mod seeds;
 mod shutdown;
+mod transactions;

@@ -8,6 +8,7 @@ use millrace::quorum::LinkEvent;
 use millrace_wire::quorum::{QuorumMessage, pack, unpack};
 use millrace_wire::{Endpoint, Incarnation, LeaderEpoch, PartitionId};
 
+use super::calls::{CallInput, unanswered};
 use super::events::{End, Event, Input, Lane, Life, ShardInput, ms};
 use super::world::World;
 
@@ -34,6 +35,8 @@ pub struct Network {
     pub controller_lags: BTreeMap<usize, Duration>,
     /// The chance that a control message or an answer to a client is lost, and that the message comes again much later.
     pub unreliability: f64,
+    /// The brokers whose markers fail to leave.
+    pub holding_markers: BTreeSet<usize>,
     pub filter: Option<Filter>,
     /// What the filter has held back, with its sender and receiver.
     pub held: Vec<(usize, usize, Message)>,
@@ -79,7 +82,7 @@ impl World {
         }
     }
 
-    fn delay(&mut self, from: usize, to: usize, usual: Duration) -> Duration {
+    pub fn delay(&mut self, from: usize, to: usize, usual: Duration) -> Duration {
         self.schedule.jitter(usual) + self.network.lags.get(&(from, to)).copied().unwrap_or_default()
     }
 
@@ -142,10 +145,16 @@ impl World {
         }
     }
 
-    /// An input has missed its process. Only a dialler would notice.
+    /// An input has missed its process. Only a dialler or a caller would notice.
     pub fn bounce(&mut self, broker: usize, input: Input) {
-        if let Input::Shard(_, ShardInput::Accept(from)) = input {
-            self.send_on_stream(broker, from, ShardInput::Closed(from.stream));
+        match input {
+            Input::Shard(_, ShardInput::Accept(from)) => {
+                self.send_on_stream(broker, from, ShardInput::Closed(from.stream))
+            }
+            Input::Shard(_, ShardInput::Calls(CallInput::Call(caller, _))) => {
+                self.reply_to(broker, caller, unanswered())
+            }
+            _ => {}
         }
     }
 

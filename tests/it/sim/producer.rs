@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use millrace::broker::link::{ControlReply, ControlRequest};
-use millrace::replication::ProduceError;
+use millrace::replication::{ProduceError, Writer};
 use millrace_wire::batch::{BatchBuilder, BatchHeader, Compression, Origin};
 use millrace_wire::{ErrorCode, Offset, PartitionId, ProducerEpoch, ProducerId, TopicId, TopicState};
 
@@ -152,7 +152,12 @@ impl World {
             self.producers[index].connection.as_ref().map(|it| it.next_to_send).filter(|&it| it < end)
         {
             let (token, delay) = (self.next_token(), self.client_delay());
-            let input = ShardInput::Produce { token, partition, batch: self.producers[index].batch(number) };
+            let input = ShardInput::Produce {
+                token,
+                partition,
+                batch: self.producers[index].batch(number),
+                writer: Writer::Client,
+            };
             let connection = self.producers[index].connection.as_mut().unwrap();
             if connection.unanswered.is_empty() {
                 connection.heard_at = now;

@@ -33,6 +33,7 @@ fn simulate(seed: u64) -> Outcome {
     }
     world.start_groups("triple");
     world.start_consumers();
+    world.start_transactions();
     world.start_scribe();
 
     let chaos = Chaos::new(&mut world);

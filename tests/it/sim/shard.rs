@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use millrace::broker::apply::{apply, reconfigure};
+use millrace::broker::coordinators::Courier;
 use millrace::broker::link::{FromShard, ToShards};
 use millrace::group::Now;
 use millrace::replication::{Append, Output, ProduceError, ReplicaLog, StreamId, TICK};
@@ -31,6 +32,7 @@ impl World {
             self.act_for_shard(life, index, output);
         }
         self.history.logs.observe_shard(life, index, &self.machines);
+        self.history.transactions.observe_logs(&self.history.logs);
 
         let shard = self.shard(life, index);
         if shard.replicas.wants_ticks() && !std::mem::replace(&mut shard.tick_is_due, true) {
@@ -57,6 +59,7 @@ impl World {
                 self.apply_control(life, index, &message);
                 if matches!(message, ToShards::Metadata(_)) {
                     self.appoint_coordinators(life, index);
+                    self.drive_verifier(life, index, Courier::advance);
                 }
             }
             ShardInput::Tick => {
@@ -99,20 +102,16 @@ impl World {
             ShardInput::Closed(stream) => replicas.handle_closed(stream),
             ShardInput::FromFollower(stream, message) => replicas.handle_from_follower(stream, message),
             ShardInput::FromLeader(stream, message, payload) => replicas.handle_from_leader(stream, message, payload),
-            ShardInput::Produce { token, partition, batch } => {
-                let append = Append {
-                    token,
-                    partition,
-                    batch,
-                    acks: Acks::All,
-                    deadline: now + ms(1000),
-                    clock_ms,
-                    writer: Default::default(),
-                };
+            ShardInput::Produce { token, partition, batch, writer } => {
+                let append =
+                    Append { token, partition, batch, acks: Acks::All, deadline: now + ms(1000), clock_ms, writer };
                 replicas.handle_append(append, now);
             }
             ShardInput::Fetch(fetch) => self.serve_fetch(life, index, fetch),
-            ShardInput::Group { token, partition, request } => self.coordinate(life, index, token, partition, request),
+            ShardInput::Coordinate { token, partition, request } => {
+                self.coordinate(life, index, token, partition, request)
+            }
+            ShardInput::Calls(input) => self.run_calls(life, index, input),
             ShardInput::Coordinator(term, input) => self.run_coordinator(life, index, term, input),
         }
     }
@@ -159,10 +158,13 @@ impl World {
         match output {
             Output::Produced { token, partition, result } => match self.shard(life, shard).appends.remove(&token) {
                 Some(term) => self.tell_coordinator(life, shard, term, CoordinatorInput::Appended(result.map(drop))),
+                None if let Some(caller) = self.shard(life, shard).callers.remove(&token) => {
+                    self.reply_to(life.broker, caller, result.map(drop).map_err(|error| error.refusal));
+                }
                 None if self.is_excused(life, shard, partition, &result) => {}
                 None => self.answer_client(Event::Produced { token, result }),
             },
-            Output::Verify(_) => unreachable!("no simulated producer has a transactional id"),
+            Output::Verify(asked) => self.verify(life, shard, asked),
             Output::Readable(partition) => self.wake_coordinator(life, shard, partition),
             Output::ProposeIsr(proposal) => {
                 let member = self.schedule.random.choice(&proposal.isr).map(|member| member.broker.0 as usize);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use millrace::broker::control::{ControlPlane, Output};
+use millrace::broker::coordinators::Term;
 use millrace::broker::link::{ControlReply, ControlRequest, ControlResult, ToShards};
 use millrace::broker::metadata::Metadata;
 use millrace::config::{Config, GroupSettings, Listener};
@@ -20,7 +21,7 @@ use super::machine::{Disk, Machine, Process};
 use super::member::Member;
 use super::network::Network;
 use super::producer::Producer;
-use super::trace;
+use super::{trace, transactor};
 
 /// Virtual time within which anything that can happen has happened.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -34,6 +35,7 @@ pub struct World {
     pub producer_pause_ms: u64,
     pub consumers: Vec<Consumer>,
     pub members: Vec<Member>,
+    pub transactors: Vec<transactor::Client>,
     pub offsets_topic: Option<TopicId>,
     /// The topics that are moved at random.
     pub roaming: Vec<TopicId>,
@@ -43,6 +45,8 @@ pub struct World {
     pub replies: BTreeMap<u64, ControlResult>,
     /// From coordinators, for which no member waits.
     pub answers: BTreeMap<u64, Answer>,
+    /// The coordinators that wait for a producer id.
+    pub id_requests: BTreeMap<u64, (Life, usize, Term)>,
     tokens: u64,
 }
 
@@ -92,12 +96,14 @@ impl World {
             producer_pause_ms: 120,
             consumers: Vec::new(),
             members: Vec::new(),
+            transactors: Vec::new(),
             offsets_topic: None,
             roaming: Vec::new(),
             history: History::default(),
             moments: BTreeMap::new(),
             replies: BTreeMap::new(),
             answers: BTreeMap::new(),
+            id_requests: BTreeMap::new(),
             tokens: 0,
         };
         world.heal();
@@ -195,12 +201,19 @@ impl World {
             Event::Broker(_, Input::Link(peer, LinkEvent::Up { incarnation, .. }))
                 if self.life(peer).is_some_and(|life| life.number != incarnation.0) => {}
             Event::Broker(life, input) => self.deliver(life, input),
+            Event::Produced { token, result } if let Some(index) = self.transactor_awaiting(token) => {
+                self.answer_transactor(index, result.map(|_| None).map_err(|error| error.refusal));
+            }
+            Event::Answered { token, answer } if let Some(index) = self.transactor_awaiting(token) => {
+                self.answer_transactor(index, answer.map(Some));
+            }
             Event::Produced { token, result } => self.answer_producer(token, result),
-            Event::Fetched { consumer, batches } => self.answer_consumer(consumer, batches),
+            Event::Fetched { consumer, batches, aborted } => self.answer_consumer(consumer, batches, aborted),
             Event::Answered { token, answer } => self.answer_member(token, answer),
             Event::ProducerTurn(index) => self.run_producer(index),
             Event::ConsumerTurn(index) => self.run_consumer(index),
             Event::MemberTurn(index) => self.run_member(index),
+            Event::TransactorTurn(index) => self.run_transactor(index),
             Event::ScribeTurn => self.run_scribe(),
         }
     }
@@ -263,6 +276,7 @@ impl World {
                 Output::Reply(token, result) => {
                     self.history.quorum.observe_reply(&result);
                     self.answer_scribe(token, &result);
+                    self.pass_producer_id(token, &result);
                     assert!(self.replies.insert(token, result).is_none(), "request {token} was answered twice");
                 }
                 Output::Joined(cluster_id) => self.machines[broker].disk.cluster_id = cluster_id,

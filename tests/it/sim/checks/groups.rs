@@ -72,7 +72,7 @@ impl Groups {
     }
 
     pub fn observe_answer(&mut self, token: u64, answer: &Answer) {
-        let Asked { request, place, has_timed_out, usurped } = self.open.remove(&token).expect("one answer for each");
+        let Some(Asked { request, place, has_timed_out, usurped }) = self.open.remove(&token) else { return };
         let Ok(response) = answer else { return };
         assert!(!has_timed_out, "a coordinator whose session has timed out answers {request:?}");
         match (&request, response) {

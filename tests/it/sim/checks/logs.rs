@@ -55,7 +55,7 @@ impl Committed {
     fn agree(&mut self, id: PartitionId, batch: Bytes) -> Offset {
         let header = BatchHeader::parse_whole(&batch).expect("logs hold whole batches");
         if header.base_offset == self.end {
-            if header.producer_id != ProducerId::NONE {
+            if header.producer_id != ProducerId::NONE && !header.is_transactional() {
                 let (producer, number) = label_of(&header);
                 let next = self.next_numbers.entry(producer).or_default();
                 assert_eq!(number, *next, "{id}: a batch at {} is repeated or out of order", self.end);
@@ -142,6 +142,10 @@ impl Logs {
 
     pub fn committed_batches(&self) -> impl Iterator<Item = &Bytes> {
         self.committed.values().flat_map(|committed| committed.batches.values()).map(|(_, batch)| batch)
+    }
+
+    pub fn committed_from(&self, id: PartitionId, from: Offset) -> impl Iterator<Item = &(BatchHeader, Bytes)> {
+        self.committed.get(&id).into_iter().flat_map(move |it| it.batches.range(from..)).map(|(_, batch)| batch)
     }
 
     pub fn observe_removal(&mut self, life: Life, id: PartitionId) {

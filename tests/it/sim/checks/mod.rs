@@ -4,12 +4,14 @@ mod groups;
 mod logs;
 mod quorum;
 mod register;
+mod transactions;
 
 use std::collections::BTreeMap;
 
 use millrace_wire::LeaderEpoch;
 
 pub use self::register::FIRST_VALUE;
+pub use self::transactions::Label;
 
 #[derive(Default)]
 pub struct History {
@@ -17,6 +19,7 @@ pub struct History {
     pub quorum: quorum::Mirrors,
     pub register: register::Register,
     pub groups: groups::Groups,
+    pub transactions: transactions::Transactions,
 }
 
 /// The most that each epoch's leader has vouched for. A leader answers for its predecessors, and not for a successor
