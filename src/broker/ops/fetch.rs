@@ -153,7 +153,7 @@ impl Shard {
     /// Waits for memory, and then reads again. A client that has not taken its earlier responses gets no turn.
     async fn read_in_turn(self: &Rc<Self>, request: &Fetch, client: &Stream, weight: usize) -> (Vec<Fetched>, Permit) {
         client.until_no_backlog().await;
-        let reserved = weight.min(SHORT_FETCH_BYTES + self.budgets.pipe_bytes());
+        let reserved = weight.min(SHORT_FETCH_BYTES + 2 * self.budgets.pipe_bytes());
         let _turn = self.budgets.unsent.acquire(reserved).await;
         let max_bytes = reserved.min(SHORT_FETCH_BYTES).min(request.max_bytes as usize);
         let fetched = self.read_everywhere(&request.partitions, max_bytes).await;
@@ -163,21 +163,23 @@ impl Shard {
 
     /// The memory that the results keep alive, even once the cache has let go of them.
     fn weigh(&self, fetched: &[Fetched], client: &Stream) -> usize {
-        let mut in_files = 0;
+        let (mut in_files, mut files) = (0, 0);
         let weigh = |chunk: &Chunk| match chunk {
             Chunk::Memory(bytes) => CHUNK_BYTES + bytes.len(),
             Chunk::Copied(bytes) => CHUNK_BYTES + ALIGNMENT_BYTES + bytes.len(),
             Chunk::File(range) => {
-                in_files += range.length;
+                (in_files, files) = (in_files + range.length, files + 1);
                 CHUNK_BYTES
             }
         };
         let bytes: usize = fetched.iter().flat_map(|part| &part.chunks).map(weigh).sum();
         let aborted: usize = fetched.iter().map(|part| part.result.aborted.len()).sum();
         let bytes = bytes + aborted * size_of::<AbortedTransaction>();
+        // Each range may keep open a file that the log has closed. A pipe is two descriptors.
+        let descriptors = files * self.budgets.pipe_bytes() / 2;
         match client.is_encrypted() {
-            true => bytes + Stream::tls_bytes(bytes, in_files),
-            false => bytes + if in_files > 0 { self.budgets.pipe_bytes() } else { 0 },
+            true => bytes + descriptors + Stream::tls_bytes(bytes, in_files),
+            false => bytes + descriptors + if files > 0 { self.budgets.pipe_bytes() } else { 0 },
         }
     }
 

@@ -302,8 +302,10 @@ fn clients_that_pile_up_long_polls_are_closed_and_one_with_a_few_is_not() {
 #[test]
 fn stalled_splices_and_idle_connections_leave_the_log_its_descriptors() {
     within_memory(|cluster, topic| {
-        let (cold, record) = (cluster.create("cold", 1, 1, &[]), batch(&[vec![0; 1_000_000]], Origin::NONE));
-        (0..20).for_each(|_| _ = cold.send(cluster, 0, &record));
+        // More than a socket takes, so that even the shortest response stalls with its pipe.
+        let cold = cluster.create("cold", 1, 1, &["max.message.bytes=8000000"]);
+        (0..4).for_each(|_| _ = cold.send(cluster, 0, &batch(&[vec![0; 7_000_000]], Origin::NONE)));
+        let record = batch(&[vec![0; 1_000_000]], Origin::NONE);
         let (fresh, mut producer) = (cluster.create("fresh", 20, 1, &[]), cluster.connect(BROKER));
         let (pid, limit) = (cluster.broker(BROKER).pid().unwrap(), Some(400));
         prlimit(Pid::from_raw(pid as i32), Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
@@ -316,6 +318,7 @@ fn stalled_splices_and_idle_connections_leave_the_log_its_descriptors() {
             let stored = producer.produce(fresh.partition(index), Acks::All, &record).unwrap();
             assert!(stored.code.is_ok(), "{stored:?}");
         }
+        assert!(!has_logged(cluster, "Too many open files"));
         drop((crowd, idle));
         serve(cluster, topic);
     });
