@@ -141,7 +141,7 @@ impl World {
     }
 
     pub fn run_transactor(&mut self, index: usize) {
-        let (now, pause) = (self.schedule.now, ms(self.schedule.random.u64(1..30)));
+        let (now, pause) = (self.schedule.now, ms(self.schedule.random.u64(1..50)));
         self.schedule.after(pause, Event::TransactorTurn(index));
         let Client { is_running, paused_until, asked, .. } = &self.transactors[index];
         let is_waiting = asked.as_ref().is_some_and(|it| now < it.until && !self.is_reset(it.route));
