@@ -22,6 +22,7 @@ mod membership;
 mod monitoring;
 mod operations;
 mod protocol;
+mod releases;
 mod replication;
 mod security;
 mod sim;
