@@ -68,7 +68,11 @@ pub fn run(Args { brokers, action }: Args) -> Result<()> {
 
 fn list(found: &[TransactionListing], format: Format, output: &mut Output) -> Result<()> {
     if format == Format::Json {
-        let each = |it: &TransactionListing| json!({ "transactional_id": it.transactional_id, "state": it.state, "producer_id": it.producer_id });
+        let each = |TransactionListing { transactional_id, state, producer_id }: &TransactionListing| {
+            json!({
+                "transactional_id": transactional_id, "state": state, "producer_id": producer_id,
+            })
+        };
         return Ok(write_json(output, &found.iter().map(each).collect())?);
     }
     let rows = found.iter().map(|it| [it.transactional_id.clone(), it.state.clone(), it.producer_id.to_string()]);

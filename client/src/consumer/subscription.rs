@@ -51,7 +51,7 @@ impl Consumer {
         joined.clone().ok_or_else(|| absent().into())
     }
 
-    /// Moves every assigned partition to the group's offset, as after an abort. `offset_reset` places one that has none.
+    /// Moves every assigned partition to the group's offset, as after an abort, or else by `offset_reset`.
     pub async fn seek_to_committed(&mut self) -> Result<(), Error> {
         let commits = self.committed(&self.assignment()).await?;
         let placement = &mut self.membership.as_mut().ok_or_else(no_group)?.placement;

@@ -72,7 +72,7 @@ impl History {
             found.aborted_read += u64::from(is_exposed);
             if is_torn || is_lost || is_exposed {
                 found.note(|| {
-                    format!("producer {producer}: {read} of the {records} records of transaction {number} ({fate:?}) were read")
+                    format!("producer {producer}, transaction {number} ({fate:?}): {read} of {records} records read")
                 });
             }
         }

@@ -212,7 +212,7 @@ fn paths(counters: &BTreeMap<String, u64>, purpose: &str) -> String {
     format!("{} from the cache, {} by splice, {} copied", bytes("cache"), bytes("splice"), bytes("copy"))
 }
 
-fn counted(count: usize, noun: &str) -> String {
+pub(super) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

@@ -1,5 +1,6 @@
 //! What a run's transactions amount to.
 
+use super::summary::counted;
 use super::{Document, Outcome, Report, TransactionFindings, Transactions, figure};
 use crate::audit::MAX_EXAMPLES;
 use crate::workload::FaultKind;
@@ -70,8 +71,10 @@ impl Report {
         page.fact("Stable end", format!("{stuck} stuck, {gone_back} gone back, held for at most {held} ms"));
         if !self.workload.faults.is_empty() {
             let Transactions { kills_mid_commit, resumed, .. } = counts;
-            let kills = format!("{kills_mid_commit} kills between a decision and its markers");
-            page.fact("Mid-commit", format!("{kills}, {resumed} transactions finished by a new coordinator"));
+            let (kills, resumed) =
+                (counted(*kills_mid_commit as usize, "kill"), counted(*resumed as usize, "transaction"));
+            let text = format!("{kills} between a decision and its markers, {resumed} finished by a new coordinator");
+            page.fact("Mid-commit", text);
         }
         found.examples.iter().for_each(|example| page.fact("Found", example));
     }

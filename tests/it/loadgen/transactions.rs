@@ -14,7 +14,7 @@ fn a_kill_between_the_decision_and_its_markers_tears_nothing() {
     assert!(counts.committed > 0 && counts.aborted > 0 && counts.kills_mid_commit == 1, "{counts:?}");
     assert!(report.audit.passed && report.faults[0].resumed_transactions > Some(0));
     assert_eq!(report.audit.log.unwrap().read, report.records.acked);
-    assert!(["stdout", "run.html"].iter().all(|file| bench.read(file).contains("1 kills between a decision")));
+    assert!(["stdout", "run.html"].iter().all(|file| bench.read(file).contains("1 kill between a decision")));
 }
 
 #[test]

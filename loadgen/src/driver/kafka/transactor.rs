@@ -37,7 +37,7 @@ impl driver::Transactor for Transactor {
 
     async fn connect(seat: Seat) -> Result<Self> {
         let own = [("group.id", Seat::name(&seat.topics, seat.producer)), level(Isolation::ReadCommitted)];
-        let asker: BaseConsumer = create(&seat.brokers, &own, &Default::default())?;
+        let asker: BaseConsumer = create(&seat.brokers, &own, &seat.workload.client_settings)?;
         let transactor = Self {
             member: asker.group_metadata().context("librdkafka has no metadata for a group")?.into(),
             asker: asker.into(),
