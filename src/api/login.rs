@@ -16,8 +16,8 @@ use super::connection::invalid;
 use crate::broker::caller::ANONYMOUS;
 use crate::broker::shard::Shard;
 use crate::config::Sasl;
+use crate::runtime;
 use crate::runtime::net::Stream;
-use crate::runtime::{self, Elapsed};
 
 /// The credentials whose iteration counts a decoy goes by.
 const SAMPLED_CREDENTIALS: usize = 64;
@@ -27,15 +27,12 @@ pub struct Login {
     rules: Option<Sasl>,
     address: SocketAddr,
     /// For the first login.
-    deadline: Instant,
+    pub deadline: Instant,
     /// None until that is made. It never changes afterwards.
     user: Option<String>,
     expiry: Option<Instant>,
     step: Step,
 }
-
-/// None once there is nothing left to prove.
-pub struct Deadline(Option<Instant>);
 
 enum Step {
     Idle,
@@ -72,28 +69,18 @@ impl From<SaslError> for Failure {
     }
 }
 
-impl Deadline {
-    pub async fn bound<T>(self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        let late = |_: Elapsed| io::Error::new(io::ErrorKind::TimedOut, "it did not authenticate in time");
-        match self.0 {
-            Some(deadline) => runtime::timeout_at(deadline, work).await.map_err(late)?,
-            None => work.await,
-        }
-    }
-}
-
 impl Login {
-    /// Makes the TLS handshake, if the listener has one.
-    pub async fn begin(shard: &Shard, stream: &Stream, listener: &str) -> io::Result<Self> {
+    /// Makes the TLS handshake, if the listener has one. The box keeps a connection's futures small.
+    pub async fn begin(shard: &Shard, stream: &Stream, listener: &str) -> io::Result<Box<Self>> {
         let deadline = Instant::now() + shard.common.config.security.login_timeout;
-        Deadline(Some(deadline)).bound(shard.common.doors.secure(listener, stream)).await?;
+        runtime::timeout_at(deadline, shard.common.doors.secure(listener, stream)).await??;
         let rules = shard.common.config.listeners.iter().find(|it| it.name == listener).and_then(|it| it.sasl.clone());
         let user = match stream.certificate() {
             _ if rules.is_some() => None,
             Some(der) => Some(x509::subject(&der).ok_or_else(|| invalid("its certificate's subject is malformed"))?),
             None => Some(ANONYMOUS.to_owned()),
         };
-        Ok(Self { rules, address: stream.peer_addr(), deadline, user, expiry: None, step: Step::Idle })
+        Ok(Box::new(Self { rules, address: stream.peer_addr(), deadline, user, expiry: None, step: Step::Idle }))
     }
 
     /// While the client has yet to log in: the most that a frame may have.
@@ -101,8 +88,9 @@ impl Login {
         self.rules.as_ref().filter(|_| self.user.is_none()).map(|rules| rules.max_bytes)
     }
 
-    pub fn deadline(&self) -> Deadline {
-        Deadline(self.user.is_none().then_some(self.deadline))
+    /// When a wait ends: at the deadline if the client has yet to log in, and else after `patience`.
+    pub fn limit(&self, patience: Duration) -> Instant {
+        if self.user.is_none() { self.deadline } else { Instant::now() + patience }
     }
 
     pub fn user(&self) -> &str {

@@ -41,7 +41,7 @@ fn accept(shard: &Rc<Shard>, stream: Stream, listener: Arc<str>) {
 /// A Kafka request begins with its size, which none of the others' first bytes can sensibly be.
 async fn choose_protocol(shard: Rc<Shard>, stream: &Stream, listener: Arc<str>) -> io::Result<()> {
     let login = Login::begin(&shard, stream, &listener).await?;
-    let first = runtime::timeout(FIRST_BYTES_TIMEOUT, login.deadline().bound(stream.read_array::<4>())).await;
+    let first = runtime::timeout_at(login.limit(FIRST_BYTES_TIMEOUT), stream.read_array::<4>()).await;
     match first.map_err(|_| io::ErrorKind::TimedOut)?? {
         first @ [0x80..=0xff, ..] => native::greet(shard, stream.clone(), listener, first, login).await,
         [0x16, 3, ..] => {

@@ -337,7 +337,8 @@ impl Stream {
     pub(super) async fn send(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         match self.tls() {
             None => self.write_with(|socket| socket.try_send(slices)).await,
-            Some(session) => session.send(self, slices).await,
+            // Boxed, or every connection would have room for it.
+            Some(session) => Box::pin(session.send(self, slices)).await,
         }
     }
 

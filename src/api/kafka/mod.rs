@@ -61,12 +61,12 @@ pub async fn serve(
     stream: Stream,
     listener: Arc<str>,
     first: [u8; SIZE_BYTES],
-    mut login: Login,
+    mut login: Box<Login>,
 ) -> io::Result<()> {
     let known = runtime::timeout(FIRST_METADATA_WAIT, shard.metadata_where(|revision| revision > Revision(0))).await;
     known.map_err(|_| io::Error::other("this broker has not yet heard from a controller"))?;
     let mut prefix = first.into();
-    login.deadline().bound(Box::pin(sasl::log_in(&shard, &stream, &mut login, &mut prefix))).await?;
+    runtime::timeout_at(login.deadline, Box::pin(sasl::log_in(&shard, &stream, &mut login, &mut prefix))).await??;
     let sessions = Sessions::new(shard.budgets.sessions.clone());
     let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), login.user());
     let client = Rc::new(Client { caller, stream: stream.clone(), sessions });
@@ -88,7 +88,7 @@ struct Kafka {
     prefix: Vec<u8>,
     client: Rc<Client>,
     shard: Rc<Shard>,
-    login: Login,
+    login: Box<Login>,
     unnamed: Unnamed,
 }
 

@@ -34,10 +34,9 @@ pub async fn greet(
     stream: Stream,
     listener: Arc<str>,
     first: [u8; 4],
-    mut login: Login,
+    mut login: Box<Login>,
 ) -> io::Result<()> {
-    let rest = login.deadline().bound(stream.read_array::<{ GREETING_BYTES - 4 }>());
-    let rest = runtime::timeout(GREETING_TIMEOUT, rest).await;
+    let rest = runtime::timeout_at(login.limit(GREETING_TIMEOUT), stream.read_array::<{ GREETING_BYTES - 4 }>()).await;
     let bytes = [&first[..], &rest.map_err(|_| io::ErrorKind::TimedOut)??].concat();
     let greeting = Greeting::decode(Port::Client, bytes.first_chunk().expect("both parts were read"));
     // A client with stale metadata may name a shard that is gone. Any other serves it too.
@@ -46,12 +45,12 @@ pub async fn greet(
     // Even a refused client gets our greeting, from which it can tell its user what is wrong.
     let answered = stream.write_all(&Greeting::encode(Port::Client, Some(home))).await;
     greeting.map_err(invalid).and(answered)?;
-    login.deadline().bound(Box::pin(sasl::log_in(&shard, &stream, &mut login))).await?;
+    runtime::timeout_at(login.deadline, Box::pin(sasl::log_in(&shard, &stream, &mut login))).await??;
     shard.common.router.send(home, |shard| runtime::spawn(serve(shard.clone(), stream, listener, login))).await;
     Ok(())
 }
 
-async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, login: Login) {
+async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, login: Box<Login>) {
     let limits = Limits { body_bytes: MAX_BODY_BYTES, payload_bytes: shard.common.config.request_max_bytes };
     let unsent = Budget::new(2 * shard.max_fetch_bytes());
     let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), login.user());
@@ -64,7 +63,7 @@ struct Native {
     reader: FrameReader,
     client: Rc<Client>,
     shard: Rc<Shard>,
-    login: Login,
+    login: Box<Login>,
 }
 
 impl Protocol for Native {
