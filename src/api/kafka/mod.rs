@@ -66,12 +66,16 @@ pub async fn serve(
     let known = runtime::timeout(FIRST_METADATA_WAIT, shard.metadata_where(|revision| revision > Revision(0))).await;
     known.map_err(|_| io::Error::other("this broker has not yet heard from a controller"))?;
     let mut prefix = first.into();
-    runtime::timeout_at(login.deadline, Box::pin(sasl::log_in(&shard, &stream, &mut login, &mut prefix))).await??;
+    if login.frame_limit().is_some() {
+        runtime::timeout_at(login.deadline, Box::pin(sasl::log_in(&shard, &stream, &mut login, &mut prefix))).await??;
+    }
     let sessions = Sessions::new(shard.budgets.sessions.clone());
     let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), login.user());
     let client = Rc::new(Client { caller, stream: stream.clone(), sessions });
-    let kafka = |source| Kafka { source, prefix, client, shard: shard.clone(), login, unnamed: Unnamed::default() };
-    connection::serve(shard.clone(), stream, kafka).await;
+    let home = shard.clone();
+    let kafka = move |source| Kafka { source, prefix, client, shard: home, login, unnamed: Unnamed::default() };
+    // In a task of its own, which has no room for the steps above.
+    runtime::spawn(connection::serve(shard, stream, kafka));
     Ok(())
 }
 
@@ -178,6 +182,11 @@ impl Protocol for Kafka {
             Request::Produce(request) => {
                 produce::start(&self.client, &mut self.unnamed, exchange, request, memory).await?
             }
+            // Apart from `answer`, so that one that waits has no room for other requests.
+            Request::Fetch(request) => {
+                let client = self.client.clone();
+                async move { fetch::fetch(&client, exchange, request).await }.boxed_local()
+            }
             Request::SaslHandshake(request) => {
                 ready(respond(exchange, &sasl::handshake(&self.shard, &mut self.login, &request))).boxed_local()
             }
@@ -193,10 +202,9 @@ impl Protocol for Kafka {
 async fn answer(client: Rc<Client>, exchange: Exchange, client_id: String, request: Request) -> Reply {
     let (caller, version) = (&client.caller, exchange.version);
     match request {
-        Request::Produce(_) | Request::SaslHandshake(_) | Request::SaslAuthenticate(_) => {
+        Request::Produce(_) | Request::Fetch(_) | Request::SaslHandshake(_) | Request::SaslAuthenticate(_) => {
             unreachable!("`start` takes these")
         }
-        Request::Fetch(request) => fetch::fetch(&client, exchange, request).await,
         Request::ListOffsets(request) => respond(exchange, &offsets::list(caller, version, request).await),
         Request::DeleteRecords(request) => respond(exchange, &trim::delete_records(caller, request).await),
         Request::OffsetForLeaderEpoch(request) => respond(exchange, &offsets::epoch_ends(caller, request).await),

@@ -45,7 +45,9 @@ pub async fn greet(
     // Even a refused client gets our greeting, from which it can tell its user what is wrong.
     let answered = stream.write_all(&Greeting::encode(Port::Client, Some(home))).await;
     greeting.map_err(invalid).and(answered)?;
-    runtime::timeout_at(login.deadline, Box::pin(sasl::log_in(&shard, &stream, &mut login))).await??;
+    if login.frame_limit().is_some() {
+        runtime::timeout_at(login.deadline, Box::pin(sasl::log_in(&shard, &stream, &mut login))).await??;
+    }
     shard.common.router.send(home, |shard| runtime::spawn(serve(shard.clone(), stream, listener, login))).await;
     Ok(())
 }

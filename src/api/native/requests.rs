@@ -41,7 +41,13 @@ pub async fn start(client: &Rc<Client>, frame: Frame, memory: Option<Permit>) ->
             caller.identify(&request.client_id);
             Ok(async move { plain(id, IdentifyResponse {}) }.boxed_local())
         }
-        Ok(request) => Ok(match groups::start(client, request).await {
+        Ok(Request::Fetch(request)) => {
+            let client = client.clone();
+            Ok(async move { fetch(client, id, request).await.unwrap_or_else(|refusal| plain(id, refusal)) }
+                .boxed_local())
+        }
+        // Boxed, or every connection would have room for it.
+        Ok(request) => Ok(match Box::pin(groups::start(client, request)).await {
             Ok(answer) => async move { plain(id, answer.await.unwrap_or_else(Response::from)) }.boxed_local(),
             Err(request) => {
                 let client = client.clone();
@@ -84,20 +90,23 @@ async fn produce(
     Ok(reply.boxed_local())
 }
 
+/// It is apart from `answer` so that one that waits has no room for other requests.
+async fn fetch(client: Rc<Client>, id: u64, request: FetchRequest) -> Result<Reply, Refusal> {
+    let Client { caller, stream, unsent } = &*client;
+    let (fetched, held) = caller.fetch(request.into(), stream, Some(unsent)).await?.unwrap_or_default();
+    let throttle_ms = caller.throttle_ms(Direction::FETCH);
+    let bytes = fetched.iter().map(|part| part.result.length as usize).sum();
+    let (partitions, chunks): (_, Vec<_>) = fetched.into_iter().map(|part| (part.result, part.chunks)).unzip();
+    let head = frame::encode(id, &Response::from(FetchResponse { partitions, throttle_ms }), bytes);
+    let chunks = chunks.into_iter().flatten().map(|chunk| (head.len(), chunk)).collect();
+    Ok(Reply::Frame { head, chunks, unsent: held })
+}
+
 async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Refusal> {
-    let Client { caller, stream, unsent } = client;
+    let caller = &client.caller;
     let ask = |request, timeout_ms| caller.ask_control(request, deadline_in(timeout_ms));
     let deleting = matches!(request, Request::DeleteTopic(_));
     let reply = match request {
-        Request::Fetch(request) => {
-            let (fetched, held) = caller.fetch(request.into(), stream, Some(unsent)).await?.unwrap_or_default();
-            let throttle_ms = caller.throttle_ms(Direction::FETCH);
-            let bytes = fetched.iter().map(|part| part.result.length as usize).sum();
-            let (partitions, chunks): (_, Vec<_>) = fetched.into_iter().map(|part| (part.result, part.chunks)).unzip();
-            let head = frame::encode(id, &Response::from(FetchResponse { partitions, throttle_ms }), bytes);
-            let chunks = chunks.into_iter().flatten().map(|chunk| (head.len(), chunk)).collect();
-            return Ok(Reply::Frame { head, chunks, unsent: held });
-        }
         Request::Metadata(request) => return Ok(plain(id, caller.describe(request).await)),
         Request::BrokerStatus(request) => return Ok(plain(id, caller.status(request.with_replicas).await?)),
         Request::DescribeSettings(request) => return Ok(plain(id, caller.settings_in_force(&request)?)),
@@ -128,7 +137,7 @@ async fn answer(client: &Client, id: u64, request: Request) -> Result<Reply, Ref
         Request::QuorumWatch(request @ QuorumWatchRequest { max_wait_ms, .. }) => {
             ask(ControlRequest::QuorumWatch(request), max_wait_ms)
         }
-        _ => unreachable!("`start` takes produce requests and those about groups"),
+        _ => unreachable!("`start` takes produce and fetch requests, and those about groups"),
     };
     let response: Response = match reply.await? {
         ControlReply::Topic(id, _) if deleting => DeleteTopicResponse { id }.into(),
