@@ -13,7 +13,9 @@ use crate::controller::is_internal;
 const TRANSACTION_FEATURE: (&str, i16) = ("transaction.version", 2);
 
 pub fn api_versions(code: ErrorCode) -> ApiVersionsResponse {
-    let apis = APIS.iter().map(|api| ApiVersion { key: api.key, min: *api.versions.start(), max: *api.versions.end() });
+    // A refusal names only the version to ask again with. Given the whole list, franz-go would go on without features.
+    let listed = APIS.iter().filter(|api| code.is_ok() || api.key == ApiVersionsRequest::API.key);
+    let apis = listed.map(|api| ApiVersion { key: api.key, min: *api.versions.start(), max: *api.versions.end() });
     let (name, level) = (TRANSACTION_FEATURE.0.to_owned(), TRANSACTION_FEATURE.1);
     ApiVersionsResponse {
         code,

@@ -19,10 +19,8 @@ fn every_version_of_the_requests_for_any_broker_is_served() {
     }
     let future = kafka.send(99, &ApiVersionsRequest::default());
     let response: ApiVersionsResponse = kafka.receive(Exchange { version: 0, ..future });
-    assert!(
-        response.code == ErrorCode::UNSUPPORTED_VERSION
-            && response.apis.contains(&ApiVersion { key: 18, min: 0, max: 4 })
-    );
+    assert_eq!(response.code, ErrorCode::UNSUPPORTED_VERSION);
+    assert_eq!(response.apis, [ApiVersion { key: 18, min: 0, max: 4 }], "only what is needed to ask again");
 
     for version in CreateTopicsRequest::API.versions.clone() {
         let request = create(CreatableTopic { partitions: 2, ..named(&format!("made-{version}")) });
