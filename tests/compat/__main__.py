@@ -14,6 +14,7 @@ from .checks import Failure
 from .cluster import Cluster, Millrace, Product
 from .driver import Driver
 from .install import CLIENTS, QUICK_JVM, ROOT, TARGET, native_driver
+from .lab import Lab
 from .probe import Probe
 from .results import FAILED, PASSED, tables
 
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace, directory: Path) -> bool:
         clients = {name: start(name, command) for name, command in commands.items()}
         versions = ", ".join(f"{name} {client.ask('version')}" for name, client in clients.items())
         native = start("native", native_command) if native_command else None
-        cases = suite.run(Probe(cluster), clients, native, arguments.only)
+        cases = suite.run(Lab(product, directory, suite.SETTINGS), Probe(cluster), clients, native, arguments.only)
         outcomes = [case.outcome for case in cases]
         print(f"\n{versions}\n\n{tables(cases, list(clients))}\n")
         print(f"{outcomes.count(PASSED)} passed, {outcomes.count(FAILED)} failed. The logs are in {directory}")

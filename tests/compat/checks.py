@@ -1,5 +1,6 @@
 """How a case states what it expects."""
 
+import re
 import time
 from collections.abc import Callable
 
@@ -25,6 +26,11 @@ def expect(what: str, seen: object, wanted: object) -> None:
             what = f"{what} ({len(seen)} of {len(wanted)}), at {same}"
             raise Failure(f"{what}: saw {brief(seen[same])}, expected {brief(wanted[same])}")
     raise Failure(f"{what}: saw {brief(seen)}, expected {brief(wanted)}")
+
+
+def shows(output: str | None, pattern: str) -> None:
+    if output is None or not re.search(pattern, output, re.MULTILINE):
+        raise Failure(f"{pattern!r} is not in {brief(output)}")
 
 
 def eventually(what: str, look: Callable[[], object], wanted: object, patience_s: float = PATIENCE_S) -> None:

@@ -16,6 +16,9 @@ from .checks import Failure, eventually
 Settings = dict[str, object]
 
 START_S = 180
+# Below the kernel's range for outgoing connections, one of which could take the port of a broker that is down.
+# None is given out twice, since clusters run side by side.
+UNUSED_PORTS = iter(random.sample(range(10_000, 32_000), 22_000))
 
 
 class Product(Protocol):
@@ -43,9 +46,8 @@ class Millrace:
 
 
 def free_ports(count: int) -> list[int]:
-    """Below the kernel's range for outgoing connections, one of which could take the port of a broker that is down."""
     ports = []
-    for port in random.sample(range(10_000, 32_000), 1000):
+    for port in UNUSED_PORTS:
         try:
             socket.create_server(("127.0.0.1", port)).close()
         except OSError:
@@ -56,14 +58,29 @@ def free_ports(count: int) -> list[int]:
     raise Failure("there are no free ports")
 
 
-class Cluster:
-    """Every broker is a voter. Broker i has `directory/broker-i`, whose data is removed at the end and log is kept."""
+def addresses(ports: Sequence[int]) -> str:
+    return ",".join(f"127.0.0.1:{port}" for port in ports)
 
-    def __init__(self, product: Product, directory: Path, settings: Settings, brokers: int = 3) -> None:
+
+def write_properties(path: Path, settings: Settings) -> Path:
+    path.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+    return path
+
+
+class Cluster:
+    """Every broker is a voter. Broker i has `directory/broker-i`, whose data is removed at the end and log is kept.
+
+    Each has the listener PLAINTEXT, and the others that `listeners` names.
+    """
+
+    def __init__(
+        self, product: Product, directory: Path, settings: Settings, brokers: int = 3, listeners: Sequence[str] = ()
+    ) -> None:
         self.product, self.directory, self.ids = product, directory, range(brokers)
-        ports = free_ports(2 * brokers)
-        self.ports, peer_ports = ports[:brokers], ports[brokers:]
-        self.bootstrap = ",".join(f"127.0.0.1:{port}" for port in self.ports)
+        self.ports, peer_ports = free_ports(brokers), free_ports(brokers)
+        others = {name: free_ports(brokers) for name in listeners}
+        self.bootstrap = addresses(self.ports)
+        self.listeners = {name: addresses(ports) for name, ports in others.items()}
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         voters = ",".join(f"{broker}@127.0.0.1:{port}" for broker, port in enumerate(peer_ports))
         for broker in self.ids:
@@ -71,7 +88,8 @@ class Cluster:
             self.home(broker).mkdir(parents=True)
             lines: Settings = {"node.id": broker, "controller.quorum.voters": voters, "log.dirs": self.data(broker)}
             lines |= product.settings(self.ports[broker], peer_ports[broker], brokers) | settings
-            self.config(broker).write_text("".join(f"{name}={value}\n" for name, value in lines.items()))
+            more = "".join(f",{name}://127.0.0.1:{ports[broker]}" for name, ports in others.items())
+            write_properties(self.config(broker), lines | {"listeners": f"{lines['listeners']}{more}"})
 
     def home(self, broker: int) -> Path:
         return self.directory / f"broker-{broker}"

@@ -10,13 +10,18 @@ has `brokers`, a `command` and that command's fields. Later ones have `records`,
              Reports each `record` with its partition, offset, timestamp, key, value and headers.
     join     Reads `topic` in `group` until it is stopped, from the start unless the group has committed, and commits
              automatically. Reports each `record`. Java takes any `assignor`, and franz-go takes `range`.
+    transact A producer with the transactional `id` and `timeout` in ms. Each later line has a `step`: init, begin,
+             commit, abort, or write, to flush `value` to partition 0 of `topic`. Reports `step`, with any `error`.
+    copy     Reads `count` records of `topic` in `group`. In one transaction of `id`, writes them to `to` and commits
+             the group's offsets. Ends that with the `step` commit or abort.
+    topics   `result` has the names of all that it may see.
     admin    Does `action` to the topic or group `name`: create (with 2 partitions), grow (to 3), set (retention.ms
              to `value`), get (`result` is retention.ms), delete, list-groups (`result` has their names),
              describe-group (`result` is its number of members) or delete-group.
     tool     Java only: runs the main method of `class` with `arguments`. `result` has its `status` and `output`.
 
-A report's kind is in `event`. A job ends with `done`, which has any `result`, or with `failed` and an `error`. The Java
-and confluent-kafka drivers also hand `settings` to their producers.
+A report's kind is in `event`. A job ends with `done`, which has any `result`, or with `failed` and an `error`. The
+drivers of Java and librdkafka hand any `settings` to their clients, and franz-go heeds `isolation.level` there.
 """
 
 import itertools
@@ -30,7 +35,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from .checks import PATIENCE_S, Failure, brief
+from .checks import PATIENCE_S, Failure, brief, expect
 from .records import Record
 
 Event = dict[str, Any]
@@ -75,6 +80,24 @@ class Job:
 
     def send(self, records: Iterable[Record]) -> None:
         self.write({"records": [{"key": record.key, "value": record.value} for record in records]})
+
+    def attempt(self, step: str, **fields: object) -> str | None:
+        """The client's error, if there is one."""
+        count = self.counts["step"] + 1
+        self.write({"step": step, **fields})
+        error: str | None = self.wait("step", count)[-1].get("error")
+        return error
+
+    def take(self, step: str, **fields: object) -> None:
+        expect(f"the error from {step} in {self.title}", self.attempt(step, **fields), None)
+
+    def error(self) -> str | None:
+        """Stops a job that may fail."""
+        self.write({"stop": True})
+        with self.changed:
+            if not (end := self.changed.wait_for(lambda: self.end, PATIENCE_S)):
+                raise Failure(f"{self.title} did not end")
+        return end.get("error")
 
     def records(self) -> list[Record]:
         return [Record.from_json(event) for event in self.seen("record")]
@@ -126,17 +149,17 @@ class Driver:
         number = next(self.numbers)
         title = f"{self.name}'s {command} {fields.get('topic') or fields.get('action') or ''}".strip()
         job = self.jobs[number] = Job(lambda message: self.write({"job": number, **message}), title)
-        job.write({"command": command, "brokers": self.brokers, **fields})
+        job.write({"command": command, "brokers": self.brokers, "settings": {}, **fields})
         return job
 
     def ask(self, command: str, **fields: object) -> Any:
         return self.start(command, **fields).stop()
 
     def producer(self, topic: str, **fields: object) -> Job:
-        defaults: Event = {"topic": topic, "codec": "none", "headers": [], "settings": {}}
+        defaults: Event = {"topic": topic, "codec": "none", "headers": []}
         return self.start("produce", **defaults | fields)
 
-    def read(self, topic: str, count: int, **start: int) -> list[Record]:
+    def read(self, topic: str, count: int, **start: object) -> list[Record]:
         """At least `count` records of partition 0."""
         with self.start("consume", topic=topic, **start) as job:
             job.wait("record", count)

@@ -18,6 +18,8 @@ TARGET = ROOT / "target/compat"
 QUICK_JVM = ("-Xmx768M", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
 
 LOCKS: dict[str, threading.Lock] = {}
+# Two runs would write to the same local repository.
+MAVEN = threading.Lock()
 
 
 def program(name: str | Path) -> str:
@@ -55,26 +57,33 @@ def java(classpath: str, flags: Sequence[str]) -> list[str]:
     return [jdk("java"), *flags, *quiet, "-Dorg.slf4j.simpleLogger.showDateTime=true", "-cp", classpath]
 
 
-def kafka_jars() -> str:
-    """The class path of Kafka's broker, client and tools."""
-    pom = DRIVERS / "java/pom.xml"
-
+def jars(name: str, pom: Path) -> str:
     def fetch(directory: Path) -> None:
         run("mvn", "-q", "-B", "-f", pom, "dependency:copy-dependencies", f"-DoutputDirectory={directory}")
 
-    return f"{built('kafka', [pom], fetch)}/*"
+    with MAVEN:
+        return f"{built(name, [pom], fetch)}/*"
 
 
-def java_driver() -> list[str]:
-    jars, sources = kafka_jars(), sorted(DRIVERS.glob("java/*.java"))
+def kafka_jars() -> str:
+    """The class path of Kafka's broker, client, tools and Streams."""
+    return jars("kafka", DRIVERS / "java/pom.xml")
+
+
+def connect_program(name: str) -> list[str]:
+    return [*java(jars("connect", DRIVERS / "connect/pom.xml"), QUICK_JVM), f"org.apache.kafka.connect.{name}"]
+
+
+def java_program(name: str) -> list[str]:
+    kafka, sources = kafka_jars(), sorted(DRIVERS.glob("java/*.java"))
 
     def build(directory: Path) -> None:
         # Some of Kafka's jars name others that are not there, and some hold annotation processors.
         lints = ["-Xlint:all,-path", "-Werror", "-proc:none"]
-        run(jdk("javac"), *lints, "--release", "17", "-cp", jars, "-d", directory, *sources)
+        run(jdk("javac"), *lints, "--release", "17", "-cp", kafka, "-d", directory, *sources)
 
     classes = built("java", [DRIVERS / "java/pom.xml", *sources], build)
-    return [*java(f"{classes}:{jars}", QUICK_JVM), "Driver"]
+    return [*java(f"{classes}:{kafka}", QUICK_JVM), name]
 
 
 def go_driver(client: str) -> list[str]:
@@ -120,7 +129,7 @@ def kcat_driver() -> list[str]:
 
 
 CLIENTS: dict[str, Callable[[], list[str]]] = {
-    "java": java_driver,
+    "java": lambda: java_program("Driver"),
     "confluent-kafka": lambda: python_driver("drive_confluent"),
     "kcat": kcat_driver,
     "franz-go": lambda: go_driver("franz-go"),

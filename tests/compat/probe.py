@@ -7,10 +7,12 @@ from io import BytesIO
 from . import wire
 from .checks import eventually, expect
 from .cluster import Cluster
-from .records import Batch, Record, encode_batch, split_batches
+from .records import Batch, Record, by_outcome, encode_batch, split_batches
 from .wire import Api, Message, one, only
 
 EARLIEST, LATEST = -2, -1
+# The kinds of coordinator.
+GROUP, TRANSACTION = 0, 1
 
 
 def first_success(what: str, ask: Callable[[], Message]) -> Message:
@@ -66,16 +68,19 @@ class Probe:
         eventually(f"the partitions of {topic} on each broker", known, {count})
         self.ends(topic)
 
-    def ask_leader(self, api: Api, topic: str, index: int, **fields: object) -> Message:
+    def ask_leader(self, api: Api, topic: str, index: int, isolation: int = 0, **fields: object) -> Message:
         def ask() -> Message:
             if (leader := self.partitions(topic)[index]["leader"]) not in self.cluster.processes:
                 return {"code": "no leader"}
-            return only(self.call(leader, api, one(topic, index=index, **fields)))
+            return only(self.call(leader, api, one(topic, index=index, **fields) | {"isolation": isolation}))
 
         return first_success(f"the leader of {topic}-{index}", ask)
 
     def offset(self, topic: str, index: int = 0, time: int = LATEST) -> int:
         return int(self.ask_leader(wire.LIST_OFFSETS, topic, index, time=time)["offset"])
+
+    def stable_offset(self, topic: str, index: int = 0) -> int:
+        return int(self.ask_leader(wire.LIST_OFFSETS, topic, index, isolation=1)["offset"])
 
     def ends(self, topic: str) -> list[int]:
         return [self.offset(topic, partition["index"]) for partition in self.partitions(topic)]
@@ -98,6 +103,18 @@ class Probe:
     def records(self, topic: str, index: int = 0) -> list[Record]:
         return [record for batch in self.batches(topic, index) for record in batch.records()]
 
+    def outcome(self, topic: str, outcome: str) -> list[Record]:
+        """The records that are `committed`, `aborted` or `open`, one partition after another."""
+        indexes = range(len(self.partitions(topic)))
+        return [record for index in indexes for record in by_outcome(self.batches(topic, index))[outcome]]
+
+    def await_in_sync(self) -> None:
+        def lacking() -> list[str]:
+            topics = self.call(None, wire.METADATA, {"topics": None})["topics"]
+            return [t["name"] for t in topics if any(len(p["isr"]) < len(p["replicas"]) for p in t["partitions"])]
+
+        eventually("the topics with replicas out of sync", lacking, [])
+
     def settings(self, topic: str, broker: int | None = None) -> dict[str, str]:
         (resource,) = self.call(broker, wire.DESCRIBE_CONFIGS, {"resources": [{"name": topic}]})["resources"]
         return {setting["name"]: setting["value"] for setting in resource["settings"]}
@@ -108,16 +125,16 @@ class Probe:
 
         eventually(f"{name} of {topic} on each broker", known, {value})
 
-    def ask_coordinator(self, group: str, api: Api, request: Message) -> Message:
+    def ask_coordinator(self, key: str, api: Api, request: Message, kind: int = GROUP) -> Message:
         """The answer also names its `broker`."""
 
         def ask() -> Message:
-            found = self.call(None, wire.FIND_COORDINATOR, {"key": group})
+            found = self.call(None, wire.FIND_COORDINATOR, {"key": key, "kind": kind})
             if found["code"] or found["id"] not in self.cluster.processes:
                 return {"code": f"no coordinator: {found}"}
             return self.call(found["id"], api, request) | {"broker": found["id"]}
 
-        return first_success(f"the coordinator of {group}", ask)
+        return first_success(f"the coordinator of {key}", ask)
 
     def coordinator(self, group: str) -> int:
         return int(self.ask_coordinator(group, wire.OFFSET_FETCH, {"group": group})["broker"])
@@ -135,6 +152,12 @@ class Probe:
 
     def group(self, group: str) -> Message:
         described: Message = self.ask_coordinator(group, wire.DESCRIBE_GROUPS, {"groups": [group]})["groups"][0]
+        return described
+
+    def transaction(self, name: str) -> Message:
+        """The answer also names its coordinator, as `broker`."""
+        answer = self.ask_coordinator(name, wire.DESCRIBE_TRANSACTIONS, {"transactions": [name]}, TRANSACTION)
+        described: Message = answer["transactions"][0] | {"broker": answer["broker"]}
         return described
 
     def assignments(self, group: str) -> list[list[int]]:

@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 from io import BytesIO
 from typing import Any
 
+from .wire import read_unsigned, unsigned
+
 # In the order of their numbers in a batch's attributes.
 CODECS = ["none", "gzip", "snappy", "lz4", "zstd"]
 HEADER = struct.Struct(">qiibIhiqqqhii")
+# Bits of the attributes.
+TRANSACTIONAL, CONTROL = 0x10, 0x20
 
 Headers = tuple[tuple[str, str], ...]
 
@@ -55,11 +59,7 @@ CRC_TABLE = [crc_entry(byte) for byte in range(256)]
 
 
 def varint(number: int) -> bytes:
-    rest, data = number << 1 ^ number >> 63, bytearray()
-    while rest > 0x7F:
-        data.append(rest & 0x7F | 0x80)
-        rest >>= 7
-    return bytes([*data, rest])
+    return unsigned(number << 1 ^ number >> 63)
 
 
 def text(value: str | None) -> bytes:
@@ -95,27 +95,32 @@ def encode_batch(records: Sequence[Record], **overrides: int) -> bytes:
 
 
 def read_varint(source: BytesIO) -> int:
-    number = shift = 0
-    while True:
-        byte = source.read(1)[0]
-        number, shift = number | (byte & 0x7F) << shift, shift + 7
-        if byte < 0x80:
-            return number >> 1 ^ -(number & 1)
+    number = read_unsigned(source)
+    return number >> 1 ^ -(number & 1)
 
 
 def read_text(source: BytesIO) -> str | None:
-    return None if (length := read_varint(source)) < 0 else source.read(length).decode()
+    return None if (length := read_varint(source)) < 0 else source.read(length).decode(errors="surrogateescape")
 
 
 @dataclass(frozen=True)
 class Batch:
     offset: int
     count: int
-    codec: str
+    attributes: int
     producer: int
+    epoch: int
     first_time: int
     max_time: int
     body: bytes
+
+    @property
+    def codec(self) -> str:
+        return CODECS[self.attributes & 7]
+
+    @property
+    def is_marker(self) -> bool:
+        return bool(self.attributes & CONTROL)
 
     @property
     def size(self) -> int:
@@ -134,7 +139,23 @@ class Batch:
 
 def split_batches(data: bytes) -> Iterator[Batch]:
     while len(data) >= HEADER.size:
-        offset, length, _, _, _, attributes, _, first_time, max_time, producer, _, _, count = HEADER.unpack_from(data)
+        offset, length, _, _, _, attributes, _, first_time, max_time, producer, epoch, _, count = HEADER.unpack_from(
+            data
+        )
         batch, data = data[: 12 + length], data[12 + length :]
         if len(batch) == 12 + length:
-            yield Batch(offset, count, CODECS[attributes & 7], producer, first_time, max_time, batch[HEADER.size :])
+            yield Batch(offset, count, attributes, producer, epoch, first_time, max_time, batch[HEADER.size :])
+
+
+def by_outcome(batches: Sequence[Batch]) -> dict[str, list[Record]]:
+    """The records that are `committed` or in no transaction, `aborted`, and `open`, going by the markers alone."""
+    found: dict[str, list[Record]] = {"committed": [], "aborted": [], "open": []}
+    next_marker: dict[int, str] = {}
+    for batch in reversed(batches):
+        records = list(batch.records())
+        if batch.is_marker:
+            next_marker[batch.producer] = {"\0\0\0\0": "aborted", "\0\0\0\1": "committed"}[str(records[0].key)]
+        else:
+            outcome = next_marker.get(batch.producer, "open") if batch.attributes & TRANSACTIONAL else "committed"
+            found[outcome][:0] = records
+    return found

@@ -1,13 +1,13 @@
 """Just enough of Kafka's protocol to prepare and inspect a cluster without trusting any client under test.
 
-Each request has one version here, from before the flexible ones. A shape lists `name:type` or `name:type=default`.
+Each request has one version here, unless a case needs two. A shape lists `name:type` or `name:type=default`.
 """
 
 import re
 import socket
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BytesIO
 from typing import Any
 
@@ -17,6 +17,7 @@ Message = dict[str, Any]
 
 NUMBERS = {"i8": ">b", "i16": ">h", "i32": ">i", "i64": ">q"}
 LENGTHS = {"str": "i16", "bytes": "i32"}
+NO_TAGS = b"\0"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Api:
     version: int
     request: str
     response: str
+    flexible: bool = False
 
 
 PRODUCE = Api(
@@ -32,6 +34,14 @@ PRODUCE = Api(
     7,
     "transaction:str=null acks:i16=-1 timeout:i32=30000 topics:[name:str partitions:[index:i32 records:bytes]]",
     "topics:[name:str partitions:[index:i32 code:i16 offset:i64 append_time:i64 start:i64]] throttle:i32",
+)
+# From this version, a transaction's first batch adds the partition to it.
+PRODUCE_ADDING = replace(
+    PRODUCE,
+    version=12,
+    response="""topics:[name:str partitions:[index:i32 code:i16 offset:i64 append_time:i64 start:i64
+    faults:[record:i32 message:str] message:str]] throttle:i32""",
+    flexible=True,
 )
 FETCH = Api(
     1,
@@ -68,6 +78,7 @@ OFFSET_FETCH = Api(
     "group:str topics:[name:str partitions:[i32]]",
     "throttle:i32 topics:[name:str partitions:[index:i32 offset:i64 epoch:i32 metadata:str code:i16]] code:i16",
 )
+STABLE_OFFSET_FETCH = replace(OFFSET_FETCH, version=7, request=f"{OFFSET_FETCH.request} stable:i8=1", flexible=True)
 FIND_COORDINATOR = Api(10, 2, "key:str kind:i8", "throttle:i32 code:i16 message:str id:i32 host:str port:i32")
 JOIN_GROUP = Api(
     11,
@@ -111,12 +122,45 @@ DELETE_RECORDS = Api(
     "topics:[name:str partitions:[index:i32 offset:i64]] timeout:i32=30000",
     "throttle:i32 topics:[name:str partitions:[index:i32 start:i64 code:i16]]",
 )
-INIT_PRODUCER_ID = Api(22, 1, "transaction:str=null timeout:i32=60000", "throttle:i32 code:i16 producer:i64 epoch:i16")
+INIT_PRODUCER_ID = Api(
+    22,
+    4,
+    "transaction:str=null timeout:i32=600000 producer:i64=-1 epoch:i16=-1",
+    "throttle:i32 code:i16 producer:i64 epoch:i16",
+    flexible=True,
+)
 EPOCH_END = Api(
     23,
     3,
     "replica:i32=-1 topics:[name:str partitions:[index:i32 epoch:i32=-1 asked:i32]]",
     "throttle:i32 topics:[name:str partitions:[code:i16 index:i32 epoch:i32 end:i64]]",
+)
+ADD_PARTITIONS = Api(
+    24,
+    2,
+    "transaction:str producer:i64 epoch:i16 topics:[name:str partitions:[i32]]",
+    "throttle:i32 topics:[name:str partitions:[index:i32 code:i16]]",
+)
+ADD_OFFSETS = Api(25, 2, "transaction:str producer:i64 epoch:i16 group:str", "throttle:i32 code:i16")
+END_TRANSACTION = Api(26, 2, "transaction:str producer:i64 epoch:i16 commit:i8", "throttle:i32 code:i16")
+# From this version, the producer gets its next epoch.
+END_AND_BUMP = replace(
+    END_TRANSACTION, version=5, response="throttle:i32 code:i16 producer:i64 epoch:i16", flexible=True
+)
+TRANSACTION_COMMIT = Api(
+    28,
+    3,
+    """transaction:str group:str producer:i64 epoch:i16 generation:i32=-1 member:str instance:str=null
+    topics:[name:str partitions:[index:i32 offset:i64 epoch:i32=-1 metadata:str]]""",
+    OFFSET_COMMIT.response,
+    flexible=True,
+)
+DESCRIBE_ACLS = Api(
+    29,
+    1,
+    "kind:i8=1 name:str=null pattern:i8=1 principal:str=null host:str=null operation:i8=1 permission:i8=1",
+    """throttle:i32 code:i16 message:str
+    resources:[kind:i8 name:str pattern:i8 acls:[principal:str host:str operation:i8 permission:i8]]""",
 )
 DESCRIBE_CONFIGS = Api(
     32,
@@ -149,6 +193,14 @@ OFFSET_DELETE = Api(
     0,
     "group:str topics:[name:str partitions:[index:i32]]",
     "code:i16 throttle:i32 topics:[name:str partitions:[index:i32 code:i16]]",
+)
+DESCRIBE_TRANSACTIONS = Api(
+    65,
+    0,
+    "transactions:[str]",
+    """throttle:i32 transactions:[code:i16 transaction:str state:str timeout:i32 began:i64 producer:i64 epoch:i16
+    topics:[name:str partitions:[i32]]]""",
+    flexible=True,
 )
 
 
@@ -191,41 +243,78 @@ def parse_shape(tokens: list[str]) -> Shape:
     return Array(element)
 
 
-def encode(shape: Shape, value: Any) -> bytes:
+def unsigned(number: int) -> bytes:
+    data = bytearray()
+    while number > 0x7F:
+        data.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*data, number])
+
+
+def read_unsigned(source: BytesIO) -> int:
+    number = shift = 0
+    while True:
+        byte = source.read(1)[0]
+        number, shift = number | (byte & 0x7F) << shift, shift + 7
+        if byte < 0x80:
+            return number
+
+
+def skip_tags(source: BytesIO) -> None:
+    for _ in range(read_unsigned(source)):
+        read_unsigned(source)
+        source.read(read_unsigned(source))
+
+
+def encode(shape: Shape, value: Any, flexible: bool = False) -> bytes:
+    def length(kind: str, count: int) -> bytes:
+        count = -1 if value is None else count
+        return unsigned(count + 1) if flexible else encode(kind, count)
+
     if isinstance(shape, list):
         if unknown := value.keys() - {field.name for field in shape}:
             raise KeyError(unknown)
-        return b"".join(encode(field.shape, value.get(field.name, field.default)) for field in shape)
+        fields = b"".join(encode(field.shape, value.get(field.name, field.default), flexible) for field in shape)
+        return fields + NO_TAGS if flexible else fields
     if isinstance(shape, Array):
-        items = [encode(shape.element, item) for item in value or []]
-        return encode("i32", -1 if value is None else len(items)) + b"".join(items)
+        items = [encode(shape.element, item, flexible) for item in value or []]
+        return length("i32", len(items)) + b"".join(items)
     if shape in NUMBERS:
         return struct.pack(NUMBERS[shape], value)
     data: bytes = value.encode() if isinstance(value, str) else value or b""
-    return encode(LENGTHS[shape], -1 if value is None else len(data)) + data
+    return length(LENGTHS[shape], len(data)) + data
 
 
-def decode(shape: Shape, source: BytesIO) -> Any:
+def decode(shape: Shape, source: BytesIO, flexible: bool = False) -> Any:
+    def length(kind: str) -> int:
+        return read_unsigned(source) - 1 if flexible else int(decode(kind, source))
+
     if isinstance(shape, list):
-        return {field.name: decode(field.shape, source) for field in shape}
+        fields = {field.name: decode(field.shape, source, flexible) for field in shape}
+        if flexible:
+            skip_tags(source)
+        return fields
     if isinstance(shape, Array):
-        return [decode(shape.element, source) for _ in range(decode("i32", source))]
+        return [decode(shape.element, source, flexible) for _ in range(length("i32"))]
     if shape in NUMBERS:
         return struct.unpack(NUMBERS[shape], source.read(struct.calcsize(NUMBERS[shape])))[0]
-    if (length := decode(LENGTHS[shape], source)) < 0:
+    if (size := length(LENGTHS[shape])) < 0:
         return None
-    return source.read(length).decode() if shape == "str" else source.read(length)
+    return source.read(size).decode() if shape == "str" else source.read(size)
 
 
 def call(port: int, api: Api, request: Message, timeout_s: float = PATIENCE_S) -> Message:
     """One request on a connection of its own. Raises ConnectionError if the broker closes that instead of answering."""
-    frame = struct.pack(">hhi", api.key, api.version, 7) + encode("str", "compat") + encode(parse(api.request), request)
+    frame = struct.pack(">hhi", api.key, api.version, 7) + encode("str", "compat") + (NO_TAGS if api.flexible else b"")
+    frame += encode(parse(api.request), request, api.flexible)
     with socket.create_connection(("127.0.0.1", port), timeout_s) as peer, peer.makefile("rb") as stream:
         peer.sendall(encode("bytes", frame))
         if len(header := stream.read(8)) < 8:
             raise ConnectionError("the broker closed the connection")
         body = BytesIO(stream.read(int.from_bytes(header[:4]) - 4))
-    response: Message = decode(parse(api.response), body)
+    if api.flexible:
+        skip_tags(body)
+    response: Message = decode(parse(api.response), body, api.flexible)
     if body.read():
         raise ValueError(f"the response to {api.key} goes on after its last field")
     return response

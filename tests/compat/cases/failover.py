@@ -1,14 +1,13 @@
 """One broker is killed while it leads every client's partition and coordinates every client's group."""
 
-import threading
 import time
 from collections.abc import Sequence
 from typing import Self
 
 from ..checks import eventually, expect
 from ..driver import Driver
+from ..feeder import Feeder
 from ..probe import Probe
-from ..records import Record, numbered
 
 VICTIM, SUCCESSOR, LAGGARD = 0, 1, 2
 # Acknowledgements before the kill, and again after it.
@@ -24,16 +23,9 @@ class Traffic:
         self.group = next(name for name in names if probe.coordinator(name) == VICTIM)
         self.producer = client.producer(self.topic)
         self.member = client.start("join", topic=self.topic, group=self.group)
-        self.sent: list[Record] = []
         self.sent_at_kill = self.acked_at_kill = 0
-        self.enough = threading.Event()
-        self.feeder = threading.Thread(target=self.feed, daemon=True)
-        self.feeder.start()
-
-    def feed(self) -> None:
-        while not self.enough.wait(0.1):
-            self.producer.send(records := numbered(str(len(self.sent)), 5, padding=200))
-            self.sent += records
+        self.feeder = Feeder(self.producer.send)
+        self.sent = self.feeder.sent
 
     def await_flow(self) -> None:
         self.producer.wait("acked", STRETCH)
@@ -46,8 +38,7 @@ class Traffic:
         try:
             self.producer.wait("acked", self.sent_at_kill + STRETCH)
         finally:
-            self.enough.set()
-            self.feeder.join()
+            self.feeder.stop()
         self.producer.stop()
 
     def check_producer(self) -> None:
@@ -75,7 +66,7 @@ class Scene:
 
     def __exit__(self, *_: object) -> None:
         for flow in self.flows.values():
-            flow.enough.set()
+            flow.feeder.stop()
 
     def kill(self) -> None:
         probe, cluster, flows = self.probe, self.probe.cluster, self.flows.values()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ..checks import Failure, brief, eventually, expect
+from ..checks import brief, eventually, expect, shows
 from ..driver import Driver
 from ..probe import EARLIEST, Probe
 from ..records import numbered
@@ -21,6 +21,8 @@ REASSIGN = "reassign.ReassignPartitionsCommand"
 class Tools:
     probe: Probe
     java: Driver
+    # Another listener than the probe's.
+    brokers: str | None = None
 
     def offline(self, tool: str, *arguments: object, status: int = 0) -> str:
         fields = {"class": f"org.apache.kafka.tools.{tool}", "arguments": list(map(str, arguments))}
@@ -30,17 +32,19 @@ class Tools:
         return output
 
     def run(self, tool: str, words: str, *more: object, status: int = 0) -> str:
-        return self.offline(tool, "--bootstrap-server", self.java.brokers, *words.split(), *more, status=status)
+        return self.offline(
+            tool,
+            "--bootstrap-server",
+            self.brokers or self.probe.cluster.bootstrap,
+            *words.split(),
+            *more,
+            status=status,
+        )
 
     def file(self, content: object) -> Path:
         path = self.probe.cluster.directory / f"{self.probe.name('input')}.json"
         path.write_text(json.dumps(content))
         return path
-
-
-def shows(output: str, pattern: str) -> None:
-    if not re.search(pattern, output, re.MULTILINE):
-        raise Failure(f"{pattern!r} is not in {brief(output)}")
 
 
 def topic_command(tools: Tools) -> None:

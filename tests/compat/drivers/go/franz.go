@@ -10,15 +10,24 @@ import (
 
 // Its admin client is a module of its own, which is not tested.
 var franzCommands = commands{
-	"version": versionOf("github.com/twmb/franz-go"),
-	"produce": franzProduce,
-	"consume": franzConsume,
-	"join":    franzJoin,
+	"version":  versionOf("github.com/twmb/franz-go"),
+	"produce":  franzProduce,
+	"consume":  franzConsume,
+	"join":     franzJoin,
+	"transact": franzTransact,
+	"copy":     franzCopy,
+}
+
+func franzOptions(j *job, options ...kgo.Opt) []kgo.Opt {
+	if j.Settings["isolation.level"] == "read_committed" {
+		options = append(options, kgo.FetchIsolationLevel(kgo.ReadCommitted()))
+	}
+	logger := kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelWarn, nil))
+	return append(options, kgo.SeedBrokers(j.seeds()...), logger)
 }
 
 func franzClient(j *job, options ...kgo.Opt) (*kgo.Client, error) {
-	logger := kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelWarn, nil))
-	return kgo.NewClient(append(options, kgo.SeedBrokers(j.seeds()...), logger)...)
+	return kgo.NewClient(franzOptions(j, options...)...)
 }
 
 func franzProduce(j *job) (any, error) {

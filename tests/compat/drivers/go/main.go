@@ -22,6 +22,9 @@ type message struct {
 	Job                                   int
 	Command, Brokers, Topic, Group, Codec string
 	Assignor, Action, Name, Value         string
+	ID, Step, To                          string
+	Timeout, Count                        int
+	Settings                              map[string]string
 	Headers                               [][2]string
 	Offset                                int64
 	Time                                  *int64
@@ -32,6 +35,7 @@ type message struct {
 type job struct {
 	message
 	records chan record
+	steps   chan message
 	// Done once the job has been told to stop.
 	running context.Context
 	stop    context.CancelFunc
@@ -113,7 +117,7 @@ func main() {
 		}
 		if next.Command != "" {
 			// Roomy, so that a stalled producer does not hold up the input of other jobs.
-			started := &job{message: next, records: make(chan record, 1<<16)}
+			started := &job{message: next, records: make(chan record, 1<<16), steps: make(chan message, 1)}
 			started.running, started.stop = context.WithCancel(context.Background())
 			jobs[next.Job] = started
 			go started.run(client)
@@ -122,8 +126,12 @@ func main() {
 		for _, record := range next.Records {
 			current.records <- record
 		}
+		if next.Command == "" && next.Step != "" {
+			current.steps <- next
+		}
 		if next.Stop && current.running.Err() == nil {
 			close(current.records)
+			close(current.steps)
 			current.stop()
 		}
 	}

@@ -34,16 +34,17 @@ final class Client {
           "sticky", StickyAssignor.class,
           "cooperative-sticky", CooperativeStickyAssignor.class);
 
-  private static Map<String, Object> settings(Driver.Job job) {
-    return new HashMap<>(Map.of("bootstrap.servers", job.text("brokers")));
+  static Map<String, Object> settings(Driver.Job job) {
+    var settings = new HashMap<String, Object>(Map.of("bootstrap.servers", job.text("brokers")));
+    for (var setting : job.fields().get("settings").properties()) {
+      settings.put(setting.getKey(), setting.getValue().asText());
+    }
+    return settings;
   }
 
   static void produce(Driver.Job job) throws InterruptedException {
     var settings = settings(job);
     settings.put("compression.type", job.text("codec"));
-    for (var setting : job.fields().get("settings").properties()) {
-      settings.put(setting.getKey(), setting.getValue().asText());
-    }
     var text = new StringSerializer();
     try (var producer = new KafkaProducer<>(settings, text, text)) {
       for (var next = job.inbox().take(); !next.has("stop"); next = job.inbox().take()) {
@@ -68,7 +69,7 @@ final class Client {
     }
   }
 
-  private static KafkaConsumer<String, String> consumer(Map<String, Object> settings) {
+  static KafkaConsumer<String, String> consumer(Map<String, Object> settings) {
     return new KafkaConsumer<>(settings, new StringDeserializer(), new StringDeserializer());
   }
 
@@ -115,6 +116,12 @@ final class Client {
         fields.put("headers", headers);
         job.report("record", fields);
       }
+    }
+  }
+
+  static Object topics(Driver.Job job) throws ExecutionException, InterruptedException {
+    try (var admin = Admin.create(settings(job))) {
+      return admin.listTopics().names().get();
     }
   }
 

@@ -37,8 +37,12 @@ final class Driver {
 
     void fail(Throwable error) {
       error.printStackTrace();
-      report("failed", Map.of("error", error.toString()));
+      report("failed", Map.of("error", describe(error)));
     }
+  }
+
+  static String describe(Throwable error) {
+    return error.getCause() == null ? error.toString() : error + ", from " + describe(error.getCause());
   }
 
   public static void main(String[] arguments) throws IOException {
@@ -66,6 +70,9 @@ final class Driver {
         case "produce" -> Client.produce(job);
         case "consume" -> Client.consume(job);
         case "join" -> Client.join(job);
+        case "transact" -> Transactions.transact(job);
+        case "copy" -> Transactions.copy(job);
+        case "topics" -> result = Client.topics(job);
         case "admin" -> result = Client.admin(job);
         case "tool" -> result = Tools.run(job);
         default -> throw new IllegalArgumentException(job.text("command"));

@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Maven only fetches these: Kafka's broker, client and tools. javac builds the driver. -->
+<!-- Maven only fetches these: Kafka's broker, client, tools and Streams. javac builds the driver. -->
 <project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>millrace</groupId>
@@ -20,6 +20,11 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka-tools</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-streams</artifactId>
       <version>${kafka.version}</version>
     </dependency>
     <dependency>

@@ -1,7 +1,7 @@
 """Drives confluent-kafka, which is a current librdkafka."""
 
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import confluent_kafka
@@ -15,9 +15,13 @@ def version(job: Job) -> str:
     return f"{confluent_kafka.__version__} (librdkafka {confluent_kafka.libversion()[0]})"
 
 
+def configured(job: Job, settings: dict[str, object]) -> dict[str, object]:
+    return {"bootstrap.servers": job["brokers"], **settings, **job["settings"]}
+
+
 def produce(job: Job) -> None:
-    settings = {"bootstrap.servers": job["brokers"], "compression.type": job["codec"], "enable.idempotence": True}
-    producer, flushed = Producer(settings | job["settings"]), threading.Event()
+    settings = {"compression.type": job["codec"], "enable.idempotence": True}
+    producer, flushed = Producer(configured(job, settings)), threading.Event()
 
     def delivered(error: Any, message: Any) -> None:
         if error:
@@ -51,7 +55,7 @@ def poll(job: Job, consumer: Any) -> None:
 
 def consume(job: Job) -> None:
     # It insists on a group, though it does not join it.
-    settings = {"bootstrap.servers": job["brokers"], "group.id": "unused", "enable.auto.commit": False}
+    settings = configured(job, {"group.id": "unused", "enable.auto.commit": False})
     with closing(Consumer(settings)) as consumer:
         if "time" in job.fields:
             consumer.assign(consumer.offsets_for_times([TopicPartition(job["topic"], 0, job["time"])], 30))
@@ -61,7 +65,7 @@ def consume(job: Job) -> None:
 
 
 def join(job: Job) -> None:
-    settings = {"bootstrap.servers": job["brokers"], "group.id": job["group"], "auto.offset.reset": "earliest"}
+    settings = configured(job, {"group.id": job["group"], "auto.offset.reset": "earliest"})
     # It does not wait for one commit before it sends the next, and its heartbeats queue behind them.
     settings |= {"auto.commit.interval.ms": 1000, "heartbeat.interval.ms": 300}
     with closing(Consumer(settings)) as consumer:
@@ -69,8 +73,66 @@ def join(job: Job) -> None:
         poll(job, consumer)
 
 
+def write_now(producer: Any, topic: str, value: str | bytes) -> None:
+    errors = []
+    producer.produce(topic, value, partition=0, on_delivery=lambda error, _: errors.append(error))
+    producer.flush()
+    if errors != [None]:
+        raise KafkaException(*errors)
+
+
+def transact(job: Job) -> None:
+    producer = Producer(configured(job, {"transactional.id": job["id"], "transaction.timeout.ms": job["timeout"]}))
+    while "stop" not in (message := job.inbox.get()):
+        try:
+            match message["step"]:
+                case "init":
+                    producer.init_transactions()
+                case "begin":
+                    producer.begin_transaction()
+                case "write":
+                    write_now(producer, message["topic"], message["value"])
+                case "commit":
+                    producer.commit_transaction()
+                case "abort":
+                    producer.abort_transaction()
+            job.report("step")
+        except (KafkaException, SystemError) as error:
+            job.report("step", error=f"{error!r}, from {error.__cause__!r}")
+
+
+def copy(job: Job) -> None:
+    producer = Producer(configured(job, {"transactional.id": job["id"]}))
+    producer.init_transactions()
+    settings = {"group.id": job["group"], "auto.offset.reset": "earliest", "enable.auto.commit": False}
+    with closing(Consumer(configured(job, settings))) as consumer:
+        consumer.subscribe([job["topic"]])
+        messages = consumer.consume(job["count"])
+        producer.begin_transaction()
+        for message in messages:
+            producer.produce(job["to"], message.value(), message.key(), partition=0)
+        producer.flush()
+        positions = consumer.position(consumer.assignment())
+        producer.send_offsets_to_transaction(positions, consumer.consumer_group_metadata())
+        if job["step"] == "commit":
+            producer.commit_transaction()
+        else:
+            producer.abort_transaction()
+
+
+def topics(job: Job) -> list[str]:
+    errors: list[Any] = []
+    client = Producer(configured(job, {"error_cb": errors.append}))
+    # It tries for ever, and tells only the callback why it cannot connect.
+    while not errors:
+        with suppress(KafkaException):
+            return list(client.list_topics(timeout=1).topics)
+        client.poll(0)
+    raise KafkaException(*errors)
+
+
 def admin(job: Job) -> object:
-    client, name = AdminClient({"bootstrap.servers": job["brokers"]}), job["name"]
+    client, name = AdminClient(configured(job, {})), job["name"]
 
     def result(futures: dict[object, Any]) -> Any:
         (future,) = futures.values()
@@ -97,4 +159,4 @@ def admin(job: Job) -> object:
     return None
 
 
-serve(version, produce, consume, join, admin)
+serve(version, produce, consume, join, transact, copy, topics, admin)

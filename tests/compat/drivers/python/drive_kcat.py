@@ -1,5 +1,6 @@
 """Drives kcat, which is an old librdkafka. Each job is a process."""
 
+import json
 import re
 import subprocess
 import sys
@@ -13,9 +14,14 @@ def version(job: Job) -> str:
     return "{} (librdkafka {})".format(*re.findall(r"Version (\S+).*librdkafka (\S+)", banner)[0])
 
 
+def impatient_kcat(job: Job, *settings: str) -> list[str]:
+    every = [*settings, *(f"{name}={value}" for name, value in job["settings"].items())]
+    return ["kcat", "-b", job["brokers"], *(word for setting in every for word in ["-X", setting])]
+
+
 def kcat(job: Job, *settings: str) -> list[str]:
     # Without -E it gives up as soon as it has no connection, even for a moment.
-    return ["kcat", "-b", job["brokers"], "-E", *(word for setting in settings for word in ["-X", setting])]
+    return [*impatient_kcat(job, *settings), "-E"]
 
 
 def produce(job: Job) -> None:
@@ -51,4 +57,11 @@ def join(job: Job) -> None:
     read(job, command, "-G", job["group"], job["topic"])
 
 
-serve(version, produce, consume, join)
+def topics(job: Job) -> list[str]:
+    done = subprocess.run([*impatient_kcat(job), "-L", "-J"], capture_output=True, text=True)
+    if done.returncode != 0:
+        raise RuntimeError(done.stderr)
+    return [topic["topic"] for topic in json.loads(done.stdout)["topics"]]
+
+
+serve(version, produce, consume, join, topics)
