@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use millrace_wire::Endpoint;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType, sockopt};
 
@@ -251,6 +252,15 @@ impl Stream {
             pause(count).await;
         }
         Ok(())
+    }
+
+    /// Whether the other side has hung up, and left fewer than `bytes` to be read. Over TLS it can miss that.
+    pub fn ends_within(&self, bytes: usize) -> io::Result<bool> {
+        let mut ended = [PollFd::new(self, PollFlags::RDHUP)];
+        if rustix::io::retry_on_intr(|| poll(&mut ended, Some(&Timespec::default())))? == 0 {
+            return Ok(false);
+        }
+        Ok(rustix::io::ioctl_fionread(self)? as usize + self.tls().map_or(0, Session::most_held_bytes) < bytes)
     }
 
     /// What the socket has taken and not yet sent, for want of room at the other end or on the way.

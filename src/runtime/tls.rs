@@ -154,6 +154,11 @@ impl Session {
         self.state().opened.len()
     }
 
+    /// With the record that may be incomplete.
+    pub fn most_held_bytes(&self) -> usize {
+        self.opened_bytes() + MAX_RECORD_BYTES
+    }
+
     /// Whatever the socket holds.
     pub fn is_readable(&self) -> bool {
         let state = self.state();

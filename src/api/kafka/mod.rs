@@ -26,9 +26,9 @@ mod trim;
 mod users;
 
 use std::future::ready;
-use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::{io, mem};
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures_lite::future::{BoxedLocal, FutureExt};
@@ -42,7 +42,7 @@ use self::session::Sessions;
 use super::FIRST_METADATA_WAIT;
 use super::connection::{self, ALONE, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
 use super::login::Login;
-use crate::broker::caller::Caller;
+use crate::broker::caller::{CLIENT_ID_BYTES, Caller, Prepaid};
 use crate::broker::metrics::RequestType;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::Source;
@@ -52,6 +52,7 @@ use crate::runtime::{self, Permit};
 const SIZE_BYTES: usize = 4;
 /// The API key, its version and the correlation id.
 const HEADER_BYTES: usize = 8;
+const ID_LENGTH_BYTES: usize = 2;
 /// Array elements in one request: twice the most partitions that a cluster has.
 const MAX_ENTRIES: usize = 200_000;
 
@@ -73,7 +74,10 @@ pub async fn serve(
     let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), login.user());
     let client = Rc::new(Client { caller, stream: stream.clone(), sessions });
     let home = shard.clone();
-    let kafka = move |source| Kafka { source, prefix, client, shard: home, login, unnamed: Unnamed::default() };
+    let kafka = move |source| {
+        let (rest, prepaid, unnamed) = Default::default();
+        Kafka { source, prefix, rest, prepaid, client, shard: home, login, unnamed }
+    };
     // In a task of its own, which has no room for the steps above.
     runtime::spawn(connection::serve(shard, stream, kafka));
     Ok(())
@@ -90,6 +94,9 @@ struct Kafka {
     source: Source,
     /// The size and header of the request in progress.
     prefix: Vec<u8>,
+    /// What has been read of it after those.
+    rest: Vec<u8>,
+    prepaid: Prepaid,
     client: Rc<Client>,
     shard: Rc<Shard>,
     login: Box<Login>,
@@ -107,6 +114,15 @@ impl Kafka {
     /// Negative sizes are taken as very large ones.
     fn size(&self) -> usize {
         (&self.prefix[..]).get_u32() as usize
+    }
+
+    /// Reads the client id, or as much of it as counts, from the `length` bytes after the header.
+    async fn identify(&mut self, length: usize) -> io::Result<()> {
+        self.source.fill(&mut self.rest, length.min(ID_LENGTH_BYTES)).await?;
+        let id_bytes = self.rest.first_chunk().map_or(0, |&bytes| i16::from_be_bytes(bytes).max(0) as usize);
+        self.source.fill(&mut self.rest, length.min(ID_LENGTH_BYTES + id_bytes.min(CLIENT_ID_BYTES))).await?;
+        self.client.caller.identify(&String::from_utf8_lossy(self.rest.get(ID_LENGTH_BYTES..).unwrap_or_default()));
+        Ok(())
     }
 }
 
@@ -129,25 +145,28 @@ impl Protocol for Kafka {
             return Err(invalid(format!("a Kafka request has the size {size}, which is not {range}")));
         }
         self.source.fill(&mut self.prefix, SIZE_BYTES + HEADER_BYTES).await?;
-        let rest = size - HEADER_BYTES;
-        match (&self.prefix[SIZE_BYTES..]).get_i16() {
-            // Its weight stands for its response, which can be about this large.
-            key if key == ProduceRequest::API.key => {
-                self.client.caller.pace_produce(rest).await;
-                Ok(Some(Cost { weight: size / 4, body_bytes: 0, payload_bytes: rest }))
-            }
-            _ if size <= MAX_BODY_BYTES => Ok(Some(Cost { weight: ALONE, body_bytes: rest, payload_bytes: 0 })),
-            key => Err(invalid(format!("a request for Kafka API {key} has {size} bytes, over {MAX_BODY_BYTES}"))),
+        let (key, length) = ((&self.prefix[SIZE_BYTES..]).get_i16(), size - HEADER_BYTES);
+        if key != ProduceRequest::API.key && size > MAX_BODY_BYTES {
+            return Err(invalid(format!("a request for Kafka API {key} has {size} bytes, over {MAX_BODY_BYTES}")));
         }
+        self.identify(length).await?;
+        let unread = length - self.rest.len();
+        if key != ProduceRequest::API.key {
+            return Ok(Some(Cost { weight: ALONE, body_bytes: unread, payload_bytes: 0 }));
+        }
+        self.prepaid = self.client.caller.pace_produce(unread, &self.source).await?;
+        // Its weight stands for its response, which can be about this large.
+        Ok(Some(Cost { weight: size / 4, body_bytes: 0, payload_bytes: unread }))
     }
 
     async fn receive(&mut self) -> io::Result<Frame> {
-        let (mut rest, length) = (Vec::new(), self.size() - HEADER_BYTES);
-        self.source.fill(&mut rest, length).await?;
+        let length = self.size() - HEADER_BYTES;
+        self.source.fill(&mut self.rest, length).await?;
+        self.prepaid.settle();
         let mut header = &self.prefix[SIZE_BYTES..];
         let (key, version, correlation_id) = (header.get_i16(), header.get_i16(), header.get_i32());
         self.prefix.clear();
-        Ok(Frame { key, version, correlation_id, rest: Bytes::from(rest).into() })
+        Ok(Frame { key, version, correlation_id, rest: Bytes::from(mem::take(&mut self.rest)).into() })
     }
 
     fn request_type(frame: &Frame) -> Option<RequestType> {
@@ -172,12 +191,8 @@ impl Protocol for Kafka {
         // Produce requests pile up, so each may list little more than it has batches for.
         let entries = if api == ProduceRequest::API { MAX_ENTRIES.min(64 + rest.len() / 32) } else { MAX_ENTRIES };
         let malformed = |cause| invalid(format!("its Kafka {name} request of version {version} is malformed: {cause}"));
-        let client_id = Exchange::client_id(&rest);
-        // It was charged to the client id of the request before it.
-        if self.client.caller.identify(&client_id) && api == ProduceRequest::API {
-            self.client.caller.pace_produce(rest.len()).await;
-        }
-        let client_id = if api == JoinGroupRequest::API { client_id.into_owned() } else { String::new() };
+        let client_id =
+            if api == JoinGroupRequest::API { Exchange::client_id(&rest).into_owned() } else { String::new() };
         Ok(match exchange.decode_request(rest, entries).map_err(malformed)? {
             Request::Produce(request) => {
                 produce::start(&self.client, &mut self.unnamed, exchange, request, memory).await?

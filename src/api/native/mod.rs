@@ -19,7 +19,7 @@ use self::requests::Client;
 use super::FIRST_METADATA_WAIT;
 use super::connection::{self, Cost, MAX_BODY_BYTES, Protocol, Reply, invalid};
 use super::login::Login;
-use crate::broker::caller::Caller;
+use crate::broker::caller::{Caller, Prepaid};
 use crate::broker::metrics::RequestType;
 use crate::broker::shard::Shard;
 use crate::runtime::framed::{Frame, FrameReader, Source};
@@ -57,12 +57,19 @@ async fn serve(shard: Rc<Shard>, stream: Stream, listener: Arc<str>, login: Box<
     let unsent = Budget::new(2 * shard.max_fetch_bytes());
     let caller = Caller::new(shard.clone(), listener, stream.peer_addr().ip(), login.user());
     let client = Rc::new(Client { caller, stream: stream.clone(), unsent });
-    let native = |source| Native { reader: FrameReader::over(source, limits), client, shard: shard.clone(), login };
+    let native = |source| Native {
+        reader: FrameReader::over(source, limits),
+        prepaid: Prepaid::default(),
+        client,
+        shard: shard.clone(),
+        login,
+    };
     connection::serve(shard.clone(), stream, native).await;
 }
 
 struct Native {
     reader: FrameReader,
+    prepaid: Prepaid,
     client: Rc<Client>,
     shard: Rc<Shard>,
     login: Box<Login>,
@@ -83,13 +90,15 @@ impl Protocol for Native {
             loaded.map_err(|_| io::Error::other("this broker has not yet been sent the ACLs"))?;
         }
         if let Some(header) = header.as_ref().filter(|header| header.payload_bytes > 0) {
-            caller.pace_produce(header.payload_bytes).await;
+            self.prepaid = caller.pace_produce(header.payload_bytes, self.reader.source()).await?;
         }
         Ok(header.map(|it| Cost { weight: it.body_bytes, body_bytes: it.body_bytes, payload_bytes: it.payload_bytes }))
     }
 
     async fn receive(&mut self) -> io::Result<Frame> {
-        Ok(self.reader.frame().await?.expect("its header has been read"))
+        let frame = self.reader.frame().await?.expect("its header has been read");
+        self.prepaid.settle();
+        Ok(frame)
     }
 
     fn request_type(frame: &Frame) -> Option<RequestType> {

@@ -31,11 +31,21 @@ impl Meter {
 
     /// Returns whether it took the bytes, which it does unless the debt is already more than `tolerated`.
     pub fn charge(&self, bytes: usize, tolerated: Duration, now: Instant) -> bool {
-        let cost_ns = (bytes as u64).saturating_mul(1_000_000_000) / self.bytes_per_second.max(1);
+        let cost_ns = self.cost_ns(bytes);
         let (now_ns, [tolerated_ns, burst_ns]) =
             (self.clock_ns(now), [tolerated, BURST].map(|it| it.as_nanos() as u64));
         let pay = |at: u64| (at <= now_ns + tolerated_ns).then(|| at.max(now_ns - burst_ns).saturating_add(cost_ns));
         self.paid_at_ns.fetch_update(Ordering::Relaxed, Ordering::Relaxed, pay).is_ok()
+    }
+
+    /// Takes back the charge for `bytes`, but no more than `most` of it.
+    pub fn refund(&self, bytes: usize, most: Duration) {
+        let refund_ns = self.cost_ns(bytes).min(most.as_nanos() as u64);
+        _ = self.paid_at_ns.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |at| Some(at.saturating_sub(refund_ns)));
+    }
+
+    fn cost_ns(&self, bytes: usize) -> u64 {
+        (bytes as u64).saturating_mul(1_000_000_000) / self.bytes_per_second.max(1)
     }
 
     fn clock_ns(&self, now: Instant) -> u64 {

@@ -18,6 +18,7 @@ use millrace_wire::access::USER_PREFIX;
 use millrace_wire::{Refusal, Revision};
 
 use self::quota::Tenant;
+pub use self::quota::{CLIENT_ID_BYTES, Prepaid};
 use super::access::Identity;
 pub use super::access::Resource;
 use super::metadata::Metadata;

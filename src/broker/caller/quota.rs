@@ -1,5 +1,6 @@
 //! Holding a client to its byte rates. It is told how long to pause, and made to wait whether it does or not.
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,11 @@ use super::Caller;
 use crate::broker::access::Meter;
 use crate::broker::ops::{Fetch, Fetched};
 use crate::runtime;
+use crate::runtime::framed::Source;
+use crate::runtime::net::Stream;
 
+/// So much of a client id counts. Cut at a character, it is still longer than any that a quota names.
+pub const CLIENT_ID_BYTES: usize = MAX_NAME_BYTES + 4;
 /// A produce request that has waited this long goes ahead on credit, before its client gives up and sends it again.
 /// A fetch comes back empty by then.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -31,6 +36,34 @@ pub(super) struct Tenant {
     paid_at: Option<Instant>,
 }
 
+/// The charge for a produce request that is yet to be read. Dropping it refunds the bytes that never arrived.
+#[derive(Default)]
+pub struct Prepaid(Option<Box<Charge>>);
+
+struct Charge {
+    meter: Arc<Meter>,
+    paid_at: Instant,
+    stream: Stream,
+    /// The stream's count of received bytes once they have all come.
+    whole_at: u64,
+}
+
+impl Prepaid {
+    /// The request has been read.
+    pub fn settle(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Prepaid {
+    fn drop(&mut self) {
+        let Some(charge) = &self.0 else { return };
+        let missing = charge.whole_at.saturating_sub(charge.stream.received_bytes());
+        // Time that has passed is not given back, or a tenant could save up more than its burst.
+        charge.meter.refund(missing as usize, charge.paid_at.saturating_duration_since(Instant::now()));
+    }
+}
+
 /// Leave to read.
 pub(super) struct FetchTurn(Option<Arc<Meter>>);
 
@@ -45,33 +78,36 @@ impl FetchTurn {
 }
 
 impl Caller {
-    /// Returns whether it is another than before.
-    pub fn identify(&self, client_id: &str) -> bool {
-        // What is left is still longer than any that a quota names.
-        let client_id = &client_id[..client_id.floor_char_boundary(2 * MAX_NAME_BYTES)];
+    pub fn identify(&self, client_id: &str) {
+        let client_id = &client_id[..client_id.floor_char_boundary(CLIENT_ID_BYTES)];
         let mut tenant = self.tenant.borrow_mut();
-        let is_new = tenant.client_id != client_id;
-        if is_new {
+        if tenant.client_id != client_id {
             (tenant.client_id, tenant.meters) = (client_id.to_owned(), None);
         }
-        is_new
     }
 
-    /// Waits until a produce request of this size may be read, and charges for it. Waiting in the socket, it holds no
-    /// memory that other tenants need.
-    pub async fn pace_produce(&self, bytes: usize) {
+    /// Waits until so many bytes of a produce request may be read from `source`, and charges for them. Waiting in the
+    /// socket, it holds no memory that other tenants need.
+    pub async fn pace_produce(&self, bytes: usize, source: &Source) -> io::Result<Prepaid> {
         let mut arrived = None;
         while let Some(meter) = self.meter(Direction::PRODUCE) {
             let now = Instant::now();
             let has_waited = now >= *arrived.get_or_insert(now) + PATIENCE;
             let has_paid = self.tenant.borrow().paid_at.is_none_or(|at| at <= now);
             if meter.charge(bytes, if has_waited && has_paid { MAX_CREDIT } else { Duration::ZERO }, now) {
-                self.tenant.borrow_mut().paid_at = Some(now + meter.debt(now));
-                return;
+                let (paid_at, stream) = (now + meter.debt(now), source.stream().clone());
+                self.tenant.borrow_mut().paid_at = Some(paid_at);
+                let whole_at = stream.received_bytes() + bytes.saturating_sub(source.staged_bytes()) as u64;
+                return Ok(Prepaid(Some(Box::new(Charge { meter, paid_at, stream, whole_at }))));
+            }
+            // A whole request keeps its turn, since a producer that wants no answers may close once it has sent.
+            if source.ends_within(bytes)? {
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up inside a throttled request"));
             }
             // Chance picks among a tenant's connections, or the same one could always be first.
             self.hold(meter.debt(now).min(RECHECK) + Duration::from_micros(fastrand::u64(..2000))).await;
         }
+        Ok(Prepaid::default())
     }
 
     /// Fits the request to the quota. None if the debt outlasts the time that it may wait.

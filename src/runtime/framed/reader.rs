@@ -120,6 +120,11 @@ impl Source {
         self.staged.len() - self.taken
     }
 
+    /// Whether the other side has hung up, and left fewer than `bytes` to be read. It does not wait.
+    pub fn ends_within(&self, bytes: usize) -> io::Result<bool> {
+        self.stream.ends_within(bytes.saturating_sub(self.staged_bytes()))
+    }
+
     /// Appends to `part` until it has `length` bytes. Cancel-safe.
     pub async fn fill(&mut self, part: &mut Vec<u8>, length: usize) -> io::Result<()> {
         while part.len() < length {

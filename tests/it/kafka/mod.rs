@@ -46,7 +46,7 @@ impl Kafka {
         Self { socket: socket.unwrap(), last_id: 0 }
     }
 
-    fn send_bytes(&mut self, bytes: &[u8]) {
+    pub fn send_bytes(&mut self, bytes: &[u8]) {
         self.socket.write_all(bytes).unwrap();
     }
 

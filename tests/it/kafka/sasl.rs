@@ -15,7 +15,7 @@ impl Kafka {
     }
 
     /// `version` is SaslAuthenticate's. Returns the login's lifetime.
-    pub(super) fn log_in(&mut self, version: i16, login: &Login) -> Result<i64> {
+    pub fn log_in(&mut self, version: i16, login: &Login) -> Result<i64> {
         assert_eq!(self.choose(1, login.mechanism).code, ErrorCode::NONE);
         let mut lifetime = 0;
         log_in(login, |token| {
