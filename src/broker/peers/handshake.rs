@@ -58,6 +58,8 @@ pub enum HandshakeError {
     Io(#[from] io::Error),
     #[error("there was no handshake within {DEADLINE:?}")]
     TimedOut,
+    #[error("too many handshakes are unfinished, and its address has the most")]
+    Displaced,
     #[error(transparent)]
     Greeting(#[from] FrameError),
     #[error("it sent a frame that is no part of a handshake: {0}")]

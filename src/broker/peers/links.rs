@@ -17,17 +17,19 @@ use millrace_wire::peer::PeerHello;
 use millrace_wire::{BrokerId, Endpoint, Incarnation, Message};
 
 use super::handshake::{self, Connection, HandshakeError, Local};
+use super::lobby::Lobby;
 use crate::quorum::LinkEvent;
 use crate::runtime::framed::FrameReader;
-use crate::runtime::net::{Listener, Stream};
-use crate::runtime::{Budget, Notify, Task, spawn, timeout};
+use crate::runtime::net::Listener;
+use crate::runtime::{Budget, Notify, Task, process, spawn, timeout, yield_now};
 
 /// A snapshot of the quorum must fit in one frame.
 const LIMITS: Limits = Limits { body_bytes: 256 << 20, payload_bytes: 0 };
 /// A peer that lets more than this pile up loses its connection. The frame that crosses the line may be of any size.
 pub(super) const MAX_QUEUED_BYTES: usize = 64 << 20;
 const MAX_EVENTS: usize = 64;
-const MAX_ACCEPTED: usize = 1024;
+const MAX_INBOUND_LINKS: usize = 1024;
+const MAX_HANDSHAKES: u64 = 512;
 const FIRST_REDIAL: Duration = Duration::from_millis(20);
 const LAST_REDIAL: Duration = Duration::from_millis(200);
 /// TCP's own retries back off to minutes, and would keep a link down long after the network is back.
@@ -51,6 +53,9 @@ struct Shared<M> {
     local: Arc<Local>,
     events: Sender<PeerEvent<M>>,
     shards: Vec<Sender<Connection>>,
+    /// Each is told when it is displaced.
+    handshakes: RefCell<Lobby<Rc<Notify>>>,
+    link_places: Budget,
     inbound: RefCell<BTreeMap<(BrokerId, Incarnation), Rc<Notify>>>,
     probing: RefCell<BTreeSet<BrokerId>>,
     discovering: RefCell<BTreeSet<Endpoint>>,
@@ -76,7 +81,18 @@ impl<M: Message + 'static> Links<M> {
     ) -> (Self, Receiver<PeerEvent<M>>) {
         let (events, receiver) = async_channel::bounded(MAX_EVENTS);
         let (inbound, probing, discovering, warned_at) = Default::default();
-        let shared = Rc::new(Shared { local, events, shards, inbound, probing, discovering, warned_at });
+        let (handshakes, link_places) = (Lobby::new(handshake_places()).into(), Budget::new(MAX_INBOUND_LINKS));
+        let shared = Rc::new(Shared {
+            local,
+            events,
+            shards,
+            handshakes,
+            link_places,
+            inbound,
+            probing,
+            discovering,
+            warned_at,
+        });
         let accepting = Task::spawn(shared.clone().accept_all(listener));
         (Self { shared, outbound: BTreeMap::new(), _accepting: accepting }, receiver)
     }
@@ -207,29 +223,40 @@ impl<M: Message + 'static> Shared<M> {
     }
 
     async fn accept_all(self: Rc<Self>, listener: Listener) {
-        let places = Budget::new(MAX_ACCEPTED);
         loop {
-            let place = places.acquire(1).await;
-            let (shared, stream) = (self.clone(), listener.accept().await);
+            let (shared, stream, dismissal) = (self.clone(), listener.accept().await, Rc::new(Notify::new()));
+            let address = stream.peer_addr();
+            let (ticket, displaced) =
+                self.handshakes.borrow_mut().enter(address.ip(), dismissal.clone(), Instant::now());
             spawn(async move {
-                let address = stream.peer_addr();
-                match shared.serve(stream).await {
+                let dismissed = async {
+                    dismissal.notified().await;
+                    Err(HandshakeError::Displaced)
+                };
+                let handshake = handshake::accept(&shared.local, stream, shared.shards.len() as u16);
+                let accepted = future::or(dismissed, handshake).await;
+                shared.handshakes.borrow_mut().leave(ticket);
+                match async { shared.serve(accepted?).await }.await {
                     Err(error) if error.is_mistake() => shared.warn(format_args!("turning away {address}: {error}")),
                     Err(error) => tracing::debug!("the peer connection from {address} ended: {error}"),
                     Ok(()) => {}
                 }
-                drop(place);
             });
+            if let Some(displaced) = displaced {
+                displaced.notify();
+                // So that its descriptor is closed before another is opened.
+                yield_now().await;
+            }
         }
     }
 
-    async fn serve(&self, stream: Stream) -> Result<(), HandshakeError> {
-        let connection = handshake::accept(&self.local, stream, self.shards.len() as u16).await?;
+    async fn serve(&self, connection: Connection) -> Result<(), HandshakeError> {
         if let Some(shard) = connection.shard {
             // A shard that is not taking connections is stuck, and the peer will dial again.
             _ = self.shards[usize::from(shard)].try_send(connection);
             return Ok(());
         }
+        let _place = self.link_places.try_acquire(1).ok_or_else(|| io::Error::other("there are too many links"))?;
         let Connection { hello, mut reader, .. } = connection;
         reader.set_limits(LIMITS);
         // A probe hangs up here, and must not disturb its broker's link.
@@ -293,6 +320,11 @@ impl Outbound {
         };
         future::or(sending, async { reader.header().await.map(drop) }).await
     }
+}
+
+/// Half of the descriptors that clients, segments and fetches leave.
+pub(super) fn handshake_places() -> usize {
+    MAX_HANDSHAKES.min(process::descriptor_limit() / 16) as usize
 }
 
 fn up(hello: &PeerHello) -> LinkEvent {

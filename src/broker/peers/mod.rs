@@ -2,6 +2,7 @@
 
 mod handshake;
 mod links;
+mod lobby;
 #[cfg(test)]
 mod tests;
 mod trust;

@@ -8,11 +8,11 @@ use millrace_wire::frame::{Greeting, Port};
 use millrace_wire::quorum::{QuorumMessage, TreeOp, TreeWrite, WatchLog};
 use millrace_wire::{BrokerId, ClusterId, Endpoint, Incarnation, Revision};
 
-use super::links::MAX_QUEUED_BYTES;
+use super::links::{MAX_QUEUED_BYTES, handshake_places};
 use super::*;
 use crate::quorum::LinkEvent;
 use crate::runtime::net::{Listener, connect};
-use crate::runtime::{block_on, timeout};
+use crate::runtime::{Task, block_on, sleep, timeout};
 
 struct Peer {
     local: Arc<Local>,
@@ -150,5 +150,37 @@ fn a_stranger_on_the_peer_port_is_dropped_and_links_carry_on() {
         a.send(&b.local, 1);
         b.expect(a.up()).await;
         b.expect(PeerEvent::Message(BrokerId(0), numbered(1))).await;
+    });
+}
+
+async fn dial_until_linked(from: &Local, to: &Local) {
+    while dial(from, to.broker, &to.endpoint, Some(0)).await.is_err() {
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
+#[test]
+fn silent_connections_keep_few_descriptors_and_no_broker_out() {
+    run(async {
+        let (a, b, mut silent) = (Peer::start(0, None), Peer::start(1, None), Vec::new());
+        for _ in 0..2 * handshake_places() {
+            silent.push(connect(&b.local.endpoint).await.unwrap());
+        }
+        dial_until_linked(&a.local, &b.local).await;
+        assert!(silent.iter().filter(|stream| !stream.ends_within(1).unwrap()).count() <= handshake_places());
+    });
+}
+
+#[test]
+fn a_broker_that_dials_more_at_once_than_there_are_places_links_them_all() {
+    run(async {
+        let (a, b) = (Peer::start(0, None), Peer::start(1, None));
+        let start = |_| {
+            let (from, to) = (a.local.clone(), b.local.clone());
+            Task::spawn(async move { dial_until_linked(&from, &to).await })
+        };
+        for dialling in (0..2 * handshake_places()).map(start).collect::<Vec<_>>() {
+            dialling.await;
+        }
     });
 }
