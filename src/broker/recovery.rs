@@ -134,7 +134,7 @@ async fn check_all_are_stopped(config: &Config, salvage: &Salvage) -> Result<()>
     let mut peers = salvage.peers();
     config.voters.iter().for_each(|(id, endpoint)| _ = peers.entry(*id).or_insert_with(|| endpoint.clone()));
     peers.remove(&config.broker_id);
-    let trust = Trust::load(config)?;
+    let trust = Trust::load(config, &Default::default())?;
     let ask = |(broker, endpoint)| {
         let local = Local::new(config, trust.clone());
         local.cluster_id.get_or_init(|| salvage.cluster_id());

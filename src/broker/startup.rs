@@ -36,7 +36,8 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let shards = cpus.len() as u16;
     divide_memory(&mut config, shards)?;
     let mut initial_user = InitialUser::load(&config)?;
-    let (trust, doors) = (Trust::load(&config)?, Doors::open(&config, shards)?);
+    let doors = Doors::open(&config, shards)?;
+    let trust = Trust::load(&config, &doors.authorities)?;
     let (clients, peers) = bind(&mut config)?;
     check_exposure(&config, &trust, &peers)?;
     let mut data_dir = DataDir::open(&config)?;

@@ -103,7 +103,7 @@ impl Security {
         Ok(Self {
             login_timeout: values.get(&table::LOGIN_TIMEOUT)?,
             failure_delay: values.get(&table::FAILURE_DELAY)?,
-            peer_tls: uses_tls.then(|| peer_tls(values, name, has_secret, listeners)).transpose()?,
+            peer_tls: uses_tls.then(|| peer_tls(values, name, has_secret)).transpose()?,
             allows_unauthenticated_peers: values.get(&table::PEER_UNAUTHENTICATED)?,
             secret,
             secret_file,
@@ -170,7 +170,7 @@ pub(super) fn sasl(values: &Values, name: &str, protocol: SecurityProtocol) -> R
 }
 
 /// Without a secret, any certificate that the truststore vouches for is a broker's, so that must be one of its own.
-fn peer_tls(values: &Values, name: &str, has_secret: bool, listeners: &[Listener]) -> Result<Tls, ConfigError> {
+fn peer_tls(values: &Values, name: &str, has_secret: bool) -> Result<Tls, ConfigError> {
     let identity = match values.given(&table::PEER_KEYSTORE)? {
         Some(own) => Some((own, values.given(&table::PEER_KEY)?)),
         None => identity(values, name)?,
@@ -178,12 +178,8 @@ fn peer_tls(values: &Values, name: &str, has_secret: bool, listeners: &[Listener
     let (keystore, key) = identity.ok_or_else(|| {
         ConfigError("brokers are to use TLS, so set ssl.keystore.location or peer.ssl.keystore.location".into())
     })?;
-    let is_for_clients = |path: &PathBuf| {
-        listeners.iter().flat_map(|listener| &listener.tls).any(|tls| tls.truststore.as_ref() == Some(path))
-    };
     let own = values.given(&table::PEER_TRUSTSTORE)?.or(values.given_for(name, &table::TRUSTSTORE)?);
-    let truststore =
-        if has_secret { own.or(values.given(&table::TRUSTSTORE)?) } else { own.filter(|own| !is_for_clients(own)) };
+    let truststore = if has_secret { own.or(values.given(&table::TRUSTSTORE)?) } else { own };
     if truststore.is_none() {
         return Err(ConfigError(
             "brokers are to use TLS, so set peer.ssl.truststore.location to an authority that signs only brokers' \
@@ -293,7 +289,6 @@ mod tests {
             (&["listener.name.plaintext.ssl.client.auth=yes"], "none, requested or required"),
             (&["listener.name.plaintext.plain.sasl.jaas.config=x"], "millrace user"),
             (&[peers, keystore, truststore], "signs only brokers"),
-            (&[peers, tls, keystore, truststore, required, "peer.ssl.truststore.location=ca"], "signs only brokers"),
             (&[controller[0], controller[1], "listener.security.protocol.map=C:SSL"], "brokers are to use TLS"),
             (&[controller[0], controller[1], "listener.security.protocol.map=C:SASL_SSL"], "cluster.secret.file"),
             (&[SECRET, "cluster.secret.file=a"], "remove one"),

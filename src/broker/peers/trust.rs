@@ -17,7 +17,7 @@ use millrace_wire::{BrokerId, Message};
 use ring::hmac;
 
 use super::{HandshakeError, Local};
-use crate::broker::security::Certificates;
+use crate::broker::security::{Authorities, Certificates, PEERS};
 use crate::config::Config;
 use crate::runtime::Workers;
 use crate::runtime::framed::FrameReader;
@@ -34,13 +34,16 @@ pub struct Trust {
 }
 
 impl Trust {
-    pub fn load(config: &Config) -> Result<Self> {
-        let watch = |files| Certificates::watch(files, "other brokers").context("cannot use TLS for other brokers");
+    /// Without a secret, its authorities must stay apart from `of_listeners`.
+    pub fn load(config: &Config, of_listeners: &Authorities) -> Result<Self> {
+        let secrets = config.security.secrets()?;
+        let authorities = if secrets.is_empty() { of_listeners.clone() } else { Authorities::default() };
+        let watch = |files| Certificates::watch(files, PEERS, &authorities).context("cannot use TLS for other brokers");
         let tls = match &config.security.peer_tls {
             Some(files) => Some((watch(files)?, Workers::start("peer-tls", 1, false)?)),
             None => None,
         };
-        Ok(Self { secrets: config.security.secrets()?, tls })
+        Ok(Self { secrets, tls })
     }
 
     pub fn is_blind(&self) -> bool {

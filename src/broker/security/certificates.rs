@@ -12,6 +12,7 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, version};
 
+use super::authorities::Authorities;
 use crate::config::{Tls, TlsVersion, read_file};
 use crate::runtime::Workers;
 use crate::runtime::net::Stream;
@@ -35,14 +36,15 @@ struct Contents {
 }
 
 impl Certificates {
-    /// Reads the files, and looks at them for as long as the result lives. `user` is for the log.
-    pub fn watch(files: &Tls, user: &str) -> Result<Arc<Self>> {
+    /// Reads the files, and looks at them for as long as the result lives.
+    pub fn watch(files: &Tls, user: &str, authorities: &Authorities) -> Result<Arc<Self>> {
         let contents = Contents::read(files).map_err(anyhow::Error::msg)?;
-        let certificates = Arc::new(Self(Mutex::new(contents.configure(files)?)));
+        let certificates = Arc::new(Self(Mutex::new(contents.configure(files, user, authorities)?)));
         let (watched, files, user) = (Arc::downgrade(&certificates), files.clone(), user.to_owned());
+        let authorities = authorities.clone();
         thread::Builder::new()
             .name("certificates".to_owned())
-            .spawn(move || reload(&watched, &files, &user, contents))?;
+            .spawn(move || reload(&watched, &files, &user, &authorities, contents))?;
         Ok(certificates)
     }
 
@@ -72,19 +74,23 @@ impl fmt::Debug for Certificates {
 
 /// Contents are compared, since a time says little of a file that is swapped by a link. They must be the same at two
 /// looks in a row, so that files that are still being written are left alone.
-fn reload(certificates: &Weak<Certificates>, files: &Tls, user: &str, first: Contents) {
-    let (mut tried, mut seen) = (Ok(first.clone()), Ok(first));
+fn reload(certificates: &Weak<Certificates>, files: &Tls, user: &str, authorities: &Authorities, first: Contents) {
+    let (mut tried, mut seen, mut was_refused) = (Ok(first.clone()), Ok(first), false);
     while let Some(certificates) = certificates.upgrade() {
         let now = Contents::read(files);
-        if now == seen && now != tried {
-            tried = now.clone();
-            match now.clone().map_err(anyhow::Error::msg).and_then(|contents| contents.configure(files)) {
+        // A refusal may have been for another user's authorities, which can change too.
+        if now == seen && (now != tried || was_refused) {
+            let outcome = now.clone().map_err(anyhow::Error::msg).and_then(|it| it.configure(files, user, authorities));
+            was_refused = outcome.is_err();
+            match outcome {
                 Ok(configs) => {
                     *certificates.configs() = configs;
                     tracing::info!("new certificates are in use for {user}");
                 }
+                Err(_) if now == tried => {}
                 Err(error) => tracing::warn!("the old certificates stay in use for {user}: {error:#}"),
             }
+            tried = now.clone();
         }
         seen = now;
         thread::sleep(LOOK_INTERVAL);
@@ -98,7 +104,8 @@ impl Contents {
         Ok(Self { keystore: read(&files.keystore)?, key: read(&files.key)?, truststore })
     }
 
-    fn configure(&self, files: &Tls) -> Result<Configs> {
+    /// The result must be put to use, since its authorities are claimed.
+    fn configure(&self, files: &Tls, user: &str, authorities: &Authorities) -> Result<Configs> {
         #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with only a C compiler")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let chain = named(&files.keystore, pem::certificates(&self.keystore))?.into_iter().map(CertificateDer::from);
@@ -132,10 +139,12 @@ impl Contents {
             .with_cert_resolver(identity.clone());
         // Connections last long, and one that resumed a session would not have its certificate checked.
         (accepting.session_storage, accepting.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+        let keys = roots.roots.iter().map(|root| root.subject_public_key_info.to_vec()).collect();
         let dialling = ClientConfig::builder_with_provider(provider)
             .with_protocol_versions(&versions)?
             .with_root_certificates(roots)
             .with_client_cert_resolver(identity);
+        authorities.claim(user, keys)?;
         Ok(Configs { accepting: accepting.into(), dialling: dialling.into() })
     }
 }

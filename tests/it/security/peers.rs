@@ -47,3 +47,27 @@ fn a_peer_port_beyond_loopback_needs_a_secret_or_an_explicit_setting() {
         cluster.stop(BROKER);
     }
 }
+
+#[test]
+fn without_a_secret_no_authority_is_trusted_for_both_clients_and_brokers() {
+    let mut cluster = Cluster::prepare_secured(SecurityProtocol::SSL, 1, &[]);
+    let (of_clients, of_brokers) = (cluster.path("security/ca.pem"), cluster.path("brokers.pem"));
+    let clients = fs::read_to_string(&of_clients).unwrap();
+    let [brokers, third] = ["brokers", "third"].map(|name| millrace_wire::x509::Authority::new(name).certificate());
+    let settings = ["cluster.secret.file=", &format!("peer.ssl.truststore.location={}", of_brokers.display())];
+
+    fs::write(&of_brokers, format!("{brokers}{clients}")).unwrap();
+    cluster.broker(BROKER).start_with(&settings).unwrap();
+    assert_eq!(eventually("its end", || cluster.broker(BROKER).poll_exit().ok_or("it runs")).code(), Some(1));
+    assert!(cluster.broker(BROKER).log_tail().contains("a client could pass for a broker"));
+
+    fs::write(&of_brokers, &brokers).unwrap();
+    cluster.launch(BROKER, &settings);
+    cluster.wait_until_ready();
+    fs::write(&of_clients, format!("{clients}{brokers}")).unwrap();
+    cluster.wait_for_log_line(BROKER, "stay in use for the listener SSL: its truststore shares an authority");
+    fs::write(&of_brokers, &clients).unwrap();
+    cluster.wait_for_log_line(BROKER, "stay in use for other brokers: its truststore shares an authority");
+    fs::write(&of_brokers, third).unwrap();
+    cluster.wait_for_log_line(BROKER, "new certificates are in use for the listener SSL");
+}

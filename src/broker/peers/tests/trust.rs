@@ -32,7 +32,7 @@ fn trust(dir: &Path, secrets: &[&str], tls: Option<(&Authority, &str, &Authority
         settings.push(file("ssl.keystore.location", issuer.issue("broker", &[host])));
         settings.push(file("peer.ssl.truststore.location", trusted.certificate()));
     }
-    Trust::load(&Config::load(None, &settings).unwrap()).unwrap()
+    Trust::load(&Config::load(None, &settings).unwrap(), &Default::default()).unwrap()
 }
 
 fn local(id: i32, trust: Trust) -> Local {
