@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::partitions::{self, Hints};
 use super::{Client, respond, unsigned};
 use crate::api::connection::Reply;
-use crate::broker::caller::{Caller, Operation};
+use crate::broker::caller::{Caller, MAX_UNROUTED, Operation};
 use crate::broker::link::{ControlReply, ControlRequest};
 use crate::broker::metadata::Metadata;
 use crate::broker::ops::deadline_in;
@@ -34,8 +34,6 @@ const INIT_TIMEOUT_MS: u32 = 5000;
 pub struct Unnamed(Vec<(String, i32, BatchHeader)>);
 
 impl Unnamed {
-    const MOST: usize = 1024;
-
     fn note(&mut self, topic: &str, index: i32, batch: &[u8]) -> io::Result<()> {
         if let Ok(header) = BatchHeader::parse(batch)
             && header.producer_id.0 >= 0
@@ -44,7 +42,7 @@ impl Unnamed {
             self.0.push((topic.to_owned(), index, header));
         }
         // On a new connection the producer starts again from its first unanswered batch.
-        if self.0.len() > Self::MOST { Err(io::Error::other("it keeps producing to unknown topics")) } else { Ok(()) }
+        if self.0.len() > MAX_UNROUTED { Err(io::Error::other("it keeps producing to unknown topics")) } else { Ok(()) }
     }
 
     fn take_known(&mut self, metadata: &Metadata) -> Vec<(PartitionId, BatchHeader)> {
@@ -104,6 +102,7 @@ pub async fn start(
         Ok(acks) => caller.produce(batches, acks, deadline_in(unsigned(request.timeout_ms)), writer, memory).await,
         Err(refusal) => Err(refusal),
     };
+    caller.check_unrouted()?;
     let client = client.clone();
     let reply = async move {
         match results {

@@ -112,6 +112,8 @@ impl Protocol for Native {
             let response = Box::pin(sasl::authenticate(&self.shard, &mut self.login, frame)).await?;
             return Ok(ready(Reply::plain(response)).boxed_local());
         }
-        Ok(requests::start(&self.client, frame, memory).await)
+        let work = requests::start(&self.client, frame, memory).await;
+        self.client.caller.check_unrouted()?;
+        Ok(work)
     }
 }

@@ -138,7 +138,7 @@ impl Caller {
         })
     }
 
-    fn may_write_somewhere(&self) -> bool {
+    pub(super) fn may_write_somewhere(&self) -> bool {
         let otherwise = self.shard.common.config.access.allows_without_acl;
         self.can_be_judged()
             && self.metadata().access.acls.allows_on_some_topic(&self.identity, Operation::WRITE, otherwise)

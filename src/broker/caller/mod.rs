@@ -19,6 +19,7 @@ use millrace_wire::{Refusal, Revision};
 
 use self::quota::Tenant;
 pub use self::quota::{CLIENT_ID_BYTES, Prepaid};
+pub use self::records::MAX_UNROUTED;
 use super::access::Identity;
 pub use super::access::Resource;
 use super::metadata::Metadata;
@@ -36,6 +37,8 @@ pub struct Caller {
     /// False without ACLs, and for a super user.
     is_restricted: bool,
     has_been_denied: Cell<bool>,
+    /// How many of its idempotent batches were for partitions that this broker did not know.
+    unrouted: Cell<usize>,
     tenant: RefCell<Tenant>,
 }
 
@@ -44,8 +47,8 @@ impl Caller {
         let (principal, settings) = (format!("{USER_PREFIX}{user}"), &shard.common.config.access);
         let is_restricted = settings.enforces_acls && !settings.super_users.contains(&principal);
         let identity = Identity { principal, address: address.to_canonical() };
-        let (has_been_denied, tenant) = Default::default();
-        Rc::new(Self { shard, listener, identity, is_restricted, has_been_denied, tenant })
+        let (has_been_denied, unrouted, tenant) = Default::default();
+        Rc::new(Self { shard, listener, identity, is_restricted, has_been_denied, unrouted, tenant })
     }
 
     /// The name of the one that the client came in on.

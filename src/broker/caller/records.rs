@@ -1,5 +1,6 @@
 //! The operations on partitions. Each partition is allowed or refused by itself.
 
+use std::io;
 use std::time::Instant;
 
 use bytes::BytesMut;
@@ -14,6 +15,9 @@ use crate::broker::ops::{EpochEnd, EpochQuery, Fetch, Fetched, Unsent, unwritten
 use crate::replication::Writer;
 use crate::runtime::net::Stream;
 use crate::runtime::{Budget, Permit};
+
+/// Of one connection's idempotent batches for unknown partitions. Each takes a place in a table shared by all.
+pub const MAX_UNROUTED: usize = 1024;
 
 /// None if the client is over its quota.
 type Read = Result<Option<(Vec<Fetched>, Unsent)>, Refusal>;
@@ -56,13 +60,34 @@ impl Caller {
         let refused = self.screen(&mut batches, |(partition, _)| self.check_topic(Operation::WRITE, partition.topic));
         let refused = refused.answer(|(partition, batch), refusal| {
             if refusal.code == ErrorCode::UNKNOWN_TOPIC_ID {
-                unrouted.extend(BatchHeader::parse(&batch).map(|header| (partition, header)));
+                unrouted.extend(idempotent(&batch).map(|header| (partition, header)));
             }
             unwritten(partition, refusal)
         });
+        if !unrouted.is_empty() && !self.may_write_somewhere() {
+            unrouted.clear();
+        }
+        self.count_unrouted(unrouted.len(), &batches)?;
         self.shard.note_unrouted(unrouted).await;
         let results = self.shard.produce(batches, acks, deadline, writer, memory).await?;
         Ok(async move { refused.among(results.await) })
+    }
+
+    /// The shard notes those of `allowed` that it cannot route.
+    fn count_unrouted(&self, refused: usize, allowed: &[(PartitionId, BytesMut)]) -> Result<(), Refusal> {
+        let metadata = self.metadata();
+        let unknown =
+            allowed.iter().filter(|(id, batch)| metadata.partition(*id).is_none() && idempotent(batch).is_some());
+        self.unrouted.set(self.unrouted.get() + refused + unknown.count());
+        self.check_unrouted().map_err(|error| ErrorCode::UNKNOWN_TOPIC_OR_PARTITION.because(error.to_string()))
+    }
+
+    /// An error must end the connection. On a new one the producer starts again from its first unanswered batch.
+    pub fn check_unrouted(&self) -> io::Result<()> {
+        if self.unrouted.get() > MAX_UNROUTED {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "it keeps producing to unknown partitions"));
+        }
+        Ok(())
     }
 
     /// For batches that `find_topic` allowed, and found no topic for.
@@ -132,4 +157,8 @@ impl Caller {
         });
         Ok(refused.among(self.shard.delete_records(cuts, deadline).await?))
     }
+}
+
+fn idempotent(batch: &[u8]) -> Option<BatchHeader> {
+    BatchHeader::parse(batch).ok().filter(|header| header.base_sequence >= 0)
 }

@@ -5,10 +5,10 @@ use millrace_wire::access::{Acl, Pattern, Permission, ResourceType, WILDCARD};
 use millrace_wire::client::{self as native, Acks};
 use millrace_wire::kafka::*;
 use millrace_wire::secret::Secret;
-use millrace_wire::{ErrorCode, TopicId};
+use millrace_wire::{ErrorCode, PartitionId, TopicId};
 
 use super::{BROKER, allow, change_acls, commit, guarded, kafka_guest, native_guest};
-use crate::harness::{Cluster, Topic, fetch_request, produce_request};
+use crate::harness::{Cluster, Topic, batch, fetch_request, produce_request};
 use crate::kafka::{self as requests, Kafka, one};
 
 const TOPIC: ResourceType = ResourceType::TOPIC;
@@ -214,4 +214,20 @@ fn kafkas_requests_change_credentials_and_quotas_and_acls_are_refused_while_noth
     };
     assert_eq!(found(MATCH_ANY, true), [(ann.into(), 1000.0)]);
     assert_eq!(found(MATCH_DEFAULT, false), [(both.into(), 2000.0)]);
+}
+
+#[test]
+fn batches_for_made_up_topics_are_remembered_only_from_writers_and_up_to_a_limit() {
+    let cluster = guarded(1, &[]);
+    let batch = batch(&["value"], cluster.new_producer());
+    let made_up: Vec<_> = (0..600).map(|index| (PartitionId { topic: TopicId(7), index }, &batch[..])).collect();
+    let are_answered = || {
+        let mut guest = native_guest(&cluster, BROKER);
+        [(); 2].map(|()| {
+            guest.exchange::<native::ProduceResponse>(produce_request(Acks::All, &made_up), &batch.repeat(600)).is_ok()
+        })
+    };
+    assert_eq!(are_answered(), [true, true]);
+    change_acls(&cluster, &[], &[allow(O::WRITE, TOPIC, "t")]);
+    assert_eq!(are_answered(), [true, false]);
 }
