@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,6 +22,15 @@ const FORMAT: SmallFile = SmallFile { kind: "directory", version: 1 };
 /// Where the quorum's log is.
 pub fn quorum_dir(config: &Config) -> PathBuf {
     config.metadata_log_dir.join("quorum")
+}
+
+/// The quorum's log holds users' credentials. Some volumes have no modes or another owner, so a failure only warns.
+pub fn make_quorum_dir_private(config: &Config) {
+    let dir = quorum_dir(config);
+    if let Err(error) = create_durably(&dir).and_then(|()| fs::set_permissions(&dir, fs::Permissions::from_mode(0o700)))
+    {
+        tracing::warn!("cannot close {} to other users, who may read credentials there: {error}", dir.display());
+    }
 }
 
 /// Whether a broker has ever started in this directory.

@@ -82,6 +82,7 @@ pub fn run(config: &Config, request: &Request) -> Result<Report> {
         // The numbers begin at the next second, which another recovery must find behind it.
         std::thread::sleep(Duration::from_secs(1) - Duration::new(0, since_1970().subsec_nanos()));
         data_dir.join_cluster(cluster_id)?;
+        data_dir::make_quorum_dir_private(config);
         let replace = async { Storage::begin_anew(&*disk::open(Caching::Buffered)?, &dir, record).await };
         runtime::block_on(replace)?.with_context(|| format!("cannot write to {}", dir.display()))?;
     }

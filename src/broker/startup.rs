@@ -10,7 +10,7 @@ use millrace_wire::PartitionId;
 
 use super::access::InitialUser;
 use super::control::driver::{self, ClearLossy, ControlHandle, Progress, Setup, ShardLink};
-use super::data_dir::DataDir;
+use super::data_dir::{self, DataDir};
 use super::metrics;
 use super::peers::{Local, Trust};
 use super::security::Doors;
@@ -41,6 +41,7 @@ pub fn run(mut config: Config, accept: Accept) -> Result<()> {
     let (clients, peers) = bind(&mut config)?;
     check_exposure(&config, &trust, &peers)?;
     let mut data_dir = DataDir::open(&config)?;
+    data_dir::make_quorum_dir_private(&config);
     let caching = probe::check(&config.log_dir)?;
     // Before recovery, which may take longer than a liveness probe allows.
     let watched = metrics::serve(&config)?;

@@ -1,5 +1,7 @@
 //! Users, ACLs and quotas in the quorum: how they reach each broker, and what is never shown of them.
 
+use std::os::unix::fs::PermissionsExt;
+
 use millrace_wire::access::*;
 use millrace_wire::client::*;
 use millrace_wire::scram::{Credential, Mechanism};
@@ -124,4 +126,11 @@ fn the_initial_user_is_created_once_and_a_new_name_lets_an_operator_back_in() {
             && !logs_in("admin", "first password")
             && !logs_in("admin", "second password")
     );
+}
+
+#[test]
+fn only_its_owner_can_open_the_directory_that_holds_credentials() {
+    let mut cluster = Cluster::start(1, &[]);
+    let quorum = cluster.broker(BROKER).data_dir().join("quorum");
+    assert_eq!(quorum.metadata().unwrap().permissions().mode() & 0o777, 0o700);
 }
