@@ -149,6 +149,10 @@ fn complete(filter: AclFilter) -> Result<Acl> {
     let Some(principal) = principal else { bail!("say for whom, with --user") };
     let Some(name) = name else { bail!("say on what, with --topic, --group, --transactional-id or --cluster") };
     ensure!(operation != Operation::ANY, "say what, with --operation, --producer or --consumer");
+    ensure!(
+        pattern != Pattern::PREFIXED || name != WILDCARD,
+        "{WILDCARD} is no wildcard in a prefix: for every {resource_type}, leave out --prefixed"
+    );
     let known = resource_type.operations();
     if operation != Operation::ALL && !known.contains(&operation) {
         let known: Vec<_> = known.iter().map(Operation::to_string).collect();

@@ -38,6 +38,8 @@ fn users_acls_and_quotas_are_set_listed_and_deleted() {
     shell.assert_fails("acl remove", b"", "name a user or a resource");
     shell.assert_fails("acl add --user ann --operation write --group g", b"", "a group has no operation write");
     shell.assert_fails("acl add --user ann --operation read --topic t --host example.com", b"", "an IP address");
+    shell.assert_fails("acl add --user ann --deny --operation all --topic * --prefixed", b"", "leave out --prefixed");
+    assert_eq!(shell.json("acl add --user ann --cluster --operation delete --format json")[0]["operation"], "delete");
 
     shell.text("quota set --user ann --produce 1MB --fetch 2MiB/s");
     shell.text("quota set --default-user --client-id app --fetch 500");

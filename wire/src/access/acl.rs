@@ -84,6 +84,7 @@ impl ResourceType {
             Self::GROUP => &[O::READ, O::DELETE, O::DESCRIBE],
             Self::CLUSTER => &[
                 O::CREATE,
+                O::DELETE,
                 O::ALTER,
                 O::DESCRIBE,
                 O::CLUSTER_ACTION,
