@@ -119,6 +119,21 @@ struct Finished {
     _head: Permit,
 }
 
+/// Records a request however it ends. Those whose clients give up are the slowest, and a stall must show.
+struct Timed {
+    connection: Rc<Connection>,
+    request_type: Option<RequestType>,
+    began: Instant,
+}
+
+impl Drop for Timed {
+    fn drop(&mut self) {
+        if let Some(request_type) = self.request_type {
+            self.connection.shard.requests.borrow_mut().record(request_type, self.began.elapsed());
+        }
+    }
+}
+
 pub async fn serve<P: Protocol>(shard: Rc<Shard>, stream: Stream, protocol: impl FnOnce(Source) -> P) {
     shard.budgets.weigh_pipes(shard.common.router.shards());
     let ample = shard.budgets.buffers.try_acquire(AMPLE_BYTES);
@@ -171,13 +186,12 @@ impl Connection {
             let (frame, memory) = admission::receive(budgets, &mut protocol, &cost, is_alone, &self.arriving).await?;
             let number = self.received.replace(self.received.get() + 1);
             let (stored, working) = if cost.payload_bytes > 0 { (memory, None) } else { (None, memory) };
-            let (request_type, began) = (P::request_type(&frame), Instant::now());
-            let (work, connection) = (protocol.start(frame, stored).await?, self.clone());
+            let timed =
+                Timed { connection: self.clone(), request_type: P::request_type(&frame), began: Instant::now() };
+            let work = protocol.start(frame, stored).await?;
             let task = Task::spawn(async move {
-                connection.finish(number, work.await, slot);
-                if let Some(request_type) = request_type {
-                    connection.shard.requests.borrow_mut().record(request_type, began.elapsed());
-                }
+                timed.connection.finish(number, work.await, slot);
+                drop(timed);
             });
             self.working.borrow_mut().insert(number, (task, working));
             runtime::yield_if_needed().await;
