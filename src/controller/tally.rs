@@ -16,7 +16,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub const ELECTION_CAUSES: [&str; 5] = ["failure", "shutdown", "preferred", "reassignment", "unclean"];
+    pub const ELECTION_CAUSES: [&str; 6] = ["failure", "shutdown", "preferred", "reassignment", "unclean", "recovery"];
 
     pub(super) fn count(&mut self, old: &StateNode, new: &StateNode, cause: Cause) {
         if new.leader != old.leader && new.leader != BrokerId::NONE {
@@ -25,6 +25,8 @@ impl Tally {
                 Cause::Preferred => 2,
                 Cause::Moving | Cause::Moved => 3,
                 Cause::Unclean => 4,
+                // Nobody is replaced: a replica has come back, perhaps from a clean restart.
+                _ if old.leader == BrokerId::NONE => 5,
                 _ => 0,
             }] += 1;
         }
@@ -48,13 +50,15 @@ mod tests {
 
     #[test]
     fn only_a_new_leader_is_an_election_and_it_counts_under_its_cause() {
-        let named = |leader, cause| {
+        let named = |old, leader, cause| {
             let mut tally = Tally::default();
-            tally.count(&state(1, &[1, 2], &[]), &state(leader, &[1, 2], &[]), cause);
+            tally.count(&state(old, &[1, 2], &[]), &state(leader, &[1, 2], &[]), cause);
             Some(Tally::ELECTION_CAUSES[tally.elections.iter().position(|&count| count == 1)?])
         };
         let causes = [Cause::FromElr, Cause::HandedOver, Cause::Preferred, Cause::Moved, Cause::Unclean];
-        assert_eq!(causes.map(|cause| named(2, cause)), Tally::ELECTION_CAUSES.map(Some));
-        assert_eq!([named(1, Cause::Minimum), named(-1, Cause::NoCandidate)], [None; 2]);
+        assert_eq!(causes.map(|cause| named(1, 2, cause).unwrap()), Tally::ELECTION_CAUSES[..5]);
+        assert_eq!([named(1, 1, Cause::Minimum), named(1, -1, Cause::NoCandidate)], [None; 2]);
+        let from_none = [Cause::FromElr, Cause::MostComplete, Cause::Unclean].map(|cause| named(-1, 2, cause).unwrap());
+        assert_eq!(from_none, ["recovery", "recovery", "unclean"]);
     }
 }
