@@ -24,8 +24,16 @@ pub(super) struct Election {
     /// The last term known to have had a leader, or the one found at start.
     settled_term: u64,
     last_leader: Option<BrokerId>,
+    /// The first sign that it would lead no longer. Without one, it has timed out.
+    trigger: Option<Trigger>,
     /// When to ask for pre-votes next, as long as the term stays this one and has no leader.
     hurry: Option<(Instant, u64)>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Trigger {
+    ProcessEnded,
+    HandedOver,
 }
 
 impl Election {
@@ -35,6 +43,12 @@ impl Election {
 
     pub fn next_deadline(&self) -> Option<Instant> {
         self.hurry.map(|(at, _)| at)
+    }
+
+    pub fn note(&mut self, leader: BrokerId, trigger: Trigger) {
+        if self.last_leader == Some(leader) {
+            self.trigger.get_or_insert(trigger);
+        }
     }
 
     /// Campaigns without waiting for the timeout. A pre-vote disturbs nobody who still has a leader.
@@ -82,12 +96,9 @@ impl Election {
         let (term, leader) = (member.node.raft.term, member.leader(&context.mirror));
         if leader.is_some() {
             if member.is_leader() && term != self.settled_term {
-                let cause = match self.last_leader {
-                    Some(old) => format!("broker {old} no longer led"),
-                    None => "it had none".to_owned(),
-                };
-                tracing::info!("this broker leads the quorum in term {term}: {cause}");
+                tracing::info!("this broker leads the quorum in term {term}: {}", self.cause(context.settings.broker));
             }
+            self.trigger.take_if(|_| (term, leader) != (self.settled_term, self.last_leader));
             (self.settled_term, self.last_leader) = (term, leader);
         }
         self.hurry = self.hurry.filter(|(_, hurried_term)| *hurried_term == term && leader.is_none());
@@ -102,6 +113,16 @@ impl Election {
             if !storing {
                 _ = member.node.campaign();
             }
+        }
+    }
+
+    fn cause(&self, own: BrokerId) -> String {
+        match (self.last_leader, self.trigger) {
+            (None, _) => "it had none".to_owned(),
+            (Some(old), _) if old == own => "it had stepped down, and nobody else took over".to_owned(),
+            (Some(old), Some(Trigger::HandedOver)) => format!("broker {old} handed over"),
+            (Some(old), Some(Trigger::ProcessEnded)) => format!("the process of broker {old} has ended"),
+            (Some(old), None) => format!("broker {old} fell silent"),
         }
     }
 

@@ -99,6 +99,10 @@ pub(super) fn is_pre_vote(wire: &RaftMessage) -> bool {
     kind_of(wire) == Some(MessageType::MsgRequestPreVote)
 }
 
+pub(super) fn is_hand_over(wire: &RaftMessage) -> bool {
+    kind_of(wire) == Some(MessageType::MsgTimeoutNow)
+}
+
 fn kind_of(wire: &RaftMessage) -> Option<MessageType> {
     KINDS.get(usize::from(wire.kind).checked_sub(1)?).copied()
 }

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use millrace_wire::quorum::QuorumMessage;
 use millrace_wire::{BrokerId, Incarnation};
 
-use super::election::{Election, TICK};
+use super::election::{Election, TICK, Trigger};
 use super::formation::Formation;
 use super::leader::Leader;
 use super::member::Member;
+use super::raft_wire;
 use super::{Context, LinkEvent, Output, StoreId};
 
 /// A lone voter has no heartbeats to send, and should idle cheaply.
@@ -79,6 +80,9 @@ impl Voter {
         match message {
             // The sender may have become a voter at a revision that this one has yet to reach.
             QuorumMessage::Raft(message) => {
+                if raft_wire::is_hand_over(&message) {
+                    self.election.note(from, Trigger::HandedOver);
+                }
                 self.election.give_way(from, &message, &mut self.member, context);
                 self.member.step(from, message, context);
             }
@@ -125,6 +129,7 @@ impl Voter {
         };
         // Probing goes on afterwards: a heartbeat that was still on its way would bring the leader back.
         if dead && leader == Some(peer) {
+            self.election.note(peer, Trigger::ProcessEnded);
             self.election.hurry(&mut self.member, context);
         }
     }

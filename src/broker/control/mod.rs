@@ -23,8 +23,9 @@ use millrace_wire::controller::{FromController, ReplicasDeleted};
 use millrace_wire::{BrokerId, Revision};
 
 use super::link::{ControlRequest, FromShard};
+use super::metadata::Metadata;
 use crate::config::Config;
-use crate::controller::nodes::BadNode;
+use crate::controller::nodes::{self, BadNode};
 use crate::controller::{self, Controller, Tally};
 use crate::quorum::{self, LinkEvent, Quorum, RequestId, StoreId, WriteError};
 use context::Context;
@@ -48,6 +49,8 @@ pub struct ControlPlane {
     rivals: Rivals,
     controller: Option<Controller>,
     controller_write: Option<RequestId>,
+    /// When the last controller that this broker has seen was elected.
+    elected_at: Revision,
     inbox: Inbox,
     proposals: Proposals,
     requests: Requests,
@@ -79,6 +82,7 @@ impl ControlPlane {
             },
             controller: None,
             controller_write: None,
+            elected_at: Revision(0),
             inbox: Inbox::default(),
             proposals: Proposals::default(),
             requests: Requests::default(),
@@ -251,6 +255,8 @@ impl ControlPlane {
     fn run_controller(&mut self) -> Result<(), BadNode> {
         let context = &mut self.context;
         let reign = self.membership.reign(context)?;
+        let last_elected_at = self.elected_at;
+        self.elected_at = context.quorum.tree().get(nodes::CONTROLLER).map_or(last_elected_at, |node| node.created);
         if let Some(ended) = self.controller.take_if(|controller| Some(controller.reign()) != reign) {
             tracing::info!("no longer the controller of epoch {}", ended.reign().epoch);
             self.controller_write = None;
@@ -262,8 +268,7 @@ impl ControlPlane {
             (_, None) => return Ok(()),
             (Some(controller), _) => controller,
             (vacant, Some(reign)) => {
-                let cause =
-                    context.controller.map_or("there was none".into(), |old| format!("broker {old} no longer was"));
+                let cause = vacancy_cause(context, self.inbox.metadata(), last_elected_at);
                 tracing::info!("elected as the controller, with epoch {}: {cause}", reign.epoch);
                 let seed = context.random.u64(..);
                 vacant.insert(Controller::new(reign, &self.config, context.quorum.tree(), seed, context.now)?)
@@ -344,5 +349,18 @@ impl ControlPlane {
     fn resend_to_controller(&mut self, now: Instant) {
         self.proposals.resend_now(now);
         self.requests.resend_now(now);
+    }
+}
+
+/// What became of the last controller, which was elected at `elected_at` and sent `metadata`.
+fn vacancy_cause(context: &Context, metadata: &Metadata, elected_at: Revision) -> String {
+    let Some(old) = context.controller else { return "there was none".to_owned() };
+    let registration = context.quorum.tree().get(&nodes::child(nodes::BROKER_IDS, old));
+    if metadata.brokers.get(&old).is_some_and(|broker| broker.shutting_down) {
+        format!("broker {old} is shutting down")
+    } else if registration.is_some_and(|node| node.created < elected_at) {
+        format!("broker {old} resigned")
+    } else {
+        format!("broker {old} lost its session")
     }
 }
