@@ -95,6 +95,13 @@ groups:
           summary: "A transaction on {{ $labels.instance }} has been unfinished for {{ $value | humanizeDuration }}"
           description: "It holds up read_committed consumers. `millrace txn list` shows it."
 
+      - alert: MillraceTransactionHanging
+        expr: millrace_idlest_transaction_seconds > 1200
+        labels: {severity: warning}
+        annotations:
+          summary: "A partition on {{ $labels.instance }} has an open transaction, idle for {{ $value | humanizeDuration }}"
+          description: "It holds up read_committed consumers, and may have no coordinator. See transactions.md."
+
       - alert: MillraceLoginsFailing
         expr: sum by (job) (increase(millrace_failed_logins_total[5m])) > 5
         for: 15m

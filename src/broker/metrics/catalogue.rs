@@ -130,6 +130,8 @@ impl Scrape<'_> {
             .by("state", [open, ("completing", self.sum(|it| it.transactions_completing))]);
         page.gauge("millrace_oldest_transaction_seconds", "The age of the oldest of them.")
             .if_known(self.samples.iter().map(|sample| sample.oldest_transaction).max().map(|age| age.as_secs_f64()));
+        page.gauge("millrace_idlest_transaction_seconds", "The longest silence of one open in a partition here.")
+            .if_known(self.samples.iter().map(|sample| sample.idlest_transaction).max().map(|age| age.as_secs_f64()));
         page.gauge("millrace_unstable_records", "Offsets past the last stable one, in the partitions led here.")
             .value(self.sum(|it| it.unstable_records));
     }

@@ -14,6 +14,7 @@ use super::{Requests, Watched};
 use crate::broker::control::Report;
 use crate::broker::ops::Totals;
 use crate::broker::shard::{Common, Shard};
+use crate::log::{Producers, now_ms};
 use crate::runtime::usage::ExecutorUsage;
 use crate::runtime::{self, Budget, Task};
 
@@ -27,14 +28,9 @@ pub struct Collector {
     started: SystemTime,
     probes: OnceCell<Vec<Rc<Probe>>>,
     turn: Budget,
-    latest: RefCell<Option<Collection>>,
-}
-
-#[derive(Clone)]
-struct Collection {
-    began: Instant,
-    ended: Instant,
-    page: Bytes,
+    /// For the collection that has yet to begin. It closes when that has ended.
+    next: RefCell<Option<Receiver<()>>>,
+    latest: RefCell<Bytes>,
 }
 
 #[derive(Clone, Default)]
@@ -45,6 +41,7 @@ pub struct Sample {
     /// How long its oldest unfinished write has taken.
     pub writing: Duration,
     pub oldest_transaction: Duration,
+    pub idlest_transaction: Duration,
 }
 
 #[derive(Default)]
@@ -57,8 +54,8 @@ struct Probe {
 
 impl Collector {
     pub fn new(broker: Watched) -> Self {
-        let (probes, latest) = Default::default();
-        Self { broker, started: SystemTime::now(), probes, turn: Budget::new(1), latest }
+        let (probes, next, latest) = Default::default();
+        Self { broker, started: SystemTime::now(), probes, turn: Budget::new(1), next, latest }
     }
 
     pub async fn unready(&self) -> Option<&'static str> {
@@ -67,23 +64,27 @@ impl Collector {
     }
 
     /// Never older than the call. Those who wait together share one.
-    pub async fn page(&self) -> Bytes {
-        let asked = Instant::now();
-        let _turn = self.turn.acquire(1).await;
-        let latest = self.latest.borrow().clone();
-        match latest {
-            Some(Collection { began, page, .. }) if began >= asked => return page,
-            Some(Collection { ended, .. }) => runtime::sleep_until(ended + REST).await,
-            None => {}
-        }
-        let began = Instant::now();
-        let scrape = match self.broker.get() {
-            Some(common) => Some(self.collect(common).await),
-            None => None,
-        };
-        let page = catalogue::render(self.started, scrape.as_ref());
-        self.latest.replace(Some(Collection { began, ended: Instant::now(), page: page.clone() }));
-        page
+    pub async fn page(self: &Rc<Self>) -> Bytes {
+        let next = self.next.borrow_mut().get_or_insert_with(|| self.clone().schedule()).clone();
+        _ = next.recv().await;
+        self.latest.borrow().clone()
+    }
+
+    /// In a task of its own, so that a client that leaves cancels neither the collection nor the rest after it.
+    fn schedule(self: Rc<Self>) -> Receiver<()> {
+        let (unfinished, finished) = bounded(1);
+        runtime::spawn(async move {
+            let _turn = self.turn.acquire(1).await;
+            self.next.take();
+            let scrape = match self.broker.get() {
+                Some(common) => Some(self.collect(common).await),
+                None => None,
+            };
+            self.latest.replace(catalogue::render(self.started, scrape.as_ref()));
+            drop(unfinished);
+            runtime::sleep_until(Instant::now() + REST).await;
+        });
+        finished
     }
 
     async fn collect<'a>(&self, common: &'a Arc<Common>) -> Scrape<'a> {
@@ -132,7 +133,21 @@ impl Shard {
             usage: ExecutorUsage::now(),
             writing: self.store.oldest_write().map_or(Duration::ZERO, |began| began.elapsed()),
             oldest_transaction: self.oldest_transaction(),
+            idlest_transaction: self.idlest_transaction(),
         }
+    }
+
+    /// By the partitions' own account, so that it covers a transaction that no coordinator knows.
+    fn idlest_transaction(&self) -> Duration {
+        let last_write_ms = |producers: &Producers| {
+            // Most partitions have none, and their producers need no visit.
+            producers.first_unstable()?;
+            producers.iter().filter_map(|(_, entry)| entry.open.and(Some(entry.written_at_ms))).min()
+        };
+        let replicas = self.replicas.borrow();
+        let led = replicas.logs().filter(|&(_, _, leading)| leading);
+        let earliest_ms = led.filter_map(|(_, log, _)| log.with_producers(last_write_ms)).min();
+        Duration::from_millis(earliest_ms.map_or(0, |at_ms| now_ms().saturating_sub(at_ms).max(0) as u64))
     }
 }
 
@@ -146,6 +161,23 @@ mod tests {
     use crate::config::Config;
 
     #[test]
+    fn a_collection_outlives_the_client_that_asked_for_it() {
+        let test = async {
+            let collector = Rc::new(Collector::new(Watched::default()));
+            let earlier = collector.turn.acquire(1).await;
+            assert_eq!(futures_lite::future::poll_once(collector.page()).await, None);
+            drop(earlier);
+            let collected = async {
+                while collector.latest.borrow().is_empty() {
+                    runtime::sleep_until(Instant::now() + REST).await;
+                }
+            };
+            assert!(runtime::timeout(60 * PATIENCE, collected).await.is_ok());
+        };
+        runtime::block_on(test).unwrap();
+    }
+
+    #[test]
     fn threads_that_never_answer_are_shown_as_such_and_no_jobs_pile_up_for_them() {
         let config = Config::default();
         let (local, doors) = (Local::new(&config, Default::default()), Doors::open(&config, 2).unwrap());
@@ -153,7 +185,7 @@ mod tests {
         let (clients, throttle, meters, volume) = Default::default();
         let common = Arc::new(Common { config, router, clients, control, doors, throttle, meters, volume });
         let test = async {
-            let collector = Collector::new(Watched::default());
+            let collector = Rc::new(Collector::new(Watched::default()));
             assert_eq!(collector.unready().await, Some("it is recovering its logs"));
             assert!(String::from_utf8_lossy(&collector.page().await).contains("\nmillrace_ready 0\n"));
 

@@ -1,6 +1,7 @@
 //! Just enough HTTP/1.1: one GET or HEAD for each connection.
 
 use std::cell::Cell;
+use std::cmp::Reverse;
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
@@ -46,8 +47,8 @@ pub async fn serve<F: Future<Output = Response>>(listener: Listener, answer: imp
     loop {
         let stream = listener.accept().await;
         if connections.len() == MAX_CONNECTIONS {
-            let oldest = (0..MAX_CONNECTIONS).min_by_key(|&place| connections[place].0.get());
-            drop(oldest.map(|place| connections.remove(place)));
+            let place = displaced(connections.iter().map(|(stage, _)| stage.get()));
+            drop(place.map(|place| connections.remove(place)));
         }
         let (stage, answer) = (Rc::new(Cell::new(Stage::Reading)), answer.clone());
         let shown = stage.clone();
@@ -60,6 +61,13 @@ pub async fn serve<F: Future<Output = Response>>(listener: Listener, answer: imp
         // A request that has already come is read before others can take its place.
         runtime::yield_now().await;
     }
+}
+
+/// Given their stages from the oldest on. Of those that wait for an answer it is the newest, or in a crowd none would
+/// wait for long enough.
+fn displaced(stages: impl Iterator<Item = Stage>) -> Option<usize> {
+    let worth = |&(place, stage): &(usize, Stage)| (stage, Reverse(if stage == Stage::Answering { place } else { 0 }));
+    stages.enumerate().min_by_key(worth).map(|(place, _)| place)
 }
 
 async fn exchange<F>(stream: Stream, answer: impl Fn(String) -> F, stage: &Cell<Stage>) -> io::Result<()>
@@ -112,4 +120,16 @@ fn parse(head: &[u8]) -> Option<Result<Request, Response>> {
         (Err(error), ..) => ("400 Bad Request", format!("this port speaks plain HTTP/1.1: {error}")),
     };
     Some(Err(Response::text(status, &cause)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Stage::*;
+    use super::*;
+
+    #[test]
+    fn the_oldest_idle_connection_gives_way_or_else_the_newest_that_waits() {
+        assert_eq!(displaced([Answering, Writing, Reading, Reading].into_iter()), Some(2));
+        assert_eq!(displaced([Answering; 3].into_iter()), Some(2));
+    }
 }

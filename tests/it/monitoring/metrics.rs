@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use millrace_client::{Producer, ProducerConfig, Record};
+use millrace_wire::client::FetchRequest;
 
 use super::*;
 
@@ -78,6 +79,19 @@ fn requests_syncs_and_the_paths_of_fetches_are_counted() {
 }
 
 #[test]
+fn a_request_is_counted_although_its_client_hangs_up() {
+    let cluster = Cluster::start(1, &[]);
+    let topic = cluster.create("events", 1, 1, &[]);
+    let mut consumer = cluster.connect(BROKER);
+    consumer.send(FetchRequest { max_wait_ms: 600_000, ..fetch_request(&[topic.partition(0)], 0) }, &[]).unwrap();
+    // Requests start in order, so this answer shows that the fetch is waiting.
+    consumer.list_offset(topic.partition(0), -1).unwrap();
+    drop(consumer);
+    let fetches = r#"millrace_request_duration_seconds_count{protocol="native",request="Fetch""#;
+    cluster.wait_for_sums(&[BROKER], &[(fetches, 1)]);
+}
+
+#[test]
 fn a_failover_moves_the_metrics_and_logs_one_line_for_each_partition_where_traffic_logs_none() {
     const PARTITIONS: u32 = 150;
     let mut cluster = Cluster::start(3, &["shards=1", "replica.lag.time.max.ms=120000"]);
@@ -114,13 +128,14 @@ fn a_failover_moves_the_metrics_and_logs_one_line_for_each_partition_where_traff
     ];
     cluster.wait_for_sums(&cluster.all_but(victim), &failed_over);
     let causes =
-        ["its leader is down", "a follower is down", "no live replica", &format!("broker {victim} no longer was")];
+        ["its leader is down", "a follower is down", "no live replica", &format!("broker {victim} lost its session")];
     let lines = || Ok(causes.map(|cause| log().matches(cause).count() as u32));
     wait_for("a line for each change", lines, |lines| *lines == [PARTITIONS / 3, PARTITIONS / 3 * 2, 1, 1]);
 
     cluster.start_all();
     let rejoined = (r#"millrace_isr_changes_total{change="expand""#, PARTITIONS + 1);
-    cluster.wait_for_sums(&all, &[&healthy[..], &[rejoined]].concat());
+    let recovered = (r#"millrace_leader_elections_total{cause="recovery""#, 1);
+    cluster.wait_for_sums(&all, &[&healthy[..], &[rejoined, recovered]].concat());
 }
 
 #[test]
@@ -162,8 +177,9 @@ fn a_transaction_shows_while_it_is_open_and_is_counted_by_how_it_ends() {
             producer.send(Record::to("events").value("x")).await.unwrap().await.unwrap();
             let scrape = cluster.wait_for_sums(&[BROKER], &[(open, 1), ("millrace_unstable_records", 1)]);
             assert!(scrape.sum("millrace_oldest_transaction_seconds") < 2.0 * PATIENCE.as_secs_f64());
-            let age = || Ok(cluster.scrape(&[BROKER])?.sum("millrace_oldest_transaction_seconds"));
-            wait_for("an age", age, |&seconds| seconds > 0.0);
+            for age in ["millrace_oldest_transaction_seconds", "millrace_idlest_transaction_seconds"] {
+                wait_for(age, || Ok(cluster.scrape(&[BROKER])?.sum(age)), |&seconds| seconds > 0.0);
+            }
             if commits { producer.commit_transaction().await } else { producer.abort_transaction().await }.unwrap();
         }
     });
@@ -172,6 +188,7 @@ fn a_transaction_shows_while_it_is_open_and_is_counted_by_how_it_ends() {
         (r#"millrace_transactions_ended_total{outcome="aborted""#, 1),
         ("millrace_unfinished_transactions", 0),
         ("millrace_oldest_transaction_seconds", 0),
+        ("millrace_idlest_transaction_seconds", 0),
         ("millrace_unstable_records", 0),
     ];
     cluster.wait_for_sums(&[BROKER], &ended);
