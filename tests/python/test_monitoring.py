@@ -23,6 +23,7 @@ PATIENCE_S = 90
 METRICS_PORTS = 72
 OUTAGES = {"BrokerDown", "VoterDown", "UnderReplicated", "OfflinePartitions", "UnderMinIsr"}
 QUORUM_OUTAGES = {"BrokerNotReady", "NoController", "QuorumWithoutLeader"}
+DISK_SHORTAGES = {"DiskFull", "DiskFilling"}
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -114,6 +115,13 @@ class Monitoring(unittest.TestCase):
         for kind, name in [("config", "prometheus.yml"), ("rules", "alerts.yml")]:
             subprocess.run(["promtool", "check", kind, MONITORING / name], stdout=subprocess.DEVNULL, check=True)
 
+    def test_every_other_alert_fires_on_made_up_series(self) -> None:
+        cases = Path(__file__).with_name("alerts.yml")
+        subprocess.run(["promtool", "test", "rules", cases], check=True)
+        made_up = set(re.findall(r'alertname="Millrace(\w+)"', cases.read_text()))
+        alerts = set(re.findall(r"alert: Millrace(\w+)", (MONITORING / "alerts.yml").read_text()))
+        self.assertEqual(alerts - made_up, OUTAGES | QUORUM_OUTAGES | DISK_SHORTAGES | {"Failover"})
+
     def test_the_dashboard_has_data_and_failures_fire_the_alerts_until_they_are_mended(self) -> None:
         self.start_cluster()
         self.start_prometheus()
@@ -144,6 +152,6 @@ class Monitoring(unittest.TestCase):
             self.start(BINARY, "serve", "--config", config, stderr=subprocess.DEVNULL)
         self.wait_for(lambda: self.firing(watched), set())
         (self.home / "drill").write_text("full")
-        self.wait_for(lambda: self.firing({"DiskFull", "DiskFilling"}), {"DiskFull", "DiskFilling"})
+        self.wait_for(lambda: self.firing(DISK_SHORTAGES), DISK_SHORTAGES)
         rules = [rule for group in self.ask("rules")["groups"] for rule in group["rules"]]
         self.assertEqual([rule["name"] for rule in rules if rule["health"] != "ok"], [])
