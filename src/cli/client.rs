@@ -64,21 +64,47 @@ pub enum Format {
     Json,
 }
 
-pub type Output = BufWriter<StdoutLock<'static>>;
+pub type Output = BufWriter<Stdout>;
+
+/// Marks its errors, to tell them from those of a command's files and sockets.
+pub struct Stdout(StdoutLock<'static>);
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write to standard output: {0}")]
+struct OutputError(io::Error);
+
+impl OutputError {
+    fn mark(error: io::Error) -> io::Error {
+        io::Error::new(error.kind(), Self(error))
+    }
+
+    fn is_reader_gone(error: &io::Error) -> bool {
+        error.kind() == io::ErrorKind::BrokenPipe && error.get_ref().is_some_and(|cause| cause.is::<Self>())
+    }
+}
+
+impl Write for Stdout {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).map_err(OutputError::mark)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush().map_err(OutputError::mark)
+    }
+}
 
 /// Runs a command. It ends quietly if the reader of its output goes away, as `head` does.
 pub fn run(command: impl AsyncFnOnce(&mut Output) -> Result<()>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let mut output = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let mut output = BufWriter::with_capacity(64 << 10, Stdout(io::stdout().lock()));
     let result = runtime.block_on(command(&mut output));
     // A name look-up that hangs must not delay the exit.
     runtime.shutdown_background();
     let flushed = output.flush().map_err(anyhow::Error::from);
-    result.and(flushed).or_else(|error| match error.downcast_ref::<io::Error>() {
-        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        Some(_) => Err(error.context("cannot write to standard output")),
-        None => Err(error),
-    })
+    match result.and(flushed) {
+        Err(error) if error.downcast_ref().is_some_and(OutputError::is_reader_gone) => Ok(()),
+        result => result,
+    }
 }
 
 /// Runs a command that follows a stream, and so might not write again for long after its reader has gone.

@@ -28,7 +28,7 @@ pub struct Args {
     count: usize,
 
     /// Holds broker-0, broker-1 and so on, each with its server.properties, pid, server.log and data
-    #[arg(long, default_value = "data/cluster")]
+    #[arg(long, default_value = "cluster-data")]
     dir: PathBuf,
 
     /// Broker i takes clients on PORT+i, and serves metrics on PORT+72+i. Its other ports lie below PORT+100

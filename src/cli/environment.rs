@@ -1,7 +1,7 @@
-//! Which of this process's variables are a broker's settings.
+//! Which of this process's variables are a broker's settings, and which stand for flags.
 
 use anyhow::Result;
-use clap::{Command, CommandFactory};
+use clap::{Arg, Command, CommandFactory};
 use millrace_loadgen::HOOK_VARIABLES;
 
 use crate::config::Environment;
@@ -17,6 +17,12 @@ pub fn for_local_brokers() -> Result<Vec<String>> {
     let mut overrides = settings()?.overrides()?;
     overrides.retain(|setting| !millrace_loadgen::cluster::is_per_broker(setting));
     Ok(overrides)
+}
+
+/// An empty variable counts as not set, where `clap` would take it for a value.
+pub fn ignore_empty(command: Command) -> Command {
+    let is_empty = |flag: &Arg| flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    command.mut_args(|flag| if is_empty(&flag) { flag.env(None) } else { flag }).mut_subcommands(ignore_empty)
 }
 
 fn is_for_a_flag(command: &Command, variable: &str) -> bool {

@@ -28,7 +28,7 @@ mod user;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use crate::runtime::logging;
@@ -113,7 +113,9 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { log_level, log_format, command } = Cli::parse();
+    let mut flags = environment::ignore_empty(Cli::command());
+    let Cli { log_level, log_format, command } =
+        Cli::from_arg_matches(&flags.get_matches_mut()).unwrap_or_else(|error| error.format(&mut flags).exit());
     logging::init(log_level, log_format);
     let outcome = command.run().inspect_err(|error| logging::report_failure(&format!("{error:#}")));
     logging::flush();

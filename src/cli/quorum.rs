@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use millrace_client::{Admin, BrokerId};
 use millrace_wire::Revision;
 use millrace_wire::client::{NodeChange, QuorumBrokerInfo, QuorumMemberInfo, QuorumRole, QuorumStatusResponse};
@@ -112,8 +112,7 @@ pub fn run(Args { brokers, format, action }: Args) -> Result<()> {
             }
             Question::Export { file } => {
                 let export = admin.export_quorum().await?;
-                // Not an `io::Error`, which would be taken for one of standard output.
-                save(&file, &export.contents).map_err(|error| anyhow!("cannot write {}: {error}", file.display()))?;
+                save(&file, &export.contents).with_context(|| format!("cannot write {}", file.display()))?;
                 tracing::info!("saved revision {} of the quorum in {}", export.revision, file.display());
             }
         }
@@ -189,8 +188,11 @@ fn write_status(output: &mut Output, status: &QuorumStatusResponse, format: Form
     let leader = if *leader == BrokerId::NONE { "none".into() } else { leader.to_string() };
     writeln!(output, "broker    {broker}\nleader    {leader}\nterm      {term}\nrevision  {revision}")?;
     for it in brokers {
-        let address = it.endpoint.to_string();
-        write!(output, "{:<9} {} at {}", role_name(it.role), it.broker, address.escape_debug())?;
+        write!(output, "{:<9} {}", role_name(it.role), it.broker)?;
+        // A cluster of one has no port for peers to know.
+        if it.endpoint.port != 0 {
+            write!(output, " at {}", it.endpoint.to_string().escape_debug())?;
+        }
         if !it.live {
             write!(output, ", down")?;
         }

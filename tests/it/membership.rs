@@ -121,6 +121,8 @@ fn a_voter_is_added_and_others_removed_under_load_while_controllers_die() {
     wait_for_voters(&cluster, &Vec::from_iter(voters.into_iter().filter(|id| *id != leaving)));
     let observers = || Ok(with_role(&cluster.quorum_status_of(leaving)?, QuorumRole::OBSERVER));
     wait_for("the removed voter to hear of it", observers, |ids| *ids == [FIRST, leaving]);
+    let info = || Ok(Shell(cluster.bootstrap()).json("cluster info --format json"));
+    wait_for("its role to show", info, |info| info["brokers"][FIRST.0 as usize]["quorum"] == "observer");
 
     traffic.wait_for_progress();
     traffic.finish(&mut topic);

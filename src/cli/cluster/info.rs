@@ -49,6 +49,7 @@ pub async fn run(admin: &Admin, format: Format, output: &mut Output) -> Result<(
             rack: live.rack,
             shards: Some(live.shards),
             holds_partitions: Some(live.holds_partitions),
+            quorum: Some("observer"),
             size_bytes,
             ..Default::default()
         };

@@ -25,6 +25,26 @@ fn a_broker_runs_from_variables_alone_beside_those_of_clients_hooks_and_kubernet
 }
 
 #[test]
+fn an_empty_variable_of_a_flag_counts_as_not_set() {
+    let (_turn, ports, dir) = (Turn::wait(), Ports::claim().unwrap(), scratch_dir());
+    let shell = Shell(format!("127.0.0.1:{}", ports.client(0)));
+    let names = ["LOG", "LOG_FORMAT", "CONFIG", "TLS_CA", "SASL_USER", "SASL_MECHANISM", "COMMAND_CONFIG"];
+    let empty = names.map(|name| (format!("MILLRACE_{name}"), ""));
+    let mut command = shell.command(&format!("serve -X shards=1 -X listeners=PLAINTEXT://{}", shell.0));
+    let mut serve = Running(command.envs(empty.clone()).current_dir(&dir).spawn().unwrap());
+    eventually("the broker", || shell.pipe("topic list", b""));
+    let status = shell.command("quorum status").envs(empty).output().unwrap();
+    assert!(status.stdout.ends_with(b"\n") && !String::from_utf8_lossy(&status.stdout).contains(":0"), "{status:?}");
+    assert!(serve.stop().success() && serve.errors().contains(" INFO "));
+}
+
+#[test]
+fn a_file_that_cannot_be_read_is_not_blamed_on_the_output() {
+    let error = Shell("127.0.0.1:1".to_owned()).pipe("topic list --command-config nope", b"").unwrap_err();
+    assert!(error.contains("cannot read nope") && !error.contains("standard output"), "{error}");
+}
+
+#[test]
 fn a_misspelt_variable_stops_every_command_that_would_use_it_and_no_other() {
     let dir = scratch_dir();
     let run = |arguments| {
@@ -51,6 +71,7 @@ fn a_local_clusters_brokers_take_the_variables_but_keep_their_identities() {
     assert!(cluster.lines().next().is_some_and(|line| line.starts_with("ready")), "{}", cluster.errors());
     assert_eq!([setting(&shell, "num.partitions"), setting(&shell, "group.max.size")], ["2", "7"]);
     assert!(!dir.path().join("one").exists());
+    assert!(!dir.path().join("data").exists(), "that is for `serve`, which refuses a directory with other files");
 }
 
 #[test]
