@@ -35,6 +35,8 @@ jobs:
         run: test "$(target/built/millrace --version)" = "millrace ${GITHUB_REF_NAME#v}"
 
       - name: Package
+        env:
+          MAINTAINER: ${{ vars.MAINTAINER || format('{0} <{0}@users.noreply.github.com>', github.repository_owner) }}
         run: |
           packaging/debian/build target/built/millrace target/dist
           version=$(target/built/millrace --version | cut -d ' ' -f 2)
