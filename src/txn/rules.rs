@@ -140,6 +140,11 @@ impl<'a> Turn<'a> {
         let is_repeat = repeated.is_some() || !bumps;
         let act = if commit { "commit" } else { "abort" };
         match state.phase {
+            // No repeat, since a client does not change its mind: the abort was the coordinator's.
+            Phase::Prepared { commit: false } | Phase::Complete { commit: false } if repeated.is_some() && commit => {
+                let cause = "the transaction has been aborted, as happens when its timeout passes";
+                return Err(ErrorCode::INVALID_PRODUCER_EPOCH.because(cause));
+            }
             Phase::Prepared { commit: decided } | Phase::Complete { commit: decided } if is_repeat => {
                 return if decided == commit {
                     Ok(Step::Answer(None, respond(state)))

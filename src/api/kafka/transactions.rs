@@ -112,6 +112,10 @@ pub async fn end(caller: &Caller, version: i16, request: EndTxnRequest) -> EndTx
         Ok(native::EndTransactionResponse { producer_id, producer_epoch }) => {
             EndTxnResponse { producer_id, producer_epoch, ..Default::default() }
         }
+        // A commit after a timeout. This is Kafka's answer, from which Kafka Streams recovers.
+        Err(Refusal { code: ErrorCode::INVALID_PRODUCER_EPOCH, .. }) => {
+            EndTxnResponse { code: ErrorCode::PRODUCER_FENCED, ..Default::default() }
+        }
         Err(refusal) => EndTxnResponse { code: code_of(&refusal, version >= 2), ..Default::default() },
     }
 }

@@ -109,7 +109,7 @@ fn a_transaction_times_out_from_its_start_and_its_producer_may_go_on() {
     desk.pass(1);
     assert_eq!(desk.markers(), [(1, false, 1), (1, false, 1), (2, false, 1)]);
     assert_eq!(desk.coordinator.take_tally(), Tally { aborted: 1, timed_out: 1, ..Tally::default() });
-    assert_eq!(desk.refusal(end(&producer, true)), WRONG_STATE);
+    assert_eq!(desk.refusal(end(&producer, true)), ErrorCode::INVALID_PRODUCER_EPOCH);
     assert_eq!(desk.refusal(old_end(&producer, true)), FENCED);
     assert_eq!(desk.renew(end(&producer, false)), in_epoch(&producer, 1));
 }

@@ -113,7 +113,7 @@ def epoch_each(probe: Probe) -> None:
     )
     p.await_state("CompleteAbort", 2)
     p.check(
-        ("commit after it", *p.end(1, True, bumping), "INVALID_TXN_STATE"),
+        ("commit after it", *p.end(1, True, bumping), "PRODUCER_FENCED"),
         ("abort of nothing", *p.end(2, False, bumping), "NONE"),
     )
     p.await_state("CompleteAbort", 3)

@@ -109,7 +109,7 @@ def timeout(probe: Probe, client: Driver) -> None:
         probe.append(topic, [Record(None, "behind")])
         with reader(client, topic, COMMITTED) as careful:
             reads(careful, "behind")
-        shows(job.attempt("commit"), f"{FENCED}|invalid state")
+        shows(job.attempt("commit"), FENCED)
     expect("the aborted records", probe.outcome(topic, "aborted"), [Record(None, "late")])
 
 

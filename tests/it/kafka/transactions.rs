@@ -52,11 +52,12 @@ fn only(topics: Vec<OffsetOutcomes>) -> ErrorCode {
 
 impl Kafka {
     fn init(&mut self, version: i16) -> Transactor {
-        let request = InitProducerIdRequest {
-            transactional_id: Some(ID.into()),
-            transaction_timeout_ms: 600_000,
-            ..Default::default()
-        };
+        self.init_with_timeout(version, 600_000)
+    }
+
+    fn init_with_timeout(&mut self, version: i16, transaction_timeout_ms: i32) -> Transactor {
+        let request =
+            InitProducerIdRequest { transactional_id: Some(ID.into()), transaction_timeout_ms, ..Default::default() };
         let InitProducerIdResponse { code, producer_id, producer_epoch, .. } =
             wait_for("an epoch", || Ok(self.call(version, &request)), |it| !it.code.is_retriable());
         assert_eq!(code, NONE);
@@ -170,4 +171,13 @@ fn an_operator_finds_a_transaction_and_can_abort_it_on_a_partition_but_not_commi
     assert_eq!(only(kafka.call(3, &add(&producer, TRANSACTIONS_TOPIC)).topics), ErrorCode::TOPIC_AUTHORIZATION_FAILED);
     let uncompacted = operations::edit(TRANSACTIONS_TOPIC, SET_CONFIG, "cleanup.policy", "delete");
     assert!(format!("{:?}", kafka.call(1, &uncompacted)).contains("needs cleanup.policy=compact"));
+}
+
+#[test]
+fn a_commit_after_the_timeout_is_told_that_it_is_fenced() {
+    let (cluster, _, mut kafka) = start();
+    let producer = kafka.init_with_timeout(5, 1);
+    assert_eq!(kafka.settled(|kafka| only(kafka.call(3, &add(&producer, "events")).topics)), NONE);
+    wait_for("the timeout", || Ok(cluster.counter(BROKER, "transactions_timed_out")), |&count| count == 1);
+    assert_eq!(kafka.settled(|kafka| kafka.call(5, &end(&producer, true)).code), ErrorCode::PRODUCER_FENCED);
 }

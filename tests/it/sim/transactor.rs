@@ -237,7 +237,7 @@ impl World {
                 client.has_stray = true;
                 match client.steps[0] {
                     Step::Write(..) | Step::Stage => return client.abort(),
-                    Step::End { commit: true } if code == ErrorCode::INVALID_TXN_STATE => {
+                    Step::End { commit: true } if code == ErrorCode::INVALID_PRODUCER_EPOCH => {
                         ledger.settle(client.number, false, "its commit was refused");
                         return client.abort();
                     }
