@@ -211,7 +211,8 @@ impl<L: ReplicaLog> Replicas<L> {
 
         let (mut verdict, mut newcomer) = (Verdict::New, None);
         if let Writer::Coordinator { bumped } = writer {
-            check_marker(&batch, bumped, log.producer(header.producer_id).as_ref())?;
+            batch =
+                check_marker(&batch, bumped, log.producer(header.producer_id).as_ref())?.batch(header.max_timestamp);
         } else if let Writer::Guarded(guard) = writer {
             guard.check(&header, state.leader_epoch, log.producer(header.producer_id).as_ref())?;
         } else if header.producer_id.0 >= 0 {

@@ -4,7 +4,9 @@ use std::time::Instant;
 
 use millrace_wire::batch::{BatchHeader, Marker};
 use millrace_wire::client::Acks;
-use millrace_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId, ProducerEpoch, ProducerId, Refusal};
+use millrace_wire::{
+    CoordinatorEpoch, ErrorCode, LeaderEpoch, Offset, PartitionId, ProducerEpoch, ProducerId, Refusal,
+};
 
 use super::sequence::check_epoch;
 use super::{Append, ReplicaLog, Replicas, Writer};
@@ -14,6 +16,7 @@ use crate::log::ProducerEntry;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ending {
     pub partition: PartitionId,
+    /// An operator's has `CoordinatorEpoch::NONE`.
     pub marker: Marker,
     /// The producer's epoch was raised to end the transaction. One that is open in the marker's epoch is then the next.
     pub bumped: bool,
@@ -95,13 +98,31 @@ pub(super) fn check_client(
     }
 }
 
+/// It takes the last coordinator's epoch, and no new producer epoch, or it would fence the coordinator's own markers.
+fn operators_marker(marker: Marker, known: Option<&ProducerEntry>) -> Result<Marker, Refusal> {
+    let Marker { producer_id: producer, producer_epoch: epoch, .. } = marker;
+    let Some(entry) = known.filter(|entry| entry.open.is_some()) else {
+        return Err(ErrorCode::INVALID_TXN_STATE.because(format!("producer {producer} has no transaction open here")));
+    };
+    if entry.epoch != epoch {
+        let cause = format!("the open transaction of producer {producer} has epoch {}, not {epoch}", entry.epoch);
+        return Err(ErrorCode::INVALID_PRODUCER_EPOCH.because(cause));
+    }
+    Ok(Marker { coordinator_epoch: entry.marker.map_or(CoordinatorEpoch(0), |last| last.coordinator_epoch), ..marker })
+}
+
+/// Gives the marker to store.
+///
 /// A repeat passes if it finds nothing open: a coordinator that takes over cannot know which markers were written.
-pub(super) fn check_marker(batch: &[u8], bumped: bool, known: Option<&ProducerEntry>) -> Result<(), Refusal> {
-    let Some(Marker { producer_id: producer, producer_epoch: epoch, coordinator_epoch, .. }) =
+pub(super) fn check_marker(batch: &[u8], bumped: bool, known: Option<&ProducerEntry>) -> Result<Marker, Refusal> {
+    let Some(marker @ Marker { producer_id: producer, producer_epoch: epoch, coordinator_epoch, .. }) =
         Marker::parse(batch).filter(|marker| marker.producer_id.0 >= 0 && marker.producer_epoch.0 >= 0)
     else {
         return Err(ErrorCode::INVALID_RECORD.because("a marker needs a producer id and an epoch"));
     };
+    if coordinator_epoch == CoordinatorEpoch::NONE {
+        return operators_marker(marker, known);
+    }
     check_epoch(producer, epoch, known)?;
     if bumped && known.is_some_and(|entry| entry.is_open_in(epoch)) {
         let cause = format!("producer {producer} has begun another transaction in epoch {epoch}");
@@ -110,7 +131,7 @@ pub(super) fn check_marker(batch: &[u8], bumped: bool, known: Option<&ProducerEn
     match known.and_then(|entry| entry.marker).map(|last| last.coordinator_epoch) {
         Some(later) if later > coordinator_epoch => Err(ErrorCode::TRANSACTION_COORDINATOR_FENCED
             .because(format!("producer {producer} has a coordinator of epoch {later}, not {coordinator_epoch}"))),
-        _ => Ok(()),
+        _ => Ok(marker),
     }
 }
 
@@ -122,8 +143,8 @@ impl<L: ReplicaLog> Replicas<L> {
         self.handle_append(Append { token, partition, batch, acks: Acks::All, deadline, clock_ms, writer }, now);
     }
 
-    /// Whether a leader's producer state lets the marker be appended now.
-    pub fn would_take(&self, Ending { partition, marker, bumped }: &Ending) -> Result<(), Refusal> {
+    /// The marker to store, if a leader's producer state lets it be appended now.
+    pub fn would_take(&self, Ending { partition, marker, bumped }: &Ending) -> Result<Marker, Refusal> {
         check_marker(&marker.batch(0), *bumped, self.known(*partition, marker.producer_id)?.as_ref())
     }
 

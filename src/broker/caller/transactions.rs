@@ -6,7 +6,7 @@ use millrace_wire::batch::Marker;
 use millrace_wire::client::Response;
 use millrace_wire::group::OFFSETS_TOPIC;
 use millrace_wire::txn::*;
-use millrace_wire::{ErrorCode, PartitionId, Refusal};
+use millrace_wire::{CoordinatorEpoch, ErrorCode, PartitionId, Refusal};
 use rustc_hash::FxHashSet;
 
 use super::{Caller, Operation, Resource};
@@ -109,6 +109,7 @@ impl Caller {
         if marker.committed {
             return Err(ErrorCode::INVALID_REQUEST.because("only a transaction's coordinator can commit it"));
         }
+        let marker = Marker { coordinator_epoch: CoordinatorEpoch::NONE, ..marker };
         self.shard.deliver(Ending { partition, marker, bumped: false }.into()).await.await
     }
 }

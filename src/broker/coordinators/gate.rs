@@ -128,7 +128,7 @@ impl Gate {
             match entrant {
                 _ if !seen.insert(producer) => self.ready.push_back(entrant),
                 Entrant::Marker(token, ending) => match around.replicas.would_take(&ending) {
-                    Ok(()) => groups.handle_marker(token, ending.marker, around.now),
+                    Ok(marker) => groups.handle_marker(token, marker, around.now),
                     Err(refusal) => self.refused.push_back((token, Err(refusal))),
                 },
                 Entrant::Offsets(staging, guard) => {

@@ -327,3 +327,18 @@ fn markers_wait_again_for_a_replica_that_has_lost_its_log() {
     trio.tick(2);
     assert_eq!([0, 1].map(|broker| trio.logs[broker].cleaned_everywhere()), [Offset(0); 2]);
 }
+
+#[test]
+fn an_operators_marker_needs_a_transaction_in_its_epoch_and_keeps_the_coordinators_epoch() {
+    let mut trio = Trio::new();
+    let by = |coordinator_epoch, epoch| Marker { coordinator_epoch, ..marker(epoch, false) };
+    assert_eq!(trio.end(by(CoordinatorEpoch::NONE, 1), false), Some(Err(ErrorCode::INVALID_TXN_STATE)));
+    trio.end(marker(1, false), false).unwrap().unwrap();
+    trio.begin(1, 0);
+    for epoch in [0, 2] {
+        assert_eq!(trio.end(by(CoordinatorEpoch::NONE, epoch), false), Some(Err(ErrorCode::INVALID_PRODUCER_EPOCH)));
+    }
+    assert_eq!((trio.end(by(CoordinatorEpoch::NONE, 1), false), trio.stable()), (Some(Ok(2)), vec![3; 3]));
+    assert_eq!(trio.end(by(CoordinatorEpoch(4), 1), false), Some(Err(ErrorCode::TRANSACTION_COORDINATOR_FENCED)));
+    assert_eq!(trio.end(marker(1, false), false), Some(Ok(3)));
+}

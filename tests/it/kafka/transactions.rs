@@ -1,3 +1,4 @@
+use millrace_wire::group::OFFSETS_TOPIC;
 use millrace_wire::txn::{TRANSACTIONS_TOPIC, Transactor};
 use millrace_wire::{CoordinatorEpoch, ErrorCode, ProducerEpoch};
 
@@ -180,4 +181,20 @@ fn a_commit_after_the_timeout_is_told_that_it_is_fenced() {
     assert_eq!(kafka.settled(|kafka| only(kafka.call(3, &add(&producer, "events")).topics)), NONE);
     wait_for("the timeout", || Ok(cluster.counter(BROKER, "transactions_timed_out")), |&count| count == 1);
     assert_eq!(kafka.settled(|kafka| kafka.call(5, &end(&producer, true)).code), ErrorCode::PRODUCER_FENCED);
+}
+
+#[test]
+fn the_coordinator_epoch_that_an_operator_gives_fences_no_coordinator() {
+    let (cluster, _, mut kafka) = start();
+    let producer = kafka.init(5);
+    assert_eq!(kafka.write(12, &producer, "hanging"), NONE);
+    assert_eq!(kafka.settled(|kafka| only(kafka.call(5, &stage(&producer, 1)).topics)), NONE);
+    let mut request = mark(&producer, "events", false);
+    request.markers[0].coordinator_epoch = CoordinatorEpoch(999);
+    request.markers[0].topics.push(GroupTopic { name: OFFSETS_TOPIC.into(), partitions: vec![0, 1] });
+    let topics = kafka.call(1, &request).markers.remove(0).topics;
+    let stored = topics.iter().flat_map(|it| &it.partitions).filter(|it| it.code.is_ok());
+    assert_eq!(stored.count(), 2, "only one partition has the group's offsets: {topics:?}");
+    assert_eq!(kafka.settled(|kafka| kafka.call(5, &end(&producer, false)).code), NONE);
+    wait_for("the markers", || Ok(cluster.counter(BROKER, "transactions_aborted")), |&count| count == 1);
 }

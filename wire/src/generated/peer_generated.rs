@@ -2275,6 +2275,7 @@ impl<'a> MarkerCall<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i16>(MarkerCall::VT_PRODUCER_EPOCH, Some(0)).unwrap()}
   }
+  /// -1 for an operator's abort, which needs a transaction that is open in the producer's epoch.
   #[inline]
   pub fn coordinator_epoch(&self) -> i32 {
     // Safety:
