@@ -25,6 +25,8 @@ const MAX_WAITING_BYTES: usize = 16 << 20;
 const ID_BYTES: usize = 512;
 /// Each id is charged this much for partitions in advance, so that small transactions go on when memory is short.
 const RESERVED_BYTES: usize = 1024;
+/// Of a marker that is not yet stored: its place in `unmarked`, and what its sender keeps to repeat it.
+pub(super) const MARKER_BYTES: usize = 320;
 /// Room in a batch for its header and for all of a record but its id and its partitions.
 const RECORD_BYTES: usize = 256;
 
@@ -298,6 +300,7 @@ impl Coordinator {
                 let indexes = indexes.iter().filter(|&&index| has_partition(Some(found), index));
                 unmarked.extend(indexes.map(|&index| PartitionId { topic: found.0, index }));
             }
+            self.memory_bytes += unmarked.len() * MARKER_BYTES;
             let ((producer_id, producer_epoch), bumped) = (state.producer, state.is_bumped);
             let committed = state.phase == Phase::Prepared { commit: true };
             let marker = Marker { producer_id, producer_epoch, coordinator_epoch: self.epoch, committed };
@@ -311,7 +314,12 @@ impl Coordinator {
 
     /// The partition has committed its marker, or needs none.
     pub fn handle_marked(&mut self, id: &Rc<str>, partition: PartitionId, topics: Topics, now: Now) {
-        if self.ids.get_mut(id).is_some_and(|entry| entry.unmarked.remove(&partition) && entry.unmarked.is_empty()) {
+        let Some(Entry { unmarked, .. }) = self.ids.get_mut(id) else { return };
+        if !unmarked.remove(&partition) {
+            return;
+        }
+        self.memory_bytes -= MARKER_BYTES;
+        if unmarked.is_empty() {
             self.complete(id, topics, now);
         }
     }

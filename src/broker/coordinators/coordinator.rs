@@ -6,10 +6,10 @@ use std::time::Instant;
 use bytes::{Bytes, BytesMut};
 use millrace_wire::batch::BatchHeader;
 use millrace_wire::txn::TRANSACTIONS_TOPIC;
-use millrace_wire::{CoordinatorEpoch, PartitionId, ProducerId, Refusal};
+use millrace_wire::{CoordinatorEpoch, ErrorCode, PartitionId, ProducerId, Refusal};
 
 use super::gate::Gate;
-use super::surroundings::not_coordinator;
+use super::surroundings::{name_of, not_coordinator};
 use super::{Courier, Dispatch, Surroundings, Term};
 use crate::coordination::{Answer, BadRecord, Now, Token};
 use crate::replication::{Ending, ReplicaLog, Writer};
@@ -105,8 +105,19 @@ impl Coordinator {
                 for (id, ending) in inner.poll_markers(topics, now) {
                     courier.send((id, ending.partition), ending.into(), None, around.metadata, now.instant);
                 }
-                // A marker fails only where none is needed.
-                while let Some(((id, partition), _)) = courier.poll_outcome() {
+                if let Some((marker, refusal)) = courier.poll_complaint() {
+                    let (name, producer) = (name_of(around.metadata, marker.partition), marker.producer_id);
+                    tracing::warn!("producer {producer} is held up until {name} takes its marker: {refusal}");
+                }
+                // A marker fails only where its partition is gone, or will never take it.
+                while let Some(((id, partition), outcome)) = courier.poll_outcome() {
+                    if let Err(refusal @ Refusal { code: ErrorCode::INVALID_PRODUCER_EPOCH, .. }) = outcome {
+                        let name = name_of(around.metadata, partition);
+                        tracing::warn!(
+                            "gave up the marker of the transaction {id:?} for {name}: {refusal}. If committed readers \
+                             stand still there, see `millrace txn abort --help`"
+                        );
+                    }
                     inner.handle_marked(&id, partition, topics, now);
                 }
             }

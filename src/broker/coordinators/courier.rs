@@ -3,14 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use millrace_wire::peer::Call;
+use millrace_wire::peer::{Call, MarkerCall};
 use millrace_wire::{BrokerId, ErrorCode, LeaderEpoch, PartitionState, Refusal, Revision};
 
 use super::delivery::target_of;
 use crate::broker::metadata::Metadata;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LAST_PAUSE: Duration = Duration::from_millis(200);
+/// Pauses double up to this. They then grow only to a tenth of the time spent, so that a short outage ends promptly.
+const SHORT_PAUSE: Duration = Duration::from_millis(200);
+const LAST_PAUSE: Duration = Duration::from_secs(5);
+/// A marker that is refused for this long is complained of, but only one in each interval.
+const PATIENCE: Duration = Duration::from_secs(5);
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
 /// Only a backstop: a broker answers each call, a broken connection fails it, and a new leader is tried at once.
 const SILENCE: Duration = Duration::from_secs(10);
 
@@ -32,6 +37,8 @@ pub struct Courier<K> {
     revision: Revision,
     dispatches: VecDeque<Dispatch>,
     outcomes: VecDeque<(K, Result<(), Refusal>)>,
+    complaint: Option<(MarkerCall, Refusal)>,
+    complained_at: Option<Instant>,
 }
 
 struct Errand<K> {
@@ -40,6 +47,8 @@ struct Errand<K> {
     deadline: Option<Instant>,
     /// Where the latest attempt went.
     leader: Option<(BrokerId, LeaderEpoch)>,
+    /// When that leader was first tried.
+    since: Instant,
     due: Instant,
     pause: Duration,
 }
@@ -60,12 +69,16 @@ impl<K> Courier<K> {
     /// Attempts are numbered from after `attempts`, so that it need not be confused by replies to its predecessor.
     pub fn new(attempts: u64) -> Self {
         let (errands, timers, revision, dispatches, outcomes) = Default::default();
-        Self { errands, timers, attempts, revision, dispatches, outcomes }
+        Self { errands, timers, attempts, revision, dispatches, outcomes, complaint: None, complained_at: None }
     }
 
     /// Exactly one outcome follows. A call to a partition that does not exist is refused.
     pub fn send(&mut self, key: K, call: Call, deadline: Option<Instant>, metadata: &Metadata, now: Instant) {
-        self.attempt(Errand { key, call, deadline, leader: None, due: now, pause: FIRST_PAUSE }, metadata, now);
+        self.attempt(
+            Errand { key, call, deadline, leader: None, since: now, due: now, pause: FIRST_PAUSE },
+            metadata,
+            now,
+        );
     }
 
     fn attempt(&mut self, mut errand: Errand<K>, metadata: &Metadata, now: Instant) {
@@ -104,8 +117,15 @@ impl<K> Courier<K> {
         match outcome {
             Err(refusal) if !is_final(&errand.call, refusal.code) => {
                 tracing::debug!("repeating {:?}: {refusal}", errand.call);
-                let pause = errand.pause;
-                errand.pause = LAST_PAUSE.min(pause * 2);
+                let spent = now.saturating_duration_since(errand.since);
+                if let Call::Marker(marker) = &errand.call
+                    && spent >= PATIENCE
+                    && self.complained_at.is_none_or(|at| at + COMPLAINT_INTERVAL <= now)
+                {
+                    (self.complaint, self.complained_at) = (Some((*marker, refusal)), Some(now));
+                }
+                let pause = (spent / 10).clamp(errand.pause, LAST_PAUSE);
+                errand.pause = SHORT_PAUSE.min(errand.pause * 2);
                 self.keep(attempt, errand, now + pause);
             }
             outcome => self.outcomes.push_back((errand.key, outcome)),
@@ -120,7 +140,7 @@ impl<K> Courier<K> {
                 !target_of(&errand.call, metadata).is_ok_and(|(_, state)| leader_of(state, metadata) == errand.leader)
             };
             for (&attempt, errand) in self.errands.iter_mut().filter(|(_, errand)| has_moved(errand)) {
-                errand.pause = FIRST_PAUSE;
+                (errand.pause, errand.since) = (FIRST_PAUSE, now);
                 due.push(attempt);
             }
         }
@@ -143,6 +163,11 @@ impl<K> Courier<K> {
         self.dispatches.pop_front()
     }
 
+    /// A marker that keeps being refused. It is still repeated.
+    pub fn poll_complaint(&mut self) -> Option<(MarkerCall, Refusal)> {
+        self.complaint.take()
+    }
+
     pub fn poll_outcome(&mut self) -> Option<(K, Result<(), Refusal>)> {
         self.outcomes.pop_front()
     }
@@ -153,7 +178,6 @@ mod tests {
     use std::sync::Arc;
 
     use millrace_wire::controller::BrokerAddresses;
-    use millrace_wire::peer::MarkerCall;
     use millrace_wire::{PartitionId, TopicId, TopicState};
 
     use super::*;
@@ -201,14 +225,39 @@ mod tests {
     }
 
     #[test]
+    fn refusals_that_last_are_repeated_ever_more_slowly_and_complained_of_seldom() {
+        let (start, metadata) = (Instant::now(), led_by(&[0, 0], 1));
+        let (mut courier, mut now, mut complaints) = (marking(2, &metadata, start), start, Vec::new());
+        let refuse = |courier: &mut Courier<i32>, now| {
+            for (attempt, _) in calls(courier) {
+                courier.handle_reply(attempt, Err(ErrorCode::NOT_ENOUGH_REPLICAS.because("")), now);
+            }
+            courier.next_deadline().unwrap() - now
+        };
+        let mut pause = Duration::ZERO;
+        while now < start + 2 * COMPLAINT_INTERVAL {
+            pause = refuse(&mut courier, now);
+            assert!(pause <= SHORT_PAUSE.max((now - start) / 10));
+            complaints.extend(courier.poll_complaint().map(|_| now - start));
+            now += pause;
+            courier.advance(&metadata, now);
+        }
+        assert_eq!(pause, LAST_PAUSE);
+        assert!(complaints.len() == 2 && complaints[0] >= PATIENCE, "{complaints:?}");
+        refuse(&mut courier, now);
+        courier.advance(&led_by(&[1, 1], 2), now);
+        assert_eq!(refuse(&mut courier, now), FIRST_PAUSE, "a new leader starts afresh");
+    }
+
+    #[test]
     fn a_marker_is_repeated_until_it_is_stored_or_its_topic_is_gone() {
         let (mut now, metadata) = (Instant::now(), led_by(&[0], 1));
         let mut courier = marking(1, &metadata, now);
         for code in [ErrorCode::NOT_ENOUGH_REPLICAS, ErrorCode::TRANSACTION_COORDINATOR_FENCED, ErrorCode(999)] {
             let [(attempt, 0)] = calls(&mut courier)[..] else { panic!("there is not one call") };
             courier.handle_reply(attempt, Err(code.because("")), now);
-            assert!(courier.next_deadline() <= Some(now + LAST_PAUSE) && courier.poll_outcome().is_none());
-            now += LAST_PAUSE;
+            assert!(courier.next_deadline() <= Some(now + SHORT_PAUSE) && courier.poll_outcome().is_none());
+            now += SHORT_PAUSE;
             courier.advance(&metadata, now);
         }
         courier.advance(&Metadata { revision: Revision(2), ..Default::default() }, now);

@@ -1,5 +1,5 @@
 use super::*;
-use crate::txn::coordinator::MAX_WAIT;
+use crate::txn::coordinator::{MARKER_BYTES, MAX_WAIT};
 
 const FENCED: ErrorCode = ErrorCode::PRODUCER_FENCED;
 const WRONG_STATE: ErrorCode = ErrorCode::INVALID_TXN_STATE;
@@ -164,4 +164,15 @@ fn no_id_is_made_up_while_the_quorum_gives_none() {
     desk.has_producer_ids = true;
     let [one, other] = ["one", "other"].map(|id| desk.renew(init(&Transactor::new(id))).producer_id);
     assert_ne!(one, other);
+}
+
+#[test]
+fn markers_count_as_memory_until_they_are_stored() {
+    let mut desk = Desk::new();
+    let (producer, idle) = (desk.begin(), desk.coordinator.memory_bytes());
+    desk.holds_markers = true;
+    desk.renew(end(&producer, true));
+    assert_eq!(desk.coordinator.memory_bytes(), idle + 2 * MARKER_BYTES);
+    desk.holds_markers = false;
+    assert_eq!((desk.markers().len(), desk.coordinator.memory_bytes()), (2, idle));
 }
