@@ -219,7 +219,7 @@ impl Coordinator {
             Request::Add(sender, partitions) => turn.add(sender, partitions)?,
             Request::Verify(sender, partition) => turn.verify(sender, partition)?,
             Request::End { request, bumps } => turn.end(request, *bumps)?,
-            Request::Abort(_) => turn.abort()?,
+            Request::Abort(target) => turn.abort(target)?,
             Request::Describe(_) => {
                 let transactions = vec![entry.ok_or_else(rules::not_found)?.describe(id, topics)];
                 Step::Answer(None, DescribeTransactionsResponse { transactions }.into())

@@ -34,7 +34,8 @@ pub enum Request {
         bumps: bool,
     },
     Describe(String),
-    Abort(String),
+    /// An operator's. Without a producer id, of whichever transaction is open.
+    Abort(Transactor),
 }
 
 /// The log has only the topic's name. The id shows whether the coordinator's metadata has caught up with the sender's.
@@ -50,8 +51,9 @@ impl Request {
             Self::Init(InitTransactionsRequest { producer, .. })
             | Self::Add(producer, _)
             | Self::Verify(producer, _)
+            | Self::Abort(producer)
             | Self::End { request: EndTransactionRequest { producer, .. }, .. } => &producer.transactional_id,
-            Self::Describe(id) | Self::Abort(id) => id,
+            Self::Describe(id) => id,
         }
     }
 }

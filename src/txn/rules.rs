@@ -164,8 +164,18 @@ impl<'a> Turn<'a> {
         Ok(Step::Answer(Some(prepared), response))
     }
 
-    pub fn abort(&self) -> Result<Step, Refusal> {
-        let state = self.state.ok_or_else(not_found)?;
+    pub fn abort(&self, target: &Transactor) -> Result<Step, Refusal> {
+        let (state, target @ (id, epoch)) = (self.state.ok_or_else(not_found)?, producer_of(target));
+        if id.0 >= 0 && target != state.producer {
+            let is_aborted =
+                matches!(state.phase, Phase::Prepared { commit: false } | Phase::Complete { commit: false });
+            let ended_it = state.is_bumped && state.producer == (id, epoch.next());
+            return if is_aborted && ended_it {
+                Ok(Step::Answer(None, AbortTransactionResponse {}.into()))
+            } else {
+                Err(fenced(target))
+            };
+        }
         if state.phase != Phase::Ongoing {
             return Err(wrong_state(state, "be aborted"));
         }

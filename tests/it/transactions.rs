@@ -224,7 +224,7 @@ fn a_transaction_that_is_abandoned_ends_by_its_timeout_its_successor_or_an_opera
     assert_eq!(write(&cluster, &stuck, &doomed, 0, "stuck"), ErrorCode::NONE);
     fill(&cluster, &stuck, &topic, "stuck", 2);
     cluster.call::<DeleteTopicResponse>(DeleteTopicRequest { name: doomed.name, timeout_ms: 20_000 }).unwrap();
-    ask::<AbortTransactionResponse>(&cluster, AbortTransactionRequest { transactional_id: ID.into() }).unwrap();
+    ask::<AbortTransactionResponse>(&cluster, AbortTransactionRequest::from(stuck.clone())).unwrap();
     wait_for_state(&cluster, "CompleteAbort");
     assert_fenced(&stuck);
     assert_eq!(code(end(&cluster, &stuck, true)), ErrorCode::PRODUCER_FENCED);

@@ -80,6 +80,8 @@ tables! {
 
     pub struct AbortTransactionRequest: AbortTransactionRequestArgs {
         transactional_id: String,
+        producer_id: ProducerId,
+        producer_epoch: ProducerEpoch,
     }
 
     pub struct AbortTransactionResponse: AbortTransactionResponseArgs {}
@@ -90,5 +92,11 @@ impl Transactor {
     pub fn new(transactional_id: impl Into<String>) -> Self {
         let transactional_id = transactional_id.into();
         Self { transactional_id, producer_id: ProducerId::NONE, producer_epoch: ProducerEpoch(-1) }
+    }
+}
+
+impl From<Transactor> for AbortTransactionRequest {
+    fn from(Transactor { transactional_id, producer_id, producer_epoch }: Transactor) -> Self {
+        Self { transactional_id, producer_id, producer_epoch }
     }
 }

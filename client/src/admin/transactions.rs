@@ -66,9 +66,13 @@ impl Admin {
         Ok(Transaction { transactional_id, state, producer_id, producer_epoch, timeout_ms, started_at_ms, partitions })
     }
 
-    /// Aborts the id's open transaction and fences its producer. With none open, it is `INVALID_TXN_STATE`.
+    /// Aborts the id's open transaction and fences its producer. With none open, it is `INVALID_TXN_STATE`. It is
+    /// `PRODUCER_FENCED` if the id goes on to another epoch meanwhile, whose transaction is left alone.
     pub async fn abort_transaction(&self, transactional_id: &str) -> Result<(), Error> {
-        let request = AbortTransactionRequest { transactional_id: transactional_id.into() };
+        // With its epoch, a repeat after a lost answer cannot abort the transaction of a producer that came since.
+        let Transaction { producer_id, producer_epoch, .. } = self.describe_transaction(transactional_id).await?;
+        let request =
+            AbortTransactionRequest { transactional_id: transactional_id.into(), producer_id, producer_epoch };
         self.transaction_coordinator(transactional_id).call(request, |_: AbortTransactionResponse| Ok(())).await
     }
 

@@ -16,7 +16,9 @@ pub async fn start(caller: Rc<Caller>, request: Request) -> Result<BoxedLocal<An
     let request = match request {
         Request::InitTransactions(request) => txn::Request::Init(request),
         Request::EndTransaction(request) => txn::Request::End { request, bumps: true },
-        Request::AbortTransaction(request) => txn::Request::Abort(request.transactional_id),
+        Request::AbortTransaction(AbortTransactionRequest { transactional_id, producer_id, producer_epoch }) => {
+            txn::Request::Abort(Transactor { transactional_id, producer_id, producer_epoch })
+        }
         Request::DescribeTransactions(DescribeTransactionsRequest { transactional_ids: ids }) => {
             return Ok(later(async move {
                 Ok(DescribeTransactionsResponse { transactions: caller.describe_transactions(&ids).await })

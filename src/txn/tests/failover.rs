@@ -134,7 +134,7 @@ fn a_replay_answers_as_the_live_coordinator_would_whatever_was_asked() {
             let request = match random.u8(..10) {
                 0 => init(&Transactor::new(ID)),
                 1 => init(&sender),
-                2 => Request::Abort(ID.into()),
+                2 => Request::Abort(sender),
                 3 => old_end(&sender, random.bool()),
                 4 | 5 => end(&sender, random.bool()),
                 _ => Request::Add(sender, vec![partition("a", random.i32(0..3))]),

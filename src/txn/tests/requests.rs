@@ -22,9 +22,10 @@ fn a_new_producer_aborts_the_open_transaction_and_fences_the_old_one() {
 fn a_bad_request_changes_nothing() {
     let mut desk = Desk::new();
     assert_eq!(desk.refusal(add(&in_epoch(&Transactor::new(ID), 0))), ErrorCode::INVALID_PRODUCER_ID_MAPPING);
-    assert_eq!(desk.refusal(Request::Abort(ID.into())), ErrorCode::TRANSACTIONAL_ID_NOT_FOUND);
+    assert_eq!(desk.refusal(Request::Abort(Transactor::new(ID))), ErrorCode::TRANSACTIONAL_ID_NOT_FOUND);
     let idle = desk.renew(init(&Transactor::new(ID)));
-    for request in [end(&idle, true), old_end(&idle, true), old_end(&idle, false), Request::Abort(ID.into())] {
+    for request in [end(&idle, true), old_end(&idle, true), old_end(&idle, false), Request::Abort(Transactor::new(ID))]
+    {
         assert_eq!(desk.refusal(request), WRONG_STATE);
     }
     let producer = desk.begin();
@@ -118,7 +119,7 @@ fn a_transaction_times_out_from_its_start_and_its_producer_may_go_on() {
 fn an_operators_abort_fences_the_producer() {
     let mut desk = Desk::new();
     let producer = desk.begin();
-    desk.call(Request::Abort(ID.into())).unwrap();
+    desk.call(Request::Abort(Transactor::new(ID))).unwrap();
     assert_eq!(desk.markers(), [(1, false, 1), (2, false, 1)]);
     assert_eq!([end(&producer, false), init(&producer)].map(|request| desk.refusal(request)), [FENCED; 2]);
 }
@@ -175,4 +176,23 @@ fn markers_count_as_memory_until_they_are_stored() {
     assert_eq!(desk.coordinator.memory_bytes(), idle + 2 * MARKER_BYTES);
     desk.holds_markers = false;
     assert_eq!((desk.markers().len(), desk.coordinator.memory_bytes()), (2, idle));
+}
+
+#[test]
+fn an_operators_abort_may_be_repeated_and_spares_the_next_producer() {
+    let mut desk = Desk::new();
+    let abort = Request::Abort(desk.begin());
+    desk.holds_markers = true;
+    desk.call(abort.clone()).unwrap();
+    desk.call(abort.clone()).unwrap();
+    desk.holds_markers = false;
+    assert_eq!(desk.markers().len(), 2);
+    desk.fail_over();
+    desk.call(abort.clone()).unwrap();
+    let next = desk.begin();
+    assert_eq!(desk.refusal(abort), FENCED);
+    desk.renew(end(&next, true));
+    for target in [in_epoch(&next, i16::MAX), next] {
+        assert_eq!(desk.refusal(Request::Abort(target)), FENCED);
+    }
 }

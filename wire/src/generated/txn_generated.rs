@@ -1591,6 +1591,8 @@ impl<'a> ::flatbuffers::Follow<'a> for AbortTransactionRequest<'a> {
 
 impl<'a> AbortTransactionRequest<'a> {
   pub const VT_TRANSACTIONAL_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PRODUCER_ID: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PRODUCER_EPOCH: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1602,7 +1604,9 @@ impl<'a> AbortTransactionRequest<'a> {
     args: &'args AbortTransactionRequestArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AbortTransactionRequest<'bldr>> {
     let mut builder = AbortTransactionRequestBuilder::new(_fbb);
+    builder.add_producer_id(args.producer_id);
     if let Some(x) = args.transactional_id { builder.add_transactional_id(x); }
+    builder.add_producer_epoch(args.producer_epoch);
     builder.finish()
   }
 
@@ -1614,6 +1618,21 @@ impl<'a> AbortTransactionRequest<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AbortTransactionRequest::VT_TRANSACTIONAL_ID, None)}
   }
+  /// As described, which makes it safe to repeat. With -1 it aborts whichever transaction is open.
+  #[inline]
+  pub fn producer_id(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(AbortTransactionRequest::VT_PRODUCER_ID, Some(-1)).unwrap()}
+  }
+  #[inline]
+  pub fn producer_epoch(&self) -> i16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i16>(AbortTransactionRequest::VT_PRODUCER_EPOCH, Some(-1)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AbortTransactionRequest<'_> {
@@ -1623,18 +1642,24 @@ impl ::flatbuffers::Verifiable for AbortTransactionRequest<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("transactional_id", Self::VT_TRANSACTIONAL_ID, false)?
+     .visit_field::<i64>("producer_id", Self::VT_PRODUCER_ID, false)?
+     .visit_field::<i16>("producer_epoch", Self::VT_PRODUCER_EPOCH, false)?
      .finish();
     Ok(())
   }
 }
 pub struct AbortTransactionRequestArgs<'a> {
     pub transactional_id: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub producer_id: i64,
+    pub producer_epoch: i16,
 }
 impl<'a> Default for AbortTransactionRequestArgs<'a> {
   #[inline]
   fn default() -> Self {
     AbortTransactionRequestArgs {
       transactional_id: None,
+      producer_id: -1,
+      producer_epoch: -1,
     }
   }
 }
@@ -1647,6 +1672,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AbortTransactionRequestBuilde
   #[inline]
   pub fn add_transactional_id(&mut self, transactional_id: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AbortTransactionRequest::VT_TRANSACTIONAL_ID, transactional_id);
+  }
+  #[inline]
+  pub fn add_producer_id(&mut self, producer_id: i64) {
+    self.fbb_.push_slot::<i64>(AbortTransactionRequest::VT_PRODUCER_ID, producer_id, -1);
+  }
+  #[inline]
+  pub fn add_producer_epoch(&mut self, producer_epoch: i16) {
+    self.fbb_.push_slot::<i16>(AbortTransactionRequest::VT_PRODUCER_EPOCH, producer_epoch, -1);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AbortTransactionRequestBuilder<'a, 'b, A> {
@@ -1667,6 +1700,8 @@ impl ::core::fmt::Debug for AbortTransactionRequest<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("AbortTransactionRequest");
       ds.field("transactional_id", &self.transactional_id());
+      ds.field("producer_id", &self.producer_id());
+      ds.field("producer_epoch", &self.producer_epoch());
       ds.finish()
   }
 }

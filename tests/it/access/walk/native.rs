@@ -155,9 +155,7 @@ fn cases_of(sample: Request, target: &Topic) -> Vec<Case> {
             case(InitTransactionsRequest { producer, transaction_timeout_ms: 60_000 }, &[transactor(O::WRITE)])
         }
         Request::EndTransaction(_) => case(EndTransactionRequest { producer, commit: false }, &[transactor(O::WRITE)]),
-        Request::AbortTransaction(_) => {
-            case(AbortTransactionRequest { transactional_id: TRANSACTOR.into() }, &[transactor(O::WRITE)])
-        }
+        Request::AbortTransaction(_) => case(AbortTransactionRequest::from(producer), &[transactor(O::WRITE)]),
         Request::TxnOffsetCommit(_) => {
             let request = TxnOffsetCommitRequest { producer, member, topics: vec![offsets(TOPIC, 2)] };
             case(request, &[transactor(O::WRITE), group(O::READ), topic(O::READ)])
