@@ -46,7 +46,29 @@ enum Action {
         format: Format,
     },
     /// Abort an id's open transaction, and fence its producer
-    Abort { id: String },
+    Abort {
+        #[arg(required_unless_present = "topic", conflicts_with = "Hanging")]
+        id: Option<String>,
+
+        #[command(flatten)]
+        hanging: Option<Hanging>,
+    },
+}
+
+#[derive(clap::Args)]
+#[group(requires_all = ["topic", "partition", "first_offset"])]
+struct Hanging {
+    /// Instead, abort on one partition a transaction that no coordinator knows. This would tear any other
+    #[arg(long, required = false)]
+    topic: String,
+
+    /// That partition
+    #[arg(short, long, value_name = "N", required = false)]
+    partition: i32,
+
+    /// Where that transaction begins, which is where committed readers stand still
+    #[arg(long, value_name = "OFFSET", required = false)]
+    first_offset: i64,
 }
 
 fn parse_state(text: &str) -> Result<String, String> {
@@ -62,7 +84,10 @@ pub fn run(Args { brokers, action }: Args) -> Result<()> {
             list(&admin.list_transactions(&filter).await?, format, output)
         }
         Action::Describe { id, format } => describe(admin, &id, format, output).await,
-        Action::Abort { id } => Ok(admin.abort_transaction(&id).await?),
+        Action::Abort { hanging: Some(Hanging { topic, partition, first_offset }), .. } => {
+            Ok(admin.abort_on_partition(&topic, partition, Offset(first_offset)).await?)
+        }
+        Action::Abort { id, .. } => Ok(admin.abort_transaction(&id.expect("one or the other is required")).await?),
     })
 }
 

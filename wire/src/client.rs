@@ -389,6 +389,7 @@ messages! {
         DescribeTransactions(DescribeTransactionsRequest),
         ListTransactions(ListTransactionsRequest),
         AbortTransaction(AbortTransactionRequest),
+        AbortOnPartition(AbortOnPartitionRequest),
     }
 }
 
@@ -431,6 +432,7 @@ messages! {
         DescribeTransactions(DescribeTransactionsResponse),
         ListTransactions(ListTransactionsResponse),
         AbortTransaction(AbortTransactionResponse),
+        AbortOnPartition(AbortOnPartitionResponse),
     }
 }
 

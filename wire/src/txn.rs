@@ -2,7 +2,7 @@
 
 use crate::generated::txn_generated as fb;
 use crate::group::{Membership, TopicCodes, TopicOffsets, TopicPartitions};
-use crate::{ErrorCode, ProducerEpoch, ProducerId};
+use crate::{ErrorCode, PartitionId, ProducerEpoch, ProducerId};
 
 /// The topic in which coordinators keep transactions.
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
@@ -85,6 +85,14 @@ tables! {
     }
 
     pub struct AbortTransactionResponse: AbortTransactionResponseArgs {}
+
+    pub struct AbortOnPartitionRequest: AbortOnPartitionRequestArgs {
+        partition: PartitionId,
+        producer_id: ProducerId,
+        producer_epoch: ProducerEpoch,
+    }
+
+    pub struct AbortOnPartitionResponse: AbortOnPartitionResponseArgs {}
 }
 
 impl Transactor {

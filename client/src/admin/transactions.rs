@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use millrace_wire::client::{DescribeProducersRequest, DescribeProducersResponse, ProducerState};
 use millrace_wire::txn::*;
-use millrace_wire::{BrokerId, ErrorCode, PartitionId, ProducerEpoch, ProducerId};
+use millrace_wire::{BrokerId, ErrorCode, Offset, PartitionId, ProducerEpoch, ProducerId};
 
 use super::Admin;
 use crate::cluster::{Coordinator, call_while_alive};
+use crate::connection::Route;
 use crate::{Error, Partitions, TopicPartition};
 
 /// A transactional id, and its latest transaction.
@@ -85,13 +86,9 @@ impl Admin {
     pub async fn describe_producers(&self, topic: &str, index: i32) -> Result<Vec<ProducerState>, Error> {
         self.cluster.follow(topic, false).await?;
         let ask_leader = |_| async move {
-            let view = self.cluster.view();
-            let known = view.topic(topic).ok_or_else(|| Error::topic_deleted(topic))?;
-            let state = usize::try_from(index).ok().and_then(|index| known.partitions.get(index));
-            let state = state.ok_or_else(|| Error::no_partition(topic, index, known.partitions.len()))?;
+            let (partition, route) = self.leader_of(topic, index)?;
             let refusal = |code: ErrorCode| code.because(format!("cannot ask for the producers of {topic}-{index}"));
-            let route = view.route(state).ok_or_else(|| refusal(ErrorCode::LEADER_NOT_AVAILABLE))?;
-            let request = DescribeProducersRequest { partitions: vec![PartitionId { topic: known.id, index }] };
+            let request = DescribeProducersRequest { partitions: vec![partition] };
             let mut response: DescribeProducersResponse =
                 call_while_alive(&self.cluster.connection(&route), request).await?;
             match response.partitions.pop() {
@@ -101,6 +98,34 @@ impl Admin {
             }
         };
         self.cluster.retry(ask_leader).await
+    }
+
+    /// Aborts, on one partition only, the transaction that is open there since `first_offset`. It is for one that no
+    /// coordinator knows, and would tear any other. With none open since then, it is `INVALID_TXN_STATE`.
+    pub async fn abort_on_partition(&self, topic: &str, index: i32, first_offset: Offset) -> Result<(), Error> {
+        let mut open = self.describe_producers(topic, index).await?;
+        open.retain(|it| it.transaction_start != Offset::NONE);
+        let Some(found) = open.iter().find(|it| it.transaction_start == first_offset) else {
+            let oldest = open.iter().map(|it| it.transaction_start).min();
+            let hint = oldest.map_or("none is open".into(), |at| format!("the oldest begins at {at}"));
+            let cause = format!("no open transaction of {topic}-{index} begins at offset {first_offset}: {hint}");
+            return Err(ErrorCode::INVALID_TXN_STATE.because(cause).into());
+        };
+        let (partition, route) = self.leader_of(topic, index)?;
+        let request =
+            AbortOnPartitionRequest { partition, producer_id: found.producer_id, producer_epoch: found.producer_epoch };
+        // Only once, since a repeat could meet the producer's next transaction.
+        let _: AbortOnPartitionResponse = call_while_alive(&self.cluster.connection(&route), request).await?;
+        Ok(())
+    }
+
+    fn leader_of(&self, topic: &str, index: i32) -> Result<(PartitionId, Route), Error> {
+        let view = self.cluster.view();
+        let known = view.topic(topic).ok_or_else(|| Error::topic_deleted(topic))?;
+        let state = usize::try_from(index).ok().and_then(|index| known.partitions.get(index));
+        let state = state.ok_or_else(|| Error::no_partition(topic, index, known.partitions.len()))?;
+        let leaderless = || ErrorCode::LEADER_NOT_AVAILABLE.because(format!("{topic}-{index} has no leader"));
+        Ok((PartitionId { topic: known.id, index }, view.route(state).ok_or_else(leaderless)?))
     }
 
     fn transaction_coordinator(&self, transactional_id: &str) -> Coordinator {

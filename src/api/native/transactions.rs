@@ -3,6 +3,8 @@
 use std::rc::Rc;
 
 use futures_lite::future::{BoxedLocal, FutureExt};
+use millrace_wire::CoordinatorEpoch;
+use millrace_wire::batch::Marker;
 use millrace_wire::client::Request;
 use millrace_wire::txn::*;
 
@@ -18,6 +20,13 @@ pub async fn start(caller: Rc<Caller>, request: Request) -> Result<BoxedLocal<An
         Request::EndTransaction(request) => txn::Request::End { request, bumps: true },
         Request::AbortTransaction(AbortTransactionRequest { transactional_id, producer_id, producer_epoch }) => {
             txn::Request::Abort(Transactor { transactional_id, producer_id, producer_epoch })
+        }
+        Request::AbortOnPartition(AbortOnPartitionRequest { partition, producer_id, producer_epoch }) => {
+            let marker =
+                Marker { producer_id, producer_epoch, coordinator_epoch: CoordinatorEpoch::NONE, committed: false };
+            return Ok(later(async move {
+                caller.write_marker(partition, marker).await.map(|()| AbortOnPartitionResponse {})
+            }));
         }
         Request::DescribeTransactions(DescribeTransactionsRequest { transactional_ids: ids }) => {
             return Ok(later(async move {

@@ -54,3 +54,19 @@ fn an_open_transaction_can_be_found_and_aborted_and_only_committed_lines_are_rea
     shell.assert_fails("consume t --isolation serializable", b"", "neither read_committed");
     shell.assert_fails("produce t --transactional-id x --acks 1", b"", "need acks=all");
 }
+
+#[test]
+fn a_transaction_can_be_aborted_on_one_partition_by_its_first_offset() {
+    let (_cluster, shell) = start(1, &["transaction.state.log.num.partitions=1"]);
+    shell.text("topic create t -p 1");
+    let _open = hold_open(&shell, "open", "held");
+    shell.pipe("produce t", b"behind\n").unwrap();
+    shell.assert_fails("txn abort", b"", "required");
+    shell.assert_fails("txn abort --topic t -p 0", b"", "--first-offset");
+    shell.assert_fails("txn abort open --topic t -p 0 --first-offset 0", b"", "cannot be used with");
+    shell.assert_fails("txn abort --topic t -p 0 --first-offset 1", b"", "the oldest begins at 0");
+    assert_eq!(shell.text(COMMITTED), "");
+    shell.text("txn abort --topic t -p 0 --first-offset 0");
+    assert_eq!(shell.text(COMMITTED), "behind\n");
+    shell.assert_fails("txn abort --topic t -p 0 --first-offset 0", b"", "none is open");
+}

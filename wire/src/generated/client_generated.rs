@@ -10,7 +10,7 @@ pub const ENUM_MIN_CLIENT_KIND: u16 = 0;
 pub const ENUM_MAX_CLIENT_KIND: u16 = 161;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 76] = [
+pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 78] = [
   ClientKind::None,
   ClientKind::ErrorResponse,
   ClientKind::MetadataRequest,
@@ -85,6 +85,8 @@ pub const ENUM_VALUES_CLIENT_KIND: [ClientKind; 76] = [
   ClientKind::ListTransactionsResponse,
   ClientKind::AbortTransactionRequest,
   ClientKind::AbortTransactionResponse,
+  ClientKind::AbortOnPartitionRequest,
+  ClientKind::AbortOnPartitionResponse,
   ClientKind::DescribeProducersRequest,
   ClientKind::DescribeProducersResponse,
 ];
@@ -169,6 +171,8 @@ impl ClientKind {
   pub const ListTransactionsResponse: Self = Self(139);
   pub const AbortTransactionRequest: Self = Self(140);
   pub const AbortTransactionResponse: Self = Self(141);
+  pub const AbortOnPartitionRequest: Self = Self(142);
+  pub const AbortOnPartitionResponse: Self = Self(143);
   pub const DescribeProducersRequest: Self = Self(160);
   pub const DescribeProducersResponse: Self = Self(161);
 
@@ -249,6 +253,8 @@ impl ClientKind {
     Self::ListTransactionsResponse,
     Self::AbortTransactionRequest,
     Self::AbortTransactionResponse,
+    Self::AbortOnPartitionRequest,
+    Self::AbortOnPartitionResponse,
     Self::DescribeProducersRequest,
     Self::DescribeProducersResponse,
   ];
@@ -329,6 +335,8 @@ impl ClientKind {
       Self::ListTransactionsResponse => Some("ListTransactionsResponse"),
       Self::AbortTransactionRequest => Some("AbortTransactionRequest"),
       Self::AbortTransactionResponse => Some("AbortTransactionResponse"),
+      Self::AbortOnPartitionRequest => Some("AbortOnPartitionRequest"),
+      Self::AbortOnPartitionResponse => Some("AbortOnPartitionResponse"),
       Self::DescribeProducersRequest => Some("DescribeProducersRequest"),
       Self::DescribeProducersResponse => Some("DescribeProducersResponse"),
       _ => None,

@@ -156,6 +156,10 @@ fn cases_of(sample: Request, target: &Topic) -> Vec<Case> {
         }
         Request::EndTransaction(_) => case(EndTransactionRequest { producer, commit: false }, &[transactor(O::WRITE)]),
         Request::AbortTransaction(_) => case(AbortTransactionRequest::from(producer), &[transactor(O::WRITE)]),
+        Request::AbortOnPartition(request) => {
+            let rights = [cluster(O::ALTER), cluster(O::CLUSTER_ACTION)];
+            case(AbortOnPartitionRequest { partition, ..request }, &rights).needing_any()
+        }
         Request::TxnOffsetCommit(_) => {
             let request = TxnOffsetCommitRequest { producer, member, topics: vec![offsets(TOPIC, 2)] };
             case(request, &[transactor(O::WRITE), group(O::READ), topic(O::READ)])
