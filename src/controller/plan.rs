@@ -125,9 +125,6 @@ impl Controller {
             let node = RemovalNode { broker, topic_id: id.topic, partitions: vec![(id.index, partition.placement)] };
             write.ops.push(nodes::set(nodes::removal_path(id, broker), &node));
         }
-        for &broker in state.replicas.iter().filter(|broker| !partition.replicas.contains(broker)) {
-            write.ops.push(nodes::delete(nodes::removal_path(id, broker)));
-        }
         if cause == Cause::Moved {
             write.ops.push(nodes::delete(nodes::move_path(&topic.name, id.index)));
             *write.moved.entry(id.topic).or_default() += 1;

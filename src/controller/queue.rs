@@ -139,17 +139,20 @@ impl Queue {
         let News { everything, partitions, deleted, access, .. } = take(&mut self.news);
         let (topics, settings) = (&view.cluster.topics, view.cluster.settings.iter());
         let partitions: Vec<_> = if everything { topics.partition_ids().collect() } else { Vec::from_iter(partitions) };
+        // A broker that is moved back must first lose its old log, for which compaction elsewhere has not waited.
+        let is_own =
+            |id, it: &Partition| it.is_online_at(self.broker) && !view.cluster.removals.is_on_record(self.broker, id);
         let commands = Commands {
             controller_epoch: view.controller_epoch,
             broker_epoch: self.broker_epoch,
             sequence,
             stop_replica,
-            leader_and_isr: describe(topics, &partitions, |it| it.is_online_at(self.broker)),
+            leader_and_isr: describe(topics, &partitions, is_own),
             update_metadata: UpdateMetadata {
                 revision: view.revision,
                 full: everything,
                 brokers: view.cluster.brokers.addresses(),
-                topics: describe(topics, &partitions, |_| true),
+                topics: describe(topics, &partitions, |_, _| true),
                 deleted: deleted.into_iter().map(|id| DeletedTopic { id }).collect(),
                 settings: settings
                     .map(|(&broker, settings)| BrokerSettings { broker, settings: settings.clone() })
@@ -181,11 +184,15 @@ impl Queue {
 }
 
 /// The wanted ones of the sorted `partitions`, by topic.
-fn describe(topics: &Topics, partitions: &[PartitionId], wanted: impl Fn(&Partition) -> bool) -> Vec<TopicState> {
+fn describe(
+    topics: &Topics,
+    partitions: &[PartitionId],
+    wanted: impl Fn(PartitionId, &Partition) -> bool,
+) -> Vec<TopicState> {
     let describe_topic = |ids: &[PartitionId]| {
         let topic = topics.by_id.get(&ids[0].topic)?;
         let state = |id: &PartitionId| {
-            topic.partitions[..topic.public].get(id.index as usize).filter(|it| wanted(it))?.describe(id.index)
+            topic.partitions[..topic.public].get(id.index as usize).filter(|it| wanted(*id, it))?.describe(id.index)
         };
         let states: Vec<_> = ids.iter().filter_map(state).collect();
         (!states.is_empty()).then(|| topic.describe(states))

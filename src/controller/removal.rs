@@ -17,6 +17,7 @@ use crate::quorum::Tree;
 struct Removal {
     broker: BrokerId,
     created: Revision,
+    named: Vec<PartitionId>,
     left: BTreeSet<PartitionId>,
     phase: ReplicaPhase,
 }
@@ -62,7 +63,9 @@ impl Removals {
             left.insert(PartitionId { topic, index });
             self.owed.insert((broker, PartitionId { topic, index }), (placement, path.clone()));
         }
-        let mut removal = Removal { broker, created: stored.created, left: left.clone(), phase: ReplicaPhase::Offline };
+        let named = left.iter().copied().collect();
+        let mut removal =
+            Removal { broker, created: stored.created, named, left: left.clone(), phase: ReplicaPhase::Offline };
         removal.follow(brokers);
         self.by_path.insert(path, removal);
         Ok(Some((broker, left)))
@@ -89,9 +92,19 @@ impl Removals {
         self.owed.get(&(broker, partition)).map(|&(placement, _)| PlacedPartition { partition, placement })
     }
 
+    /// Whether the broker was moved away from the partition, and some controller may yet ask it to remove its log.
+    pub fn is_on_record(&self, broker: BrokerId, partition: PartitionId) -> bool {
+        !self.by_path.is_empty() && self.by_path.contains_key(nodes::removal_path(partition, broker).as_str())
+    }
+
     pub fn owed_by(&self, broker: BrokerId) -> impl Iterator<Item = PartitionId> {
         let first = PartitionId { topic: TopicId::NONE, index: i32::MIN };
         self.owed.range((broker, first)..).map_while(move |(&(by, id), _)| (by == broker).then_some(id))
+    }
+
+    /// The broker and the replicas that a node named when it was last read.
+    pub fn named_by(&self, path: &str) -> Option<(BrokerId, Vec<PartitionId>)> {
+        self.by_path.get(path).map(|removal| (removal.broker, removal.named.clone()))
     }
 
     /// The paths of the nodes to delete.

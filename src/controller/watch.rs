@@ -108,8 +108,13 @@ impl Controller {
     }
 
     fn read_removal(&mut self, tree: &Tree, path: &str) -> Result<(), BadNode> {
+        let before = self.cluster.removals.named_by(path);
         if let Some((broker, partitions)) = self.cluster.removals.read(tree, path, &self.cluster.brokers)? {
             self.queues.entry(broker).and_modify(|queue| queue.tell_to_remove(partitions));
+        } else if let Some((broker, partitions)) = before {
+            let topics = &self.cluster.topics;
+            let is_back = |&id: &PartitionId| topics.partition(id).is_some_and(|(_, it)| it.replicas.contains(&broker));
+            self.queues.entry(broker).and_modify(|queue| queue.tell_partitions(partitions.into_iter().filter(is_back)));
         }
         Ok(())
     }

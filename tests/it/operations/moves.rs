@@ -54,6 +54,27 @@ fn a_cancelled_move_leaves_nothing_on_a_broker_that_was_down_while_the_controlle
     audit(cluster, topic, traffic);
 }
 
+/// Compaction has not waited for it meanwhile, so its old log may hold what a lost tombstone or marker took back.
+#[test]
+fn a_replica_that_is_moved_away_and_back_while_it_is_down_starts_afresh() {
+    let mut cluster = four_brokers();
+    let topic = place(&cluster, "events", &[&[0, 1, 3]], &[]);
+    let traffic = Traffic::start(&cluster, &topic);
+    cluster.stop(OUTSIDER);
+    let witness = topic.dir(&mut cluster, OUTSIDER, 0).join("witness");
+    std::fs::write(&witness, "").unwrap();
+    cluster.command("partition reassign events 0 --to 0,1,2");
+
+    let command = cluster.begin("partition reassign events 0 --to 0,1,3");
+    cluster.kill_controller_during(MOVES);
+    assert_eq!(column(&cluster.report("partition reassign --list"), "to"), json!([[0, 1, 3]]));
+    cluster.recover();
+    Ended::of(command).well();
+    topic.wait_for_state(&cluster, 0, |state| state.replicas == ids(&[0, 1, 3]));
+    assert!(!witness.exists());
+    audit(cluster, topic, traffic);
+}
+
 #[test]
 fn a_topic_gains_and_loses_replicas_under_load() {
     let mut cluster = Cluster::start(3, &STEADY);
