@@ -8,12 +8,10 @@ use bytes::{Buf, BufMut};
 use millrace_wire::client::AbortedTransaction;
 use millrace_wire::{Offset, ProducerId};
 
-use super::bounds::load_origin;
 use super::index::Index;
 use super::partition::Partition;
-use super::segment::{History, Segment};
+use super::segment::Segment;
 use super::state::State;
-use crate::runtime::disk::damaged;
 
 const ENTRY_BYTES: usize = 34;
 const VERSION: i16 = 0;
@@ -96,17 +94,14 @@ impl Partition {
         let bases: Vec<_> = self.state.borrow().segments_aborting(range.clone()).map(|it| it.base.offset).collect();
         let mut found = Vec::new();
         for base in bases.into_iter().filter(|_| !range.is_empty()) {
-            found.extend(self.with_index(base, |_, index: &Index| index.aborts.overlapping(range.clone())).await?);
+            let listed = self.with_index(base, |_, index: &Index| index.aborts.overlapping(range.clone())).await;
+            // Of another kind, or the caller would blame the segment that it is reading.
+            let blamed = |error: io::Error| match error.kind() {
+                io::ErrorKind::InvalidData => io::Error::other(error),
+                _ => error,
+            };
+            found.extend(self.noting_damage(base, listed).map_err(blamed)?);
         }
         Ok(found)
-    }
-
-    /// The [`History`] where the segment at `base` starts.
-    pub async fn history_before(&self, base: Offset) -> io::Result<History> {
-        let previous = self.state.borrow().segments.iter().map(|it| it.base.offset).rfind(|&other| other < base);
-        let dir = self.dir()?;
-        let Some(previous) = previous else { return load_origin(&*self.shard.disk, &dir, base).await };
-        let json = self.history_after(previous, base).await?;
-        serde_json::from_slice(&json).map_err(|error| damaged(&dir, &error.to_string()))
     }
 }

@@ -6,6 +6,7 @@
 //! only over bytes that recovery would find, and never again after a write or sync has failed.
 
 mod aborts;
+mod boundaries;
 mod bounds;
 mod checkpoint;
 mod compaction;

@@ -133,8 +133,7 @@ impl Producers {
             return None;
         }
         let is_sequenced = header.base_sequence >= 0 && !header.is_control();
-        // A batch that compaction has emptied may have outlived its marker.
-        let opens = header.is_transactional() && !header.is_control() && header.record_count > 0;
+        let opens = header.is_transactional() && !header.is_control();
         let continues = |entry: &&mut ProducerEntry| entry.epoch == epoch && (!opens || entry.open.is_some());
         let mut abort = None;
         let change = match self.entries.get_mut(&producer).filter(continues).filter(|_| is_sequenced) {
@@ -193,6 +192,13 @@ impl Producers {
         self.unstable.commit(high_watermark);
         // Batches below it are seldom truncated.
         self.drop_undo(high_watermark);
+    }
+
+    /// No batch up to `end`, which is the last that this has seen, belongs to a transaction any more.
+    pub fn settle(&mut self, end: Offset) {
+        self.entries.values_mut().for_each(|entry| entry.open = None);
+        self.unstable = Unstable::default();
+        self.drop_undo(end);
     }
 
     fn drop_undo(&mut self, end: Offset) {

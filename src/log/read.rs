@@ -261,14 +261,19 @@ impl Partition {
     async fn rebuild_index(self: &Rc<Self>, mut segment: Segment, summary: &Summary) -> io::Result<Index> {
         let (base, dir, length, version) = (segment.base.offset, self.dir()?, summary.extent.length, self.version());
         let has_aborts = summary.txn_index.length > 0;
-        let mut history = if has_aborts { Some(self.history_before(base).await?) } else { None };
+        let before = if has_aborts { self.history_before(base).await? } else { None };
+        let (knows_what_is_open, mut history) = (before.is_some(), before.unwrap_or_default());
         tracing::warn!("rebuilding the damaged indexes of {}", segment_file(&dir, base, LOG).display());
         let mut walker = Walker::scanning(self.file(base, Access::DirectRead).await?, 0, length);
         while walker.position < length {
             let header = self.intact_header(&mut walker, base).await?;
             segment.add(&header, 0);
-            if let Some(history) = &mut history {
-                segment.add_abort(history.record(&header, walker.batch(&header).await?, 0));
+            if has_aborts {
+                let batch = walker.batch(&header).await?;
+                if batch::verify(batch).is_err() {
+                    return Err(self.damage(base, walker.position));
+                }
+                segment.add_abort(history.record(&header, batch, 0));
             }
             walker.skip(&header);
         }
@@ -277,8 +282,9 @@ impl Partition {
         if version != self.version() {
             return Err(self.gone());
         }
-        // With any other list, readers would take aborted records for committed ones.
-        if Digest::of(&index.aborts.0) != summary.txn_index {
+        // The list rightly differs once compaction has taken the starts of its transactions. If it differs for lack of
+        // a history, readers would take aborted records for committed ones.
+        if !knows_what_is_open && Digest::of(&index.aborts.0) != summary.txn_index {
             let reason = "its aborted transactions cannot be found again";
             self.report_damage(base, base, reason);
             return Err(io::Error::other(format!("{}: {reason}", segment_file(&dir, base, LOG).display())));

@@ -6,13 +6,12 @@ use std::io;
 use std::path::Path;
 use std::rc::Rc;
 
-use bytes::Bytes;
 use millrace_wire::Offset;
 
 use super::bounds::{Bounds, store_origin};
 use super::layout::{ORIGIN, SEGMENT_FILES, segment_file};
 use super::partition::Partition;
-use super::segment::{History, Segment, load_summary, to_json};
+use super::segment::{Segment, to_json};
 use super::state::State;
 use crate::runtime;
 use crate::runtime::disk::Disk;
@@ -90,7 +89,8 @@ impl Partition {
             (bases, doomed.iter().map(|segment| segment.extent.length).sum::<u64>(), last.end())
         };
         let (disk, dir) = (&*self.shard.disk, self.dir()?);
-        store_origin(disk, &dir, end.offset, &self.history_after(bases[bases.len() - 1], end.offset).await?).await?;
+        let history = self.history_after(bases[bases.len() - 1], end.offset).await?;
+        store_origin(disk, &dir, end.offset, to_json(&history).as_bytes()).await?;
         self.change_tail(|state| {
             state.segments.drain(..bases.len());
             state.tail.evict(end);
@@ -116,18 +116,6 @@ impl Partition {
             self.state.borrow_mut().bounds = new;
         }
         Ok(())
-    }
-
-    /// The [`History`] at `end`, where the sealed segment at `base` ends, as JSON.
-    pub async fn history_after(&self, base: Offset, end: Offset) -> io::Result<Bytes> {
-        let summary = load_summary(&*self.shard.disk, &self.dir()?, base).await?;
-        if let Some((_, history)) = summary.filter(|(summary, _)| summary.extent.next_offset == end) {
-            return Ok(history);
-        }
-        // Someone has removed or damaged the summary since start-up.
-        let mut history = History { epochs: self.state.borrow().history.epochs.clone(), ..History::default() };
-        history.epochs.truncate(end);
-        Ok(to_json(&history).into())
     }
 }
 

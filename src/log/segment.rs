@@ -19,6 +19,8 @@ pub const SUMMARY_FILE: SmallFile = SmallFile { kind: "summary", version: 1 };
 
 /// Indexes hold positions and relative offsets in 31 bits.
 pub const MAX_SPAN: u64 = i32::MAX as u64;
+/// The last segment's list of aborted transactions stays in memory.
+const MAX_ABORT_BYTES: usize = 1 << 20;
 
 /// What the batches up to some point add up to.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -120,7 +122,8 @@ impl Segment {
     pub fn has_room(&self, header: &BatchHeader, max_bytes: u64) -> bool {
         self.extent.length == 0
             || (self.extent.length + header.size as u64 <= max_bytes.min(MAX_SPAN)
-                && header.last_offset() - self.base.offset <= MAX_SPAN as i64)
+                && header.last_offset() - self.base.offset <= MAX_SPAN as i64
+                && self.index.as_ref().is_none_or(|index| index.aborts.0.len() < MAX_ABORT_BYTES))
     }
 
     pub fn relative(&self, offset: Offset) -> u32 {
@@ -171,15 +174,10 @@ impl Segment {
     }
 
     pub fn snapshot(&self, history: &History) -> Snapshot {
-        self.snapshot_with(to_json(history).as_bytes())
-    }
-
-    /// `history` is a line of JSON.
-    pub fn snapshot_with(&self, history: &[u8]) -> Snapshot {
         let Index { offsets, times, aborts } = self.index.as_ref().expect("a segment that is not saved has its index");
         let [index, time_index, txn_index] = [offsets, times, &aborts.0].map(|bytes| Digest::of(bytes));
         let summary = Summary { extent: self.extent, index, time_index, txn_index };
-        let body = [to_json(&summary).as_bytes(), b"\n", history, b"\n"].concat().into();
+        let body = [to_json(&summary).as_bytes(), b"\n", to_json(history).as_bytes(), b"\n"].concat().into();
         let addition = |bytes: &[u8], saved: Option<Digest>| {
             let start = saved.filter(|&saved| bytes.get(..saved.length).map(Digest::of) == Some(saved));
             let start = start.map_or(0, |saved| saved.length);

@@ -165,8 +165,8 @@ impl<'a> Pass<'a> {
         let (log, base) = (self.log, input.base.offset);
         let mut staged = {
             let _turn = self.turn().await?;
-            // Recovery may go on from the summary before this segment, and must then find the ends of what is open there.
-            let before = log.history_before(base).await?.producers;
+            // Recovery may go on from the log's origin, and must then find the ends of what is open there.
+            let before = log.history_before(base).await?.unwrap_or_default().producers;
             sieve.unfinished.extend(before.iter().filter(|(_, entry)| entry.open.is_some()).map(|(id, _)| id));
             let file = log.shard.disk.open(&staged_file(&log.dir()?, base, LOG), Access::Direct).await?;
             Staged { file, written: 0, synced: 0 }

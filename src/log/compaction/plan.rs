@@ -19,8 +19,6 @@ pub struct Plan {
     pub dirty: Range<Offset>,
     /// Tombstones below this go.
     pub horizon: Offset,
-    /// Every replica has compacted as far as this one, so none holds records of a transaction that has none here.
-    pub is_level: bool,
     pub dirty_ratio: f64,
 }
 
@@ -60,8 +58,7 @@ impl State {
 
         let dirty_ratio = self.dirty_ratio(segments);
         let due = overdue || has_expired || dirty_ratio > settings.min_cleanable_dirty_ratio;
-        let is_level = self.cleaned_everywhere >= cleaned;
-        due.then_some(Plan { dirty: cleaned..end.max(cleaned), horizon, is_level, dirty_ratio })
+        due.then_some(Plan { dirty: cleaned..end.max(cleaned), horizon, dirty_ratio })
     }
 
     fn dirty_ratio(&self, segments: &[Segment]) -> f64 {

@@ -18,7 +18,7 @@ pub struct Sieve {
     start: Offset,
     /// The base offsets of batches that stay even if they are empty.
     pinned: BTreeSet<Offset>,
-    /// The producers whose next marker must stay, because something before it shows their transaction as open.
+    /// The producers whose next marker must stay, because a history before it shows their transaction as open.
     pub unfinished: BTreeSet<ProducerId>,
     /// Covers the tombstones and markers that it has kept of the dirty range.
     pub new_tombstones: Option<Range<Offset>>,
@@ -61,18 +61,21 @@ impl Sieve {
         Ok(())
     }
 
-    /// Adds what stays of a run of batches to `output`. No aborted record does, so the output lists no aborts.
+    /// Adds what stays of a run of batches to `output`. No aborted record does, and committed ones leave their
+    /// transactions, so nothing in the output depends on a marker.
     pub fn sift(&mut self, run: Bytes, mut visibility: Visibility, output: &mut Output) -> Result<(), BatchError> {
         for batch in batch::split(run) {
             let (_, mut batch) = batch?;
             // A damaged batch must not get a fresh checksum.
             let old = batch::verify(&batch)?;
             let is_shown = visibility.shows(&old, &batch);
-            if !old.is_control() {
-                self.unfinished.extend((old.is_transactional() && old.record_count > 0).then_some(old.producer_id));
-                if !is_shown || old.base_offset < self.plan.dirty.end {
-                    batch = batch::retain(&batch, |record| is_shown && self.keeps(record))?;
-                }
+            if !old.is_control() && (!is_shown || old.base_offset < self.plan.dirty.end) {
+                batch = batch::retain(&batch, |record| is_shown && self.keeps(record))?;
+            }
+            if !old.is_control() && old.is_transactional() {
+                let mut committed = batch.to_vec();
+                batch::clear_transactional(&mut committed);
+                batch = committed.into();
             }
             let header = BatchHeader::parse(&batch)?;
             let stays = if header.is_control() { self.keeps_marker(&header) } else { header.record_count > 0 };
@@ -98,13 +101,10 @@ impl Sieve {
         record.value.is_some() || self.keeps_tombstone(offset)
     }
 
-    /// It goes like a tombstone, but only in a later pass than the last of its transaction's records.
+    /// It goes like a tombstone: once every replica has compacted past it, none has a batch that needs it.
     fn keeps_marker(&mut self, header: &BatchHeader) -> bool {
         let is_needed = self.unfinished.remove(&header.producer_id);
-        header.base_offset >= self.plan.dirty.end
-            || self.keeps_tombstone(header.base_offset)
-            || is_needed
-            || !self.plan.is_level
+        header.base_offset >= self.plan.dirty.end || self.keeps_tombstone(header.base_offset) || is_needed
     }
 
     fn keeps_tombstone(&mut self, offset: Offset) -> bool {

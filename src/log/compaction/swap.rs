@@ -23,7 +23,10 @@ impl Partition {
     /// `segment` has its `.log` staged, and replaces those from its base to the one at `last`. The caller has the turn.
     pub(super) async fn swap_in(&self, segment: Segment, last: Offset, pass_end: Offset) -> io::Result<()> {
         let (disk, dir, end) = (&*self.shard.disk, self.dir()?, segment.extent.next_offset);
-        let snapshot = segment.snapshot_with(self.history_after(last, end).await?.trim_ascii());
+        let mut history = self.history_after(last, end).await?;
+        // A log that is cut back to here may never get the markers again.
+        history.producers.settle(end);
+        let snapshot = segment.snapshot(&history);
         let index = segment.index.unwrap_or_default();
         for (extension, bytes) in [(INDEX, &index.offsets), (TIME_INDEX, &index.times)] {
             write_file(disk, &staged_file(&dir, segment.base.offset, extension), bytes).await?;

@@ -158,7 +158,7 @@ fn markers_do_not_collide_with_keys_that_look_like_theirs() {
 }
 
 #[test]
-fn a_marker_stays_until_its_records_are_gone_on_every_replica() {
+fn a_marker_stays_until_every_replica_has_compacted_past_it() {
     in_memory(async |broker| {
         broker.topic.delete_retention = Duration::ZERO;
         let (log, mut ledger) = (broker.compacted_log(1 << 20).await, Ledger::default());
@@ -168,12 +168,92 @@ fn a_marker_stays_until_its_records_are_gone_on_every_replica() {
         }
         compact_all(&log, Offset(0)).await.unwrap();
         assert_eq!(stored(&log).await, [0, 1, 3, 4, 5, 6, 7], "a replica is away");
-        ledger.put(&log, -1, b"a", VALUE);
-        compact_all(&log, Offset(0)).await.unwrap();
-        compact_all(&log, Offset(4)).await.unwrap();
-        assert_eq!(stored(&log).await, [1, 3, 4, 5, 6, 7, 8], "it is past two markers, but still has offset 0");
+        compact_all(&log, Offset(5)).await.unwrap();
+        assert_eq!(stored(&log).await, [0, 4, 5, 6, 7], "it is past two markers");
         compact_all(&log, ANY).await.unwrap();
-        assert_eq!((stored(&log).await, ledger.check(&log).await.unwrap()), (vec![4, 5, 6, 7, 8], vec![4, 6, 8]));
+        assert_eq!((stored(&log).await, ledger.check(&log).await.unwrap()), (vec![0, 4, 6, 7], vec![0, 4, 6]));
+    });
+}
+
+#[test]
+fn a_copy_of_a_compacted_record_opens_no_transaction_whose_marker_the_next_leader_has_dropped() {
+    in_memory(async |broker| {
+        let (log, mut ledger) = (broker.compacted_log(1 << 20).await, Ledger::default());
+        ledger.put(&log, 0, b"k", None);
+        ledger.end(&log, 0, true);
+        compact_all(&log, ANY).await.unwrap();
+        let copy = broker.log(1);
+        copy.append(batches(&log).await.unwrap().remove(0));
+        broker.settle(&copy).await.unwrap();
+        copy.set_high_watermark(Offset(1));
+        assert_eq!((stored(&copy).await, copy.last_stable_offset()), (vec![0], Offset(1)));
+    });
+}
+
+/// A transaction begins in a segment that is compacted, and aborts in the next, which is not.
+async fn with_an_abort_across_the_cleaned_offset(broker: &mut Broker) -> Ledger {
+    let (log, mut ledger) = (broker.compacted_log(1 << 20).await, Ledger::default());
+    ledger.put(&log, 0, b"a", VALUE);
+    ledger.put(&log, -1, b"b", VALUE);
+    seal(&log).await.unwrap();
+    ledger.put(&log, 0, b"c", VALUE);
+    ledger.end(&log, 0, false);
+    ledger.put(&log, 1, b"open", VALUE);
+    compact_all(&log, ANY).await.unwrap();
+    assert_eq!((stored(&log).await, log.cleaned_offset()), (vec![1, 2, 3, 4], Offset(2)));
+    ledger
+}
+
+#[test]
+fn a_log_cut_back_to_its_compacted_part_waits_for_no_marker() {
+    on_real_files(async |broker| {
+        with_an_abort_across_the_cleaned_offset(broker).await;
+        broker.truncate(&broker.log(0), Offset(2)).await.unwrap();
+        assert_eq!(broker.log(0).with_producers(Producers::first_unstable), None);
+        broker.restart().await;
+        assert_eq!(broker.log(0).with_producers(Producers::first_unstable), None);
+    });
+}
+
+#[test]
+fn an_index_of_aborts_is_rebuilt_after_compaction_has_taken_the_start_of_its_transaction() {
+    on_real_files(async |broker| {
+        let mut ledger = with_an_abort_across_the_cleaned_offset(broker).await;
+        ledger.end(&broker.log(0), 1, true);
+        seal(&broker.log(0)).await.unwrap();
+        broker.stop().await;
+        fs::remove_file(broker.file(0, 2, "txnindex")).unwrap();
+        broker.start().await;
+        assert_eq!(ledger.check(&broker.log(0)).await.unwrap(), [1, 4]);
+        assert!(!broker.log(0).is_damaged());
+    });
+}
+
+#[test]
+fn damage_that_is_met_while_listing_aborts_cuts_no_earlier_segment() {
+    on_real_files(async |broker| {
+        with_an_old_abort(broker).await;
+        broker.start().await;
+        fs::remove_file(broker.file(0, 4, "txnindex")).unwrap();
+        // It would turn the abort into a commit.
+        edit(&broker.file(0, 4, "log"), |bytes| bytes[69] ^= 1);
+        let log = broker.log(0);
+        assert!(log.read_committed(Offset(0), Offset(9), 1000, true).await.is_err());
+        assert_eq!(log.0.state.borrow().damaged_segment(), Some(Offset(4)));
+    });
+}
+
+#[test]
+fn a_segment_is_sealed_before_its_list_of_aborts_takes_much_memory() {
+    in_memory(async |broker| {
+        broker.topic.segment_bytes = 1 << 30;
+        let (log, mut ledger) = (broker.log(0), Ledger::default());
+        for _ in 0..31_000 {
+            ledger.put(&log, 0, b"", None);
+            ledger.end(&log, 0, false);
+        }
+        assert_eq!(log.0.state.borrow().segments.len(), 2);
+        broker.settle(&log).await.unwrap();
     });
 }
 
@@ -192,7 +272,7 @@ fn a_compacted_log_that_loses_its_later_summaries_has_no_transaction_stuck_open(
         broker.stop().await;
         fs::remove_file(broker.file(0, 2, "summary")).unwrap();
         broker.start().await;
-        assert_eq!(stored(&broker.log(0)).await, [1, 2, 3, 4, 5]);
+        assert_eq!(stored(&broker.log(0)).await, [1, 3, 4, 5]);
         assert_eq!(ledger.check(&broker.log(0)).await.unwrap(), [1, 5]);
     });
 }

@@ -165,6 +165,12 @@ pub fn set_transactional(batch: &mut [u8]) {
     batch[ATTRIBUTES_AT + 1] |= TRANSACTIONAL as u8;
 }
 
+/// Makes exactly one batch of a committed transaction an ordinary one, which needs no marker.
+pub fn clear_transactional(batch: &mut [u8]) {
+    batch[ATTRIBUTES_AT + 1] &= !TRANSACTIONAL as u8;
+    put_checksum(batch);
+}
+
 pub(super) fn set_control(batch: &mut [u8]) {
     batch[ATTRIBUTES_AT + 1] |= (TRANSACTIONAL | CONTROL) as u8;
 }

@@ -16,7 +16,7 @@ use bytes::Bytes;
 pub use compression::{Compression, MAX_INFLATED_BYTES};
 pub use control::{Marker, Visibility};
 pub use header::{BatchHeader, HEADER_BYTES, Origin, sequence_after, verify};
-pub use header::{seal, set_transactional, stamp, stamp_append_time};
+pub use header::{clear_transactional, seal, set_transactional, stamp, stamp_append_time};
 pub use record::{Headers, Record, Records};
 pub use retain::retain;
 
