@@ -26,6 +26,8 @@ pub(super) struct Election {
     last_leader: Option<BrokerId>,
     /// The first sign that it would lead no longer. Without one, it has timed out.
     trigger: Option<Trigger>,
+    /// Why this voter last took the lead.
+    pub cause: String,
     /// When to ask for pre-votes next, as long as the term stays this one and has no leader.
     hurry: Option<(Instant, u64)>,
 }
@@ -96,7 +98,8 @@ impl Election {
         let (term, leader) = (member.node.raft.term, member.leader(&context.mirror));
         if leader.is_some() {
             if member.is_leader() && term != self.settled_term {
-                tracing::info!("this broker leads the quorum in term {term}: {}", self.cause(context.settings.broker));
+                self.cause = self.explain(context.settings.broker);
+                tracing::info!("this broker leads the quorum in term {term}: {}", self.cause);
             }
             self.trigger.take_if(|_| (term, leader) != (self.settled_term, self.last_leader));
             (self.settled_term, self.last_leader) = (term, leader);
@@ -116,7 +119,7 @@ impl Election {
         }
     }
 
-    fn cause(&self, own: BrokerId) -> String {
+    fn explain(&self, own: BrokerId) -> String {
         match (self.last_leader, self.trigger) {
             (None, _) => "it had none".to_owned(),
             (Some(old), _) if old == own => "it had stepped down, and nobody else took over".to_owned(),

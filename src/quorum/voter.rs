@@ -22,7 +22,7 @@ const MAX_DEFERRED: usize = 1024;
 
 pub(super) struct Voter {
     member: Member,
-    election: Election,
+    pub election: Election,
     formation: Formation,
     /// Present from when this voter has applied an entry of a term that it leads.
     leader: Option<Leader>,

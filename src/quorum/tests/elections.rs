@@ -2,6 +2,7 @@
 
 use super::cluster::Cluster;
 use super::{SESSION_TIMEOUT, ephemeral, ms, seeds, set};
+use crate::quorum::{Part, Quorum};
 
 /// A cluster whose leader owns `/controller`, that leader, and another voter.
 fn with_leader_as_controller(voters: usize, seed: u64) -> (Cluster, usize, usize) {
@@ -15,6 +16,23 @@ fn with_leader_as_controller(voters: usize, seed: u64) -> (Cluster, usize, usize
 
 fn expiries(cluster: &Cluster) -> usize {
     cluster.brokers.iter().map(|broker| broker.expiries).sum()
+}
+
+#[test]
+fn a_new_leader_says_what_became_of_the_last() {
+    type Harm = fn(&mut Cluster, usize);
+    let cases: [(Harm, _); 3] = [
+        (|cluster, old| cluster.call(old, Quorum::retire), "handed over"),
+        (Cluster::kill, "has ended"),
+        (|cluster, old| cluster.brokers[old].frozen = true, "fell silent"),
+    ];
+    for (seed, (harm, words)) in seeds().flat_map(|seed| cases.map(|case| (seed, case))) {
+        let (mut cluster, old, _) = with_leader_as_controller(3, seed);
+        harm(&mut cluster, old);
+        cluster.wait_until(|cluster| cluster.leader().is_some_and(|new| new != old));
+        let Part::Voter(voter) = &cluster.quorum(cluster.leader().unwrap()).part else { panic!("an observer leads") };
+        assert!(voter.election.cause.ends_with(&format!("broker {old} {words}")), "{}", voter.election.cause);
+    }
 }
 
 #[test]

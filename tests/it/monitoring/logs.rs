@@ -3,7 +3,6 @@
 use std::io::{self, BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use millrace_wire::client::QuorumStatusResponse;
 use serde_json::Value;
 
 use super::*;
@@ -81,29 +80,4 @@ fn a_new_controller_says_what_became_of_the_last() {
     let second = wait_for("a successor", || Ok(cluster.controller()), |&id| id != first);
     cluster.stop(second);
     wait_for_line_of_any(&mut cluster, &format!(": broker {second} is shutting down"));
-}
-
-#[test]
-fn a_new_leader_of_the_quorum_says_what_became_of_the_last() {
-    type Harm = fn(&mut Cluster, BrokerId);
-    let cases: [(Harm, _); 3] =
-        [(Cluster::stop, "handed over"), (Cluster::kill, "has ended"), (Cluster::freeze, "fell silent")];
-    for (harm, words) in cases {
-        // On a busy machine a timeout can come before any other sign.
-        let attempt = || {
-            let mut cluster = Cluster::start(3, &["shards=1"]);
-            let old = cluster.quorum_status()?;
-            ensure!(old.leader != BrokerId::NONE);
-            harm(&mut cluster, old.leader);
-            let witness = cluster.all_but(old.leader)[0];
-            let is_new = |new: &QuorumStatusResponse| ![old.leader, BrokerId::NONE].contains(&new.leader);
-            let new = wait_for("a successor", || cluster.quorum_status_of(witness), is_new);
-            cluster.wait_for_log_line(new.leader, &format!("leads the quorum in term {}:", new.term));
-            let log = std::fs::read_to_string(cluster.broker(new.leader).log_file())?;
-            let cause = format!("broker {} {words}", old.leader);
-            ensure!(log.lines().any(|line| line.contains("leads the quorum") && line.ends_with(&cause)), "{log}");
-            Ok(())
-        };
-        (1..5).fold(attempt(), |result, _| result.or_else(|_| attempt())).unwrap();
-    }
 }
