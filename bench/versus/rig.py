@@ -38,13 +38,15 @@ KAFKA_PROFILES: dict[str, Settings] = {
 COMMITS = "--rate max --transactional 32 --transaction-size 3 --abort-ratio 0 --linger 0"
 # Kafka tells a transaction that follows another too closely to try again. That must not cost it the driver's 50 ms.
 QUICK_RETRIES = "-K retry.backoff.ms=2 -K retry.backoff.max.ms=20"
+# Full queues would take a slow broker longer to empty than a run lasts, and their records would time out.
+SHORT_QUEUES = "-K queue.buffering.max.kbytes=128 --delivery-timeout 2m"
 # For the profiles whose clusters are warmed up, kept and frozen.
 WARM_UP_LOADS = {
     "warm": [
         "--rate max -K enable.idempotence=false -K max.in.flight=5",
         "--rate 10000",
         "--rate max --size 200 --random-ratio 0.3 --compression zstd",
-        "--rate max --batch-size 4KiB -c flush.messages=1",
+        f"--rate max --batch-size 4KiB -c flush.messages=1 {SHORT_QUEUES}",
     ],
     "commits": [f"{COMMITS} {QUICK_RETRIES}", f"{COMMITS} {QUICK_RETRIES} -c flush.messages=1"],
 }

@@ -6,7 +6,7 @@ from functools import partial
 
 from . import solo, trials
 from .results import Figures, Target
-from .rig import Rig, Side
+from .rig import SHORT_QUEUES, Rig, Side
 from .trials import COMMIT_RATE, CPU, IDLE_MEMORY, MB, P99, RECORDS, RESTART, UNAVAILABLE, Trial, steady
 
 DURABILITIES = ["written", "fsync"]
@@ -82,8 +82,6 @@ ONE_BROKER = steady(1, "--rate max --partitions 8")
 LATENCY = [*against(P99, "≤", 1 / 3, ["written"]), *against(P99, "≤", 1 / 10, ["fsync"])]
 LATENCY.append(synced_against_unsynced(P99, "≤"))
 SMALL_RECORDS = [*against(RECORDS, "≥", 1), *against(CPU, "<", 1)]
-# Full queues would take a slow broker longer to empty than a run lasts, and their records would time out.
-SHORT_QUEUES = "-K queue.buffering.max.kbytes=128 --delivery-timeout 2m"
 MANY = "--rate max --partitions 1000 --producers 50 --batch-size 16KiB --sticky"
 CROWDED = "Three JVMs on a few cores go on getting faster for minutes, so Kafka's figures say much about the machine."
 limit = partial(entry, side=NATIVE)
