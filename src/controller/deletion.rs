@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_wire::{ErrorCode, Refusal, TopicId};
+use millrace_wire::{ErrorCode, PartitionId, Refusal, TopicId};
 
 use super::cluster::Cluster;
 use super::nodes::{self, RemovalNode};
@@ -33,6 +33,10 @@ pub fn delete(cluster: &Cluster, id: TopicId) -> Result<Write, Refusal> {
     let parents = [nodes::TOPICS, nodes::TOPIC_CONFIGS, nodes::REASSIGNMENTS];
     write.ops.extend(parents.map(|parent| nodes::delete(nodes::child(parent, name))));
     for (broker, partitions) in held {
+        // The new record takes over from that of a replica which was moved away and back.
+        let replicas = partitions.iter().map(|&(index, _)| PartitionId { topic: id, index });
+        let on_record = replicas.filter(|&replica| cluster.removals.is_on_record(broker, replica));
+        write.ops.extend(on_record.map(|replica| nodes::delete(nodes::removal_path(replica, broker))));
         let path = format!("{}/{name}/{id}/{broker}", nodes::DELETE_TOPICS);
         write.ops.push(nodes::create(path, &RemovalNode { broker, topic_id: id, partitions }));
     }

@@ -92,9 +92,12 @@ impl Partition {
     /// The caller checks that no segment was replaced or cut meanwhile.
     pub async fn aborted(self: &Rc<Self>, range: Range<Offset>) -> io::Result<Vec<AbortedTransaction>> {
         let bases: Vec<_> = self.state.borrow().segments_aborting(range.clone()).map(|it| it.base.offset).collect();
-        let mut found = Vec::new();
+        let (mut found, version) = (Vec::new(), self.version());
         for base in bases.into_iter().filter(|_| !range.is_empty()) {
             let listed = self.with_index(base, |_, index: &Index| index.aborts.overlapping(range.clone())).await;
+            if !self.is_still(version) {
+                return Err(self.gone());
+            }
             // Of another kind, or the caller would blame the segment that it is reading.
             let blamed = |error: io::Error| match error.kind() {
                 io::ErrorKind::InvalidData => io::Error::other(error),

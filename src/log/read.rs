@@ -24,23 +24,31 @@ const TIME_SEARCH_BYTES: usize = 16 << 10;
 impl Partition {
     /// Runs `read` until no truncation, deletion or replacement of segments has overlapped it.
     pub async fn undisturbed<T>(&self, read: impl AsyncFn() -> io::Result<T>) -> io::Result<T> {
-        let settled = || self.state.borrow().truncating.is_none() && !self.state.borrow().swapping;
         loop {
-            self.changed.until(|| settled() || self.deleted.get() || self.shard.is_halted()).await;
+            self.changed.until(|| self.is_settled() || self.deleted.get() || self.shard.is_halted()).await;
             let version = self.version();
             if self.deleted.get() {
                 return Err(self.gone());
             }
             self.shard.check()?;
             let outcome = read().await;
-            if settled() && version == self.version() && !self.deleted.get() {
+            if self.is_still(version) {
                 return outcome;
             }
         }
     }
 
+    fn is_settled(&self) -> bool {
+        self.state.borrow().truncating.is_none() && !self.state.borrow().swapping
+    }
+
+    /// Whether what has been read since `version` can be believed.
+    pub fn is_still(&self, version: (u64, u64)) -> bool {
+        self.is_settled() && version == self.version() && !self.deleted.get()
+    }
+
     /// While this stays the same, so does every byte that has been written.
-    fn version(&self) -> (u64, u64) {
+    pub fn version(&self) -> (u64, u64) {
         let state = self.state.borrow();
         (state.generation, state.revision)
     }
@@ -293,6 +301,12 @@ impl Partition {
         for (extension, bytes) in [(INDEX, &index.offsets), (TIME_INDEX, &index.times)].into_iter().chain(aborts) {
             // Asked for each time, because a deleted log's directory may by now be its namesake's.
             write_index(&*self.shard.disk, &segment_file(&self.dir()?, base, extension), 0, bytes).await?;
+        }
+        // Or every load would rebuild it again.
+        if self.is_still(version)
+            && let Some(Segment { saved: Some(saved), .. }) = self.state.borrow_mut().segment_mut(base)
+        {
+            saved.txn_index = Digest::of(&index.aborts.0);
         }
         Ok(index)
     }

@@ -107,7 +107,7 @@ impl<'a> Pass<'a> {
         }
 
         next = start;
-        while let Some(first) = self.open(next, sieve.plan.dirty.end).await? {
+        while let Some(first) = self.open(next, sieve.plan.end()).await? {
             let base = first.base.offset;
             let rewritten = self.rewrite(first, sieve).await;
             // Once the store has halted, a swap may be half done, and recovery needs the staged files.
@@ -183,7 +183,7 @@ impl<'a> Pass<'a> {
                     self.unless_ended(staged.write_blocks(&mut output.unwritten)).await?;
                 }
             }
-            let next = self.open(input.extent.next_offset, sieve.plan.dirty.end).await?;
+            let next = self.open(input.extent.next_offset, sieve.plan.end()).await?;
             match next.filter(|next| log.state.borrow().may_merge(&output.segment, &next.extent)) {
                 Some(next) => input = next,
                 None => break,

@@ -17,9 +17,18 @@ const MAX_TOMBSTONE_RANGES: usize = 64;
 pub struct Plan {
     /// The records whose keys displace earlier ones. It starts at the cleaned offset, and may be empty.
     pub dirty: Range<Offset>,
+    /// Where the last segment ends whose transactions are all decided. After a cut, `dirty` can lie beyond it.
+    pub cleanable_to: Offset,
     /// Tombstones below this go.
     pub horizon: Offset,
     pub dirty_ratio: f64,
+}
+
+impl Plan {
+    /// The segments that start below this are rewritten.
+    pub fn end(&self) -> Offset {
+        self.dirty.end.min(self.cleanable_to)
+    }
 }
 
 impl State {
@@ -58,7 +67,7 @@ impl State {
 
         let dirty_ratio = self.dirty_ratio(segments);
         let due = overdue || has_expired || dirty_ratio > settings.min_cleanable_dirty_ratio;
-        due.then_some(Plan { dirty: cleaned..end.max(cleaned), horizon, dirty_ratio })
+        due.then_some(Plan { dirty: cleaned..end.max(cleaned), cleanable_to: end, horizon, dirty_ratio })
     }
 
     fn dirty_ratio(&self, segments: &[Segment]) -> f64 {

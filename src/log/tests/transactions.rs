@@ -190,6 +190,28 @@ fn a_copy_of_a_compacted_record_opens_no_transaction_whose_marker_the_next_leade
     });
 }
 
+#[test]
+fn a_segment_that_was_cut_after_its_compaction_keeps_a_later_transaction_open() {
+    in_memory(async |broker| {
+        broker.topic.delete_retention = Duration::ZERO;
+        let (log, mut ledger) = (broker.compacted_log(1 << 20).await, Ledger::default());
+        ledger.put(&log, -1, b"gone", None);
+        ledger.put(&log, -1, b"a", Some(1600));
+        seal(&log).await.unwrap();
+        [b"b", b"c"].into_iter().for_each(|key| ledger.put(&log, -1, key, Some(700)));
+        compact_all(&log, Offset(0)).await.unwrap();
+        broker.truncate(&log, Offset(3)).await.unwrap();
+        ledger.cut(Offset(3));
+        ledger.put(&log, 0, b"d", VALUE);
+        compact_all(&log, ANY).await.unwrap();
+        assert_eq!(stored(&log).await, [1, 2, 3], "a pass has taken the tombstone");
+        assert!(BatchHeader::parse(batches(&log).await.unwrap().last().unwrap()).unwrap().is_transactional());
+        ledger.end(&log, 0, false);
+        compact_all(&log, ANY).await.unwrap();
+        assert_eq!(ledger.check(&log).await.unwrap(), [1, 2]);
+    });
+}
+
 /// A transaction begins in a segment that is compacted, and aborts in the next, which is not.
 async fn with_an_abort_across_the_cleaned_offset(broker: &mut Broker) -> Ledger {
     let (log, mut ledger) = (broker.compacted_log(1 << 20).await, Ledger::default());

@@ -76,6 +76,20 @@ fn a_replica_that_is_moved_away_and_back_while_it_is_down_starts_afresh() {
 }
 
 #[test]
+fn no_removal_stays_on_record_for_a_replica_that_was_moved_back_before_its_topic_was_deleted() {
+    let mut cluster = four_brokers();
+    let topic = place(&cluster, "events", &[&[0, 1, 3]], &[]);
+    cluster.stop(OUTSIDER);
+    cluster.command("partition reassign events 0 --to 0,1,2");
+    let _waiting = cluster.begin("partition reassign events 0 --to 0,1,3");
+    topic.wait_for_state(&cluster, 0, |state| state.adding == [OUTSIDER]);
+    cluster.command("topic delete events");
+    cluster.recover();
+    cluster.wait_until_removed(&topic, OUTSIDER, 0);
+    ["/admin/delete_replicas", "/admin/delete_topics"].iter().for_each(|path| cluster.wait_for_record(path, false));
+}
+
+#[test]
 fn a_topic_gains_and_loses_replicas_under_load() {
     let mut cluster = Cluster::start(3, &STEADY);
     let topic = place(&cluster, "events", &[&[0], &[1]], &[]);
