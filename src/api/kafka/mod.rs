@@ -26,9 +26,9 @@ mod trim;
 mod users;
 
 use std::future::ready;
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::{io, mem};
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures_lite::future::{BoxedLocal, FutureExt};
@@ -94,7 +94,7 @@ struct Kafka {
     source: Source,
     /// The size and header of the request in progress.
     prefix: Vec<u8>,
-    /// What has been read of it after those.
+    /// What has been read of it after those: the client id.
     rest: Vec<u8>,
     prepaid: Prepaid,
     client: Rc<Client>,
@@ -161,12 +161,13 @@ impl Protocol for Kafka {
 
     async fn receive(&mut self) -> io::Result<Frame> {
         let length = self.size() - HEADER_BYTES;
-        self.source.fill(&mut self.rest, length).await?;
+        let rest = self.source.complete(&self.rest, length).await?;
+        self.rest.clear();
         self.prepaid.settle();
         let mut header = &self.prefix[SIZE_BYTES..];
         let (key, version, correlation_id) = (header.get_i16(), header.get_i16(), header.get_i32());
         self.prefix.clear();
-        Ok(Frame { key, version, correlation_id, rest: Bytes::from(mem::take(&mut self.rest)).into() })
+        Ok(Frame { key, version, correlation_id, rest: Bytes::from(rest).into() })
     }
 
     fn request_type(frame: &Frame) -> Option<RequestType> {

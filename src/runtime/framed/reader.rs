@@ -125,6 +125,14 @@ impl Source {
         self.stream.ends_within(bytes.saturating_sub(self.staged_bytes()))
     }
 
+    /// `start`, and what follows it, up to `length` bytes in all.
+    pub async fn complete(&mut self, start: &[u8], length: usize) -> io::Result<Vec<u8>> {
+        // Growing a small allocation into a large one costs page faults that a fresh one does not.
+        let mut part = Vec::with_capacity(length.min(TRUSTED_BYTES));
+        part.extend_from_slice(start);
+        self.fill(&mut part, length).await.map(|()| part)
+    }
+
     /// Appends to `part` until it has `length` bytes. Cancel-safe.
     pub async fn fill(&mut self, part: &mut Vec<u8>, length: usize) -> io::Result<()> {
         while part.len() < length {
