@@ -143,10 +143,12 @@ fn a_replica_that_is_away_beyond_the_delete_retention_misses_no_marker() {
         }
         Ok(found)
     };
-    wait_for("compaction", || stored(&mut cluster, leader), |found| *found == [0, 1, 3, 5, 6, 7]);
+    // Whether the first marker is left depends on how far the replica had compacted when it was killed.
+    let has_later_markers = |found: &Vec<i64>| found.iter().filter(|&&offset| offset != 1).eq(&[0, 3, 5, 6, 7]);
+    wait_for("compaction", || stored(&mut cluster, leader), has_later_markers);
     cluster.start_all();
     wait_for_replicas(&cluster, &topic, 8);
-    wait_for("the markers to go", || stored(&mut cluster, leader), |found| *found == [0, 1, 6, 7]);
+    wait_for("the markers to go", || stored(&mut cluster, leader), |found| *found == [0, 6, 7]);
     cluster.kill(leader);
     topic.wait_for_state(&cluster, 0, |state| state.leader == away);
     assert_eq!(topic.committed(&cluster, 8), ["a kept", "b kept"]);
